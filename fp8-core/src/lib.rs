@@ -1,0 +1,1 @@
+//! FP8 formats, tensors, devices and streams.

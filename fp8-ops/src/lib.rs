@@ -1,0 +1,1 @@
+//! FP8 quantization and GEMMs, on NVIDIA Hopper and on the CPU.

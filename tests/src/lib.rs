@@ -1,0 +1,1 @@
+//! The oracle and the helpers of the integration tests.
