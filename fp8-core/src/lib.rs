@@ -1,1 +1,5 @@
 //! FP8 formats, tensors, devices and streams.
+
+mod format;
+
+pub use format::*;

@@ -1,0 +1,1 @@
+//! FP8 formats and their casts.
