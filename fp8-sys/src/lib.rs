@@ -1,1 +1,34 @@
 //! FP8 CUDA kernels for NVIDIA Hopper, and raw bindings to their C API.
+//!
+//! Items keep the names that they have in `fp8.h`. Types and constants are always present. The
+//! `cuda` feature compiles the kernels and adds the functions; it needs no GPU and no driver.
+//! Most programs want the safe API of `fp8-ops` instead.
+//!
+//! # Building with `cuda`
+//!
+//! The build needs Linux, a C++17 compiler, nvcc 12.8 or later and the headers of CUTLASS 4. It
+//! uses the system's nvcc and `CUTLASS_DIR` when they are present, and otherwise fetches NVIDIA's
+//! pinned wheels with pip. Those and the compiled objects are kept in the user's cache.
+//!
+//! | variable | meaning |
+//! |---|---|
+//! | `NVCC`, `CUDA_HOME`, `CUDA_PATH` | The compiler or the toolkit to use, ahead of `PATH` and `/usr/local/cuda` |
+//! | `CUTLASS_DIR` | A CUTLASS checkout, or any folder that holds `include/cutlass` |
+//! | `CXX`, `CXXFLAGS` | The host compiler and its extra flags |
+//! | `FP8_CACHE_DIR` | The cache, by default `$XDG_CACHE_HOME/fp8` or `~/.cache/fp8` |
+//! | `FP8_DENY_WARNINGS=1` | Fail on compiler warnings, register spills and serialized wgmma |
+//! | `CARGO_NET_OFFLINE=true` | Fetch nothing, as with cargo's `--offline` and `--frozen` |
+//!
+//! # For dependent build scripts
+//!
+//! `DEP_FP8_INCLUDE` is the folder of `fp8.h`. With `cuda`, `DEP_FP8_LIB` is the folder of
+//! `libfp8.a`, and `DEP_FP8_CUDA_INCLUDE` and `DEP_FP8_CUDA_LIB` locate the CUDA runtime.
+
+#![no_std]
+
+#[allow(missing_docs, non_camel_case_types, clippy::all)]
+#[allow(clippy::undocumented_unsafe_blocks)]
+#[rustfmt::skip]
+mod bindings;
+
+pub use bindings::*;

@@ -1,0 +1,145 @@
+//! Compiles `csrc` into `libfp8.a`, and links it with the static CUDA runtime.
+//!
+//! Cargo runs the script in the package's folder, and every project path here is relative to it.
+//! That keeps the location of the checkout out of the cache's keys.
+
+mod cache;
+mod compiler;
+mod sources;
+mod toolchain;
+mod wheels;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{env, fs, thread};
+
+use cache::{Cache, Object};
+use compiler::Compiler;
+use toolchain::Toolchain;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+pub fn build() -> Result<()> {
+    println!("cargo::rerun-if-changed={}", sources::SOURCE_DIR);
+    // docs.rs has no network, and documentation links nothing.
+    if setting("DOCS_RS").is_some() {
+        return Ok(());
+    }
+    if env::var("CARGO_CFG_TARGET_OS")? != "linux" {
+        return Err(
+            "the `cuda` feature needs Linux; without it the CPU path builds anywhere".into(),
+        );
+    }
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    let cache = Cache::open(&out_dir)?;
+    let toolchain = Toolchain::find(&cache)?;
+    let compiler = Compiler::new(&toolchain)?;
+
+    let units = sources::translation_units()?;
+    let objects = in_parallel(&units, |unit| compiler.compile(unit, &cache))?;
+    report_warnings(&objects)?;
+    archive(&objects, &out_dir)?;
+    link_runtime(&toolchain);
+    cache.prune();
+    Ok(())
+}
+
+/// Reads an environment variable that the build depends on. An empty one counts as unset.
+fn setting(name: &str) -> Option<OsString> {
+    println!("cargo::rerun-if-env-changed={name}");
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+/// Runs a command, and returns all that it printed.
+fn output_of(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command
+        .output()
+        .map_err(|error| format!("cannot run {program}: {error}"))?;
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    if !output.status.success() {
+        return Err(format!("{program} failed ({}):\n{text}", output.status).into());
+    }
+    Ok(text)
+}
+
+/// Compiles on as many threads as cargo has jobs. Starts no new unit once one has failed.
+fn in_parallel(
+    units: &[PathBuf],
+    compile: impl Fn(&Path) -> Result<Object> + Sync,
+) -> Result<Vec<Object>> {
+    let jobs: usize = env::var("NUM_JOBS")?.parse()?;
+    let next = AtomicUsize::new(0);
+    let work = || -> Result<Vec<Object>> {
+        std::iter::from_fn(|| units.get(next.fetch_add(1, Ordering::Relaxed)))
+            .map(|unit| compile(unit).inspect_err(|_| next.store(units.len(), Ordering::Relaxed)))
+            .collect()
+    };
+    let mut objects = Vec::new();
+    thread::scope(|scope| -> Result<()> {
+        let workers: Vec<_> = (0..jobs.min(units.len()))
+            .map(|_| scope.spawn(work))
+            .collect();
+        for worker in workers {
+            objects.extend(worker.join().expect("compiling does not panic")?);
+        }
+        Ok(())
+    })?;
+    objects.sort_by(|a, b| a.unit.cmp(&b.unit));
+    Ok(objects)
+}
+
+/// A clean compile prints nothing, so every line counts. That includes the notices in which ptxas
+/// admits to serializing wgmma instructions, which no `-Werror` flag covers.
+fn report_warnings(objects: &[Object]) -> Result<()> {
+    let deny = setting("FP8_DENY_WARNINGS").is_some_and(|value| value != "0");
+    let mut clean = true;
+    for object in objects
+        .iter()
+        .filter(|object| !object.warnings.trim().is_empty())
+    {
+        clean = false;
+        println!("cargo::warning=in {}:", object.unit.display());
+        object
+            .warnings
+            .lines()
+            .for_each(|line| println!("cargo::warning={line}"));
+    }
+    if deny && !clean {
+        return Err("the compiler warned, and FP8_DENY_WARNINGS is set".into());
+    }
+    Ok(())
+}
+
+fn archive(objects: &[Object], out_dir: &Path) -> Result<()> {
+    let mut library = cc::Build::new();
+    for object in objects {
+        // An archive knows its members by their base names, so those must differ.
+        let member = out_dir.join(format!("{}.o", object.unit.display()).replace('/', "-"));
+        fs::copy(&object.path, &member)?;
+        library.object(member);
+    }
+    library.cpp(true).try_compile("fp8")?;
+    println!("cargo::metadata=lib={}", out_dir.display());
+    Ok(())
+}
+
+/// The runtime opens the driver on first use, so a program starts on a machine that has none.
+fn link_runtime(toolchain: &Toolchain) {
+    let (include, lib) = (
+        toolchain.cuda_include.display(),
+        toolchain.cuda_lib.display(),
+    );
+    println!("cargo::rustc-link-search=native={lib}");
+    println!("cargo::rustc-link-lib=static=cudart_static");
+    for system_library in ["dl", "rt", "pthread"] {
+        println!("cargo::rustc-link-lib={system_library}");
+    }
+    println!("cargo::metadata=cuda_include={include}");
+    println!("cargo::metadata=cuda_lib={lib}");
+    // Cargo's JSON messages carry these but not the metadata. xtask builds the C example from them.
+    println!("cargo::rustc-env=FP8_CUDA_INCLUDE={include}");
+    println!("cargo::rustc-env=FP8_CUDA_LIB={lib}");
+}

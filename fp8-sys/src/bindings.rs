@@ -1,0 +1,522 @@
+// Generated from include/fp8.h by `cargo xtask bindgen`. Do not edit.
+
+pub const FP8_ABI_VERSION: i32 = 1;
+pub const FP8_WHOLE_AXIS: i64 = 0;
+pub type fp8_status = i32;
+pub const FP8_SUCCESS: fp8_status = 0;
+/// A shape, dtype, scale, stride, pointer or option breaks a rule.
+pub const FP8_ERROR_INVALID_ARGUMENT: fp8_status = 1;
+/// The request is well formed, but this GPU or library cannot serve it.
+pub const FP8_ERROR_UNSUPPORTED: fp8_status = 2;
+/// There is no driver, it is too old, or it has no such GPU.
+pub const FP8_ERROR_NO_DEVICE: fp8_status = 3;
+pub const FP8_ERROR_OUT_OF_MEMORY: fp8_status = 4;
+/// CUDA reported some other failure.
+pub const FP8_ERROR_CUDA: fp8_status = 5;
+/// The library's state for one GPU. It holds no device memory of its own.
+#[repr(C)]
+#[derive(Debug)]
+pub struct fp8_context {
+    _unused: [u8; 0],
+}
+/// Do not ask the driver whether each pointer lies in memory that this GPU can reach.
+pub const FP8_CONTEXT_TRUST_POINTERS: u32 = 1;
+/// What the planner knows about a GPU.
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_device_info {
+    pub struct_size: usize,
+    pub name: [::core::ffi::c_char; 64usize],
+    pub sm_count: i32,
+    pub sm_clock_khz: i32,
+    /// The most shared memory that one block can have.
+    pub shared_memory_bytes: i64,
+    pub l2_bytes: i64,
+    /// The peak bandwidth of device memory, in bytes a second.
+    pub memory_bandwidth: i64,
+    /// Entry i: how many clusters of i + 1 blocks run at once, at one block to an SM.
+    pub resident_clusters: [i32; 8usize],
+}
+impl Default for fp8_device_info {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type fp8_dtype = i32;
+pub const FP8_DTYPE_F32: fp8_dtype = 1;
+pub const FP8_DTYPE_F16: fp8_dtype = 2;
+pub const FP8_DTYPE_BF16: fp8_dtype = 3;
+pub const FP8_DTYPE_E4M3: fp8_dtype = 4;
+pub const FP8_DTYPE_E5M2: fp8_dtype = 5;
+pub const FP8_DTYPE_E4M3FNUZ: fp8_dtype = 6;
+pub const FP8_DTYPE_E5M2FNUZ: fp8_dtype = 7;
+/// A row-major matrix. A vector is a matrix of one row. `data` may be NULL if it is empty.
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_matrix {
+    pub data: *mut ::core::ffi::c_void,
+    pub rows: i64,
+    pub cols: i64,
+    /// Elements from the start of one row to the next: at least `cols`.
+    pub stride: i64,
+    pub dtype: fp8_dtype,
+}
+impl Default for fp8_matrix {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+/** Packed row-major f32 scales, one for each block of a matrix.
+
+ The block is stated, and `rows` and `cols` must agree with it: ceil(size / extent), or 1 along
+ a whole axis. Per tensor is {WHOLE, WHOLE}, per row {1, WHOLE}, per column {WHOLE, 1}.*/
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_scales {
+    pub data: *mut f32,
+    pub rows: i64,
+    pub cols: i64,
+    pub block_rows: i64,
+    pub block_cols: i64,
+}
+impl Default for fp8_scales {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type fp8_accumulation = i32;
+/// Partial sums move to f32 every 128 values of K.
+pub const FP8_ACCUMULATION_PRECISE: fp8_accumulation = 0;
+/// Sums stay in the tensor cores' narrower accumulator. The error grows with K.
+pub const FP8_ACCUMULATION_FAST: fp8_accumulation = 1;
+/// Accept a K that is not a multiple of 16, as if it were padded with zeros.
+pub const FP8_GEMM_PAD_K: u32 = 1;
+/// Add the result to what `out` holds, in f32, and round once. Not for FP8 output.
+pub const FP8_GEMM_ADD_TO_OUTPUT: u32 = 2;
+/// Use only plans under which a row's bits depend neither on M nor on its position.
+pub const FP8_GEMM_BATCH_INVARIANT: u32 = 4;
+/// Do not start before the stream's previous kernel has ended. Results are the same.
+pub const FP8_GEMM_NO_OVERLAP: u32 = 8;
+/** A kernel and a way to spread it over the GPU.
+
+ Plans are constants of the library: they are never freed, and belong to no context. A plan
+ serves every shape, given the formats, the accumulation and the sparsity that it was made for.*/
+#[repr(C)]
+#[derive(Debug)]
+pub struct fp8_gemm_plan {
+    _unused: [u8; 0],
+}
+/// out\[M,N\] = (a\[M,K\] \* b\[N,K\]^T) \* (a_scale \* b_scale) + bias
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_gemm_args {
+    pub struct_size: usize,
+    /// E4M3 or E5M2. `data` and `stride` are multiples of 16.
+    pub a: fp8_matrix,
+    pub b: fp8_matrix,
+    /// Per tensor or per row, independently.
+    pub a_scales: fp8_scales,
+    pub b_scales: fp8_scales,
+    /// Optional: 1 x N, in f32, f16 or bf16.
+    pub bias: fp8_matrix,
+    /// f32, f16, bf16, E4M3 or E5M2, at any stride. It overlaps no input.
+    pub out: fp8_matrix,
+    /// Optional, for FP8 output: one f32 that multiplies the result before it saturates.
+    pub out_multiplier: *const f32,
+    /// Optional: receives the largest magnitude of the result, before the multiplier.
+    pub out_amax: *mut f32,
+    pub accumulation: fp8_accumulation,
+    /// FP8_GEMM_\* flags.
+    pub flags: u32,
+    /// Optional: the most SMs to occupy. A limit also turns launch overlap off.
+    pub sm_limit: i32,
+    /// Optional: overrides the planner's choice.
+    pub plan: *const fp8_gemm_plan,
+    /// Scratch memory of fp8_gemm_workspace_size() bytes.
+    pub workspace: *mut ::core::ffi::c_void,
+    pub workspace_bytes: usize,
+}
+impl Default for fp8_gemm_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+/// All that the choice of a plan depends on. The fields mean what they do in fp8_gemm_args.
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, PartialEq)]
+pub struct fp8_gemm_problem {
+    pub struct_size: usize,
+    pub m: i64,
+    pub n: i64,
+    pub k: i64,
+    pub a_dtype: fp8_dtype,
+    pub b_dtype: fp8_dtype,
+    pub out_dtype: fp8_dtype,
+    pub accumulation: fp8_accumulation,
+    pub flags: u32,
+    pub sm_limit: i32,
+    /// Non-zero for fp8_sparse_gemm().
+    pub sparse: i32,
+}
+pub type fp8_overflow = i32;
+/// Magnitudes beyond the largest, infinities too, become the largest. NaN stays NaN.
+pub const FP8_OVERFLOW_SATURATE: fp8_overflow = 0;
+/// What rounds to beyond the largest becomes an infinity in E5M2, and NaN in the others.
+pub const FP8_OVERFLOW_NON_FINITE: fp8_overflow = 1;
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_cast_args {
+    pub struct_size: usize,
+    /// Of one shape. One is FP8, and the other is f32, f16 or bf16.
+    pub in_: fp8_matrix,
+    pub out: fp8_matrix,
+    /// Ignored by a cast from FP8, which is exact.
+    pub overflow: fp8_overflow,
+}
+impl Default for fp8_cast_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_amax_args {
+    pub struct_size: usize,
+    /// f32, f16 or bf16.
+    pub in_: fp8_matrix,
+    /// f32, f16 or bf16, packed, and shaped like the scales of such blocks. It is overwritten.
+    pub out: fp8_matrix,
+    pub block_rows: i64,
+    pub block_cols: i64,
+    /// Scratch memory of fp8_amax_workspace_size() bytes.
+    pub workspace: *mut ::core::ffi::c_void,
+    pub workspace_bytes: usize,
+}
+impl Default for fp8_amax_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+/** How an amax becomes a multiplier. With `largest` the format's largest finite value:
+
+ ```text
+     m = largest / max(min(amax, max_amax), 1e-12f)
+     m = max(min(m * 2^-margin, max_multiplier), FLT_MIN)
+     m = m rounded down to a power of two, if `power_of_two`
+ ```
+
+ An amax that is NaN or infinite gives NaN, whatever the limits.*/
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, PartialEq)]
+pub struct fp8_scale_rule {
+    /// Optional limits: finite, and at least FLT_MIN.
+    pub max_amax: f32,
+    pub max_multiplier: f32,
+    /// Powers of two of headroom, from 0 to 64.
+    pub margin: i32,
+    pub power_of_two: i32,
+}
+pub type fp8_scaling = i32;
+/** m = rule(the block's amax); code = saturate(value \* m); scale = 1 / m. So a NaN or an
+ infinity makes the scale and every code of its own block NaN.*/
+pub const FP8_SCALING_DYNAMIC: fp8_scaling = 0;
+/// The same, with m = rule(given).
+pub const FP8_SCALING_GIVEN_AMAX: fp8_scaling = 1;
+/// code = saturate(value \* given); scale = 1 / given.
+pub const FP8_SCALING_GIVEN_MULTIPLIER: fp8_scaling = 2;
+/// code = saturate(value / given); scale = given.
+pub const FP8_SCALING_GIVEN_SCALE: fp8_scaling = 3;
+/// One quantized result, and how to scale it.
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_quantize_output {
+    /// Any FP8 format.
+    pub codes: fp8_matrix,
+    /** The blocks of `codes`, and where their scales go. `data` may be NULL if a multiplier or a
+ scale is given.*/
+    pub scales: fp8_scales,
+    pub scaling: fp8_scaling,
+    /// One f32 for each block, laid out like `scales`. NULL under FP8_SCALING_DYNAMIC.
+    pub given: *const f32,
+    /// Ignored if a multiplier or a scale is given.
+    pub rule: fp8_scale_rule,
+}
+impl Default for fp8_quantize_output {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+/** What turns a row x of the input into the values to quantize. They stay in f32.
+
+ The norms sum in a fixed but unspecified order, and they and SiLU use fast approximations, so
+ their values are good to about 1e-5 and not to the bit.*/
+pub type fp8_producer = i32;
+/// x, or x \* in_scale if the input is FP8.
+pub const FP8_PRODUCER_NONE: fp8_producer = 0;
+/// (x - mean(x)) / sqrt(variance(x) + epsilon) \* weight + bias
+pub const FP8_PRODUCER_LAYER_NORM: fp8_producer = 1;
+/// x / sqrt(mean(x^2) + epsilon) \* weight
+pub const FP8_PRODUCER_RMS_NORM: fp8_producer = 2;
+/// x / (1 + exp(-x)) \* up
+pub const FP8_PRODUCER_SILU_MUL: fp8_producer = 3;
+/** A field that the producer does not use must be absent. A producer other than NONE needs an
+ input that is not FP8, no `transposed`, and scales for the tensor, rows or {1, 128} groups.*/
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_quantize_args {
+    pub struct_size: usize,
+    /// f32, f16 or bf16; or any FP8 format with `in_scales`, to requantize.
+    pub in_: fp8_matrix,
+    pub in_scales: fp8_scales,
+    /** At least one of these has codes. Those of `out` have the input's shape. Those of
+ `transposed` are cols x rows, and its blocks and scales are stated for that shape.*/
+    pub out: fp8_quantize_output,
+    pub transposed: fp8_quantize_output,
+    /** Optional: 1 x 1, in f32, f16 or bf16. Overwritten with the amax of all the values, taken
+ after the producer and before any multiplier.*/
+    pub amax: fp8_matrix,
+    pub producer: fp8_producer,
+    /// For the norms: finite and positive, or 0 for 1e-5.
+    pub epsilon: f32,
+    /// Optional, for the norms (`bias` for LayerNorm alone): 1 x cols, in f32, f16 or bf16.
+    pub weight: fp8_matrix,
+    pub bias: fp8_matrix,
+    /** Optional, for RMSNorm, with the input's shape and dtype: x = in + residual, rounded to that
+ dtype. `residual_out`, also optional, receives that x, and may be `residual` itself.*/
+    pub residual: fp8_matrix,
+    pub residual_out: fp8_matrix,
+    /// For SiLU-multiply, with the input's shape and dtype.
+    pub up: fp8_matrix,
+    /** Scratch memory of fp8_quantize_workspace_size() bytes. It takes none unless `amax` is
+ present or a dynamic scale spans the tensor, a column, or a row beside `transposed`.*/
+    pub workspace: *mut ::core::ffi::c_void,
+    pub workspace_bytes: usize,
+}
+impl Default for fp8_quantize_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_dequantize_args {
+    pub struct_size: usize,
+    /// Any FP8 format.
+    pub codes: fp8_matrix,
+    pub scales: fp8_scales,
+    /// f32, f16 or bf16, of the same shape.
+    pub out: fp8_matrix,
+}
+impl Default for fp8_dequantize_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_count_codes_args {
+    pub struct_size: usize,
+    /// Any FP8 format.
+    pub codes: fp8_matrix,
+    /// Two counts, overwritten: the codes that are +-0, then those that are +-largest.
+    pub counts: *mut u64,
+}
+impl Default for fp8_count_codes_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type fp8_amax_choice = i32;
+pub const FP8_AMAX_CHOICE_MAX: fp8_amax_choice = 0;
+pub const FP8_AMAX_CHOICE_MOST_RECENT: fp8_amax_choice = 1;
+/// The delayed-scaling state of any number of tensors. Each vector has one f32 for each.
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_update_scales_args {
+    pub struct_size: usize,
+    /// f32, a row for each tensor, newest first, at least one column. Start it at zero.
+    pub history: fp8_matrix,
+    /// This step's amax, as fp8_quantize() wrote it.
+    pub amax: *const f32,
+    /// What to give to the next fp8_quantize(). Start it at one.
+    pub multipliers: *mut f32,
+    /// Optional: set to 1 / multiplier whenever the multiplier is set.
+    pub scales: *mut f32,
+    /// Optional: one flag, set to 1 if any amax is NaN or infinite. Only the caller clears it.
+    pub non_finite: *mut u32,
+    /// The FP8 format that the multipliers are for.
+    pub dtype: fp8_dtype,
+    pub choice: fp8_amax_choice,
+    pub rule: fp8_scale_rule,
+}
+impl Default for fp8_update_scales_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[cfg(feature = "cuda")]
+unsafe extern "C" {
+    /// The FP8_ABI_VERSION that the library was built with.
+    pub fn fp8_abi_version() -> i32;
+    /// The message of this thread's latest failure, valid until its next one. Never NULL.
+    pub fn fp8_last_error() -> *const ::core::ffi::c_char;
+    /// Opens the GPU with ordinal `device`, which must be a Hopper. `flags` are FP8_CONTEXT_\*.
+    pub fn fp8_context_create(
+        device: i32,
+        flags: u32,
+        context: *mut *mut fp8_context,
+    ) -> fp8_status;
+    /// Frees a context, or does nothing given NULL. Work and graphs made with it stay valid.
+    pub fn fp8_context_destroy(context: *mut fp8_context);
+    /// Loads every kernel now, so that no later call or capture pays for it. May synchronize.
+    pub fn fp8_context_warm_up(context: *mut fp8_context) -> fp8_status;
+    /// Fills `info`, whose `struct_size` the caller has set.
+    pub fn fp8_context_device_info(
+        context: *const fp8_context,
+        info: *mut fp8_device_info,
+    ) -> fp8_status;
+    /// Multiplies on the tensor cores.
+    pub fn fp8_gemm(
+        context: *mut fp8_context,
+        args: *const fp8_gemm_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /** Decodes, then multiplies in f32, slowly. It takes any K, alignment and FP8 operand format,
+ and ignores `accumulation`, `sm_limit` and `plan`.*/
+    pub fn fp8_gemm_reference(
+        context: *mut fp8_context,
+        args: *const fp8_gemm_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /** A workspace size that serves every plan and every M up to `problem->m`: at most 32 MiB.
+
+ Today's kernels need none, so it is 0.*/
+    pub fn fp8_gemm_workspace_size(
+        problem: *const fp8_gemm_problem,
+        bytes: *mut usize,
+    ) -> fp8_status;
+    /** Lists the plans that serve a problem, by rising estimated time. Needs no GPU.
+
+ The first is the one that a GEMM uses by default. Writes the first `capacity` to `plans`, and
+ how many there are in all to `count`.*/
+    pub fn fp8_gemm_list_plans(
+        device: *const fp8_device_info,
+        problem: *const fp8_gemm_problem,
+        plans: *mut *const fp8_gemm_plan,
+        capacity: usize,
+        count: *mut usize,
+    ) -> fp8_status;
+    /// A plan's unique name, or "" given NULL. Names may change between versions of the library.
+    pub fn fp8_gemm_plan_name(plan: *const fp8_gemm_plan) -> *const ::core::ffi::c_char;
+    /// The plan with this name.
+    pub fn fp8_gemm_find_plan(
+        name: *const ::core::ffi::c_char,
+        plan: *mut *const fp8_gemm_plan,
+    ) -> fp8_status;
+    /// Converts to or from FP8 with no scale, rounding once.
+    pub fn fp8_cast(
+        context: *mut fp8_context,
+        args: *const fp8_cast_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// Finds the amax of each block. FP8_SCALING_GIVEN_AMAX takes it from there.
+    pub fn fp8_amax(
+        context: *mut fp8_context,
+        args: *const fp8_amax_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    pub fn fp8_amax_workspace_size(
+        args: *const fp8_amax_args,
+        bytes: *mut usize,
+    ) -> fp8_status;
+    /** Produces values, scales them and casts them to FP8, in one orientation or both.
+
+ The scales of an empty matrix are still written, where it has any.*/
+    pub fn fp8_quantize(
+        context: *mut fp8_context,
+        args: *const fp8_quantize_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    pub fn fp8_quantize_workspace_size(
+        args: *const fp8_quantize_args,
+        bytes: *mut usize,
+    ) -> fp8_status;
+    /// out = code \* scale in f32, then rounded to the output's dtype.
+    pub fn fp8_dequantize(
+        context: *mut fp8_context,
+        args: *const fp8_dequantize_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// Counts the codes at each end of the format's range, to show underflow and saturation.
+    pub fn fp8_count_codes(
+        context: *mut fp8_context,
+        args: *const fp8_count_codes_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /** Ends a step of delayed scaling.
+
+ Each history moves one place to the right and takes |amax| at the front. The multiplier becomes
+ rule(the history's amax), or rule(|amax|) for MOST_RECENT. An amax that is zero, NaN or infinite
+ leaves its tensor's history, multiplier and scale as they were.*/
+    pub fn fp8_update_scales(
+        context: *mut fp8_context,
+        args: *const fp8_update_scales_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// The bytes that a rows x cols matrix takes in the packed 2:4 layout. Needs no GPU.
+    pub fn fp8_sparse_packed_size(rows: i64, cols: i64, bytes: *mut usize) -> fp8_status;
+    /** fp8_gemm() with a packed 2:4 sparse `b`. K is a multiple of 32.
+
+ `args->b.data` points to the packed bytes, and `packed_bytes` is their count. The other fields
+ of `b` describe the matrix that was packed, and its stride is ignored.*/
+    pub fn fp8_sparse_gemm(
+        context: *mut fp8_context,
+        args: *const fp8_gemm_args,
+        packed_bytes: usize,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+}
