@@ -122,24 +122,31 @@ fn archive(objects: &[Object], out_dir: &Path) -> Result<()> {
         library.object(member);
     }
     library.cpp(true).try_compile("fp8")?;
-    println!("cargo::metadata=lib={}", out_dir.display());
+    publish("lib", out_dir);
     Ok(())
 }
 
 /// The runtime opens the driver on first use, so a program starts on a machine that has none.
 fn link_runtime(toolchain: &Toolchain) {
-    let (include, lib) = (
-        toolchain.cuda_include.display(),
-        toolchain.cuda_lib.display(),
+    println!(
+        "cargo::rustc-link-search=native={}",
+        toolchain.cuda_lib.display()
     );
-    println!("cargo::rustc-link-search=native={lib}");
     println!("cargo::rustc-link-lib=static=cudart_static");
     for system_library in ["dl", "rt", "pthread"] {
         println!("cargo::rustc-link-lib={system_library}");
     }
-    println!("cargo::metadata=cuda_include={include}");
-    println!("cargo::metadata=cuda_lib={lib}");
-    // Cargo's JSON messages carry these but not the metadata. xtask builds the C example from them.
-    println!("cargo::rustc-env=FP8_CUDA_INCLUDE={include}");
-    println!("cargo::rustc-env=FP8_CUDA_LIB={lib}");
+    publish("cuda_include", &toolchain.cuda_include);
+    publish("cuda_lib", &toolchain.cuda_lib);
+}
+
+/// Tells dependent build scripts of a folder, and also xtask, which builds the C example from
+/// cargo's JSON messages. Those carry `rustc-env` but not `metadata`.
+fn publish(name: &str, dir: &Path) {
+    println!("cargo::metadata={name}={}", dir.display());
+    println!(
+        "cargo::rustc-env=FP8_{}={}",
+        name.to_uppercase(),
+        dir.display()
+    );
 }

@@ -1,0 +1,122 @@
+#!/usr/bin/env bash
+# Runs the bundle's programs. Needs an NVIDIA driver, and PyTorch for the Python parts.
+set -uo pipefail
+
+usage() {
+  cat <<'TEXT'
+usage: run.sh COMMAND
+
+  test [FILTER...]      The Rust tests, on the CPU and the GPU. `test gpu` runs the GPU's alone.
+  sanitize [FILTER...]  The small GPU tests, under compute-sanitizer.
+  demo [OPTIONS]        The demo, on the bundle's layers too if it has any.
+  c-example             The C example.
+  python [OPTIONS]      The tests of fp8_torch. Options go to pytest.
+  bench [RACE] [...]    The races against the peers. `bench --help` lists them.
+  program NAME [...]    A Rust benchmark or example. With no name, lists them.
+
+  FP8_TIMEOUT       Seconds that a command may take (300). Reruns get as long again.
+  FP8_TEST_TIMEOUT  Seconds for a test that is rerun alone (30).
+  FP8_RESULTS       The folder for logs and CSV files (./results).
+  FP8_SANITIZER     compute-sanitizer's tool (memcheck).
+  PYTHON            The interpreter that has PyTorch (python3).
+TEXT
+}
+
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+tests=$here/test/all
+python=${PYTHON:-python3}
+export FP8_RESULTS=${FP8_RESULTS:-results}
+export PYTHONPATH=$here/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+
+limited() {
+  timeout --verbose --kill-after=5 "${FP8_TIMEOUT:-300}" "$@"
+}
+
+# Runs one GPU test in a process of its own. Prints its output only if it fails.
+run_alone() {
+  local output
+  if output=$(timeout --verbose --kill-after=2 "${FP8_TEST_TIMEOUT:-30}" \
+    "$1" --ignored --exact --nocapture --quiet "$2" 2>&1); then
+    echo "passes alone: $2"
+  else
+    printf 'FAILS ALONE: %s\n%s\n\n' "$2" \
+      "$(grep -Ev '^(running |test result|failures:|note: run with|$)' <<<"$output" | head -n 12)"
+  fi
+}
+export -f run_alone
+
+# One device fault fails every later test of its process, and a hang or a crash ends them all. So
+# each GPU test that did not pass gets a second run, alone, which shows the ones at fault.
+rerun_gpu_tests() {
+  local log=$1
+  shift
+  comm -23 <("$tests" --ignored --list "$@" | sed -n 's/: test$//p' | sort) \
+    <(sed -n 's/^test \([^ ]*\) .*\.\.\. ok$/\1/p' "$log" | sort) |
+    limited xargs --no-run-if-empty --max-procs=8 --max-args=1 bash -c 'run_alone "$@"' - "$tests"
+}
+
+run_tests() {
+  local log=$FP8_RESULTS/test.log reruns=$FP8_RESULTS/test-reruns.log
+  mkdir -p "$FP8_RESULTS"
+  if limited "$tests" --include-ignored "$@" >"$log" 2>&1; then
+    grep '^test result' "$log"
+    if grep -q '^running 0 tests' "$log"; then
+      echo "error: no test matches: $*" >&2
+      return 1
+    fi
+    return 0
+  fi
+  grep -E -A 4 "^thread .* panicked" "$log" | head -n 40
+  rerun_gpu_tests "$log" "$@" >"$reruns"
+  grep -v '^passes alone' "$reruns"
+  grep -E '^(test result|timeout:)' "$log" || echo "the tests crashed: $(tail -n 3 "$log")"
+  echo "Alone, $(grep -c '^FAILS ALONE' "$reruns") GPU tests fail and" \
+    "$(grep -c '^passes alone' "$reruns") pass. The whole output is in $log and $reruns."
+  return 1
+}
+
+sanitize() {
+  # The tests of bad input make CUDA calls fail on purpose, so those are not reported.
+  limited compute-sanitizer --tool "${FP8_SANITIZER:-memcheck}" --error-exitcode 1 \
+    --report-api-errors no --print-limit 20 "$tests" --ignored --quiet --skip large "$@"
+}
+
+demo() {
+  limited "$here/bin/fp8-demo" "$@" || return
+  if [[ -f $here/layers.safetensors && " $* " != *" --weights"* ]]; then
+    limited "$here/bin/fp8-demo" --weights "$here/layers.safetensors" "$@"
+  fi
+}
+
+bench() {
+  if [[ -d $here/wheels ]]; then
+    for wheel in "$here"/wheels/*.whl; do
+      "$python" -m zipfile --extract "$wheel" "$here/site" || return
+    done
+    mv "$here/wheels" "$here/wheels-unpacked"
+  fi
+  limited "$python" "$here/races" "$@"
+}
+
+program() {
+  local path
+  for path in "$here"/{bench,example,bin}/"${1:-}"; do
+    if [[ -f $path ]]; then
+      limited "$path" "${@:2}"
+      return
+    fi
+  done
+  echo "The programs are: $(find "$here"/{bench,example,bin} -type f -printf '%f ' 2>/dev/null)"
+  [[ $# == 0 ]]
+}
+
+command=${1:-help}
+shift
+case $command in
+  test) run_tests "$@" ;;
+  sanitize | demo | bench | program) "$command" "$@" ;;
+  c-example) limited "$here/example/c-gemm" ;;
+  python) cd "$here/python-tests" && limited "$python" -m pytest -q -p no:cacheprovider "$@" ;;
+  help | --help | -h) usage ;;
+  *) usage >&2 && exit 2 ;;
+esac

@@ -1,0 +1,122 @@
+//! Packs all that needs a GPU into one archive, for a machine with no Rust and no network.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use pico_args::Arguments;
+use xshell::{Shell, cmd};
+
+use crate::cargo::{Build, Target, Workspace};
+use crate::{c_example, python};
+
+const NAME: &str = "fp8-bundle";
+const MAX_BYTES: u64 = 40_000_000;
+const TORCHAO: &str = "torchao==0.17.0";
+/// Every program holds its own copy of the kernels. A window this wide stores them once.
+const COMPRESSOR: &str = "xz --threads=1 --lzma2=preset=0,dict=64MiB";
+
+pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
+    let weights: Option<PathBuf> = args.opt_value_from_str("--weights")?;
+    let torchao = args.contains("--torchao");
+    let profile = args
+        .opt_value_from_str("--profile")?
+        .unwrap_or_else(|| "release".to_owned());
+    crate::finish(args)?;
+
+    let workspace = Workspace::read(sh)?;
+    let mut targets = vec!["--lib", "--bins", "--examples", "--test", "all"];
+    let benches = workspace
+        .targets
+        .iter()
+        .filter(|target| target.kind == "bench");
+    targets.extend(benches.flat_map(|bench| ["--bench", &bench.name]));
+    let build = Build::new(sh, &profile, true, &targets)?;
+
+    let dir = workspace.target_dir.join(NAME);
+    sh.remove_path(&dir)?;
+    add_programs(sh, &workspace, &build, &dir)?;
+    if let Err(error) = add_python(sh, &build, &dir) {
+        eprintln!("left out: Python: {error}");
+    }
+    for file in [
+        "LICENSE-MIT",
+        "LICENSE-APACHE",
+        "NOTICE",
+        "xtask/bundle/run.sh",
+    ] {
+        sh.copy_file(file, &dir)?;
+    }
+    if let Some(weights) = weights {
+        let (demo, weights) = (dir.join("bin/fp8-demo"), std::path::absolute(weights)?);
+        cmd!(
+            sh,
+            "{demo} --weights {weights} --cut {dir}/layers.safetensors"
+        )
+        .quiet()
+        .run()?;
+    }
+    if torchao {
+        let python = python::interpreter();
+        let platform = format!("--platform=manylinux_2_28_{}", std::env::consts::ARCH);
+        cmd!(
+            sh,
+            "{python} -m pip download --quiet --no-deps --only-binary=:all: {platform}"
+        )
+        .args(["--python-version=3.12", TORCHAO, "--dest"])
+        .arg(dir.join("wheels"))
+        .run()?;
+    }
+    pack(sh, &workspace.target_dir)
+}
+
+/// Each program goes in a folder named for its kind of target.
+fn add_programs(sh: &Shell, workspace: &Workspace, build: &Build, dir: &Path) -> Result<()> {
+    let is_program =
+        |target: &&Target| ["bin", "test", "bench", "example"].contains(&&*target.kind);
+    for target @ Target { kind, name } in workspace.targets.iter().filter(is_program) {
+        let Some(artifact) = build.artifacts.iter().find(|built| built.target == *target) else {
+            eprintln!("left out: the {kind} `{name}`, which is not part of the build");
+            continue;
+        };
+        let (built, program) = (&artifact.path, sh.create_dir(dir.join(kind))?.join(name));
+        cmd!(sh, "strip {built} -o {program}").quiet().run()?;
+    }
+    let program = sh.create_dir(dir.join("example"))?.join("c-gemm");
+    c_example::compile(sh, build, &program)?;
+    Ok(cmd!(sh, "strip {program}").quiet().run()?)
+}
+
+fn add_python(sh: &Shell, build: &Build, dir: &Path) -> Result<()> {
+    python::install(sh, build, &dir.join("site"))?;
+    cmd!(sh, "strip {dir}/site/fp8_torch/_native.abi3.so")
+        .quiet()
+        .run()?;
+    python::copy_files(sh, "fp8-python/tests", &dir.join("python-tests"))?;
+    python::copy_files(sh, "bench", &dir.join("races"))
+}
+
+fn pack(sh: &Shell, target_dir: &Path) -> Result<()> {
+    let archive = target_dir.join(format!("{NAME}.tar.xz"));
+    cmd!(sh, "tar --create --file {archive} --directory {target_dir}")
+        .args([
+            "--owner=0",
+            "--group=0",
+            "--use-compress-program",
+            COMPRESSOR,
+            NAME,
+        ])
+        .quiet()
+        .run()?;
+    let bytes = archive.metadata()?.len();
+    let megabytes = bytes as f64 / 1e6;
+    println!(
+        "{} ({megabytes:.1} MB): unpack it, then see {NAME}/run.sh",
+        archive.display()
+    );
+    ensure!(
+        bytes < MAX_BYTES,
+        "the bundle must stay under {} MB",
+        MAX_BYTES / 1_000_000
+    );
+    Ok(())
+}
