@@ -1,5 +1,8 @@
 //! FP8 quantization and GEMMs, on NVIDIA Hopper and on the CPU.
+//!
+//! It re-exports `fp8-core`, so this one dependency is enough. The `cuda` feature adds the GPU.
 
 mod quantize;
 
+pub use fp8_core::*;
 pub use quantize::*;

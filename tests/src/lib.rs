@@ -1,1 +1,15 @@
 //! The oracle and the helpers of the integration tests.
+
+mod data;
+mod harness;
+pub mod oracle;
+
+pub use data::{Random, download, upload};
+pub use harness::{assert_error, gpu};
+pub use oracle::sqnr;
+
+/// The dtypes of values that are not quantized.
+pub const HIGH_PRECISION: [fp8_core::DType; 3] = {
+    use fp8_core::DType::{BF16, F16, F32};
+    [F32, F16, BF16]
+};

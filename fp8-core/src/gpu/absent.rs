@@ -1,0 +1,71 @@
+//! The GPU of a build without `cuda`: types with no values, so callers need no `cfg`.
+
+use fp8_sys::{fp8_context, fp8_device_info, fp8_status};
+
+use super::{RawStream, RowCopy, User};
+use crate::Result;
+use crate::buffer::Fill;
+use crate::plumbing::error;
+
+const NO_CUDA: &str = "this build has no GPU support; enable the `cuda` feature";
+
+/// Stands in for a call to the C API, which is not linked.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __ffi {
+    ($function:ident($($argument:expr),* $(,)?)) => {{
+        $(let _ = $argument;)*
+        $crate::plumbing::check_status(0)
+    }};
+}
+
+/// Fails, since no C function can have been called.
+///
+/// # Safety
+///
+/// It is safe. The keyword lets `ffi!` need an `unsafe` block in every build.
+pub unsafe fn check_status(_: fp8_status) -> Result<()> {
+    Err(error!(NoDevice, "{NO_CUDA}"))
+}
+
+pub(crate) enum Gpu {}
+pub(crate) enum Executable {}
+
+macro_rules! unreachable_methods {
+    ($($(#[$safety:ident])? $name:ident($($argument:ty),*) $(-> $result:ty)?;)+) => {$(
+        pub $($safety)? fn $name(&self, $(_: $argument),*) $(-> $result)? {
+            match *self {}
+        }
+    )+};
+}
+
+impl Gpu {
+    pub fn open(_: usize) -> Result<Self> {
+        Err(error!(NoDevice, "Device::cuda: {NO_CUDA}"))
+    }
+
+    unreachable_methods! {
+        ordinal() -> usize;
+        name() -> &str;
+        info() -> &fp8_device_info;
+        context() -> *mut fp8_context;
+        default_stream() -> RawStream;
+        lend_stream() -> Result<RawStream>;
+        take_back_stream(RawStream);
+        synchronize(RawStream) -> Result<()>;
+        order(RawStream, RawStream) -> Result<()>;
+        is_capturing(RawStream) -> Result<bool>;
+        begin_capture() -> Result<RawStream>;
+        end_capture(RawStream) -> Result<Executable>;
+        close_capture_stream(RawStream);
+        allocate(usize, Fill) -> Result<*mut u8>;
+        #[unsafe] free(*mut u8, Vec<User>);
+        #[unsafe] copy(&RowCopy) -> Result<()>;
+    }
+}
+
+impl Executable {
+    unreachable_methods! {
+        launch(RawStream) -> Result<()>;
+    }
+}

@@ -1,0 +1,77 @@
+//! Stream capture and graph launches.
+
+use std::ptr;
+
+use super::{Gpu, Primary, cu, failed, handle, sys};
+use crate::Result;
+use crate::gpu::RawStream;
+
+/// An instantiated graph.
+pub(crate) struct Executable {
+    primary: Primary,
+    raw: sys::CUgraphExec,
+}
+
+// SAFETY: any one thread at a time may use a graph, and this type is not `Sync`.
+unsafe impl Send for Executable {}
+
+impl Gpu {
+    /// A new stream, which records until `end_capture`. `close_capture_stream` must follow.
+    pub fn begin_capture(&self) -> Result<RawStream> {
+        let _current = self.primary.enter()?;
+        let stream = self.primary.create_stream()?;
+        // The stricter modes would fail this capture for what unrelated code does meanwhile.
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the stream is new.
+        unsafe { cu::stream::begin_capture(handle(stream), mode) }
+            .inspect_err(|_| self.primary.destroy_stream(stream))
+            .map_err(failed("begin a capture"))?;
+        Ok(stream)
+    }
+
+    pub fn end_capture(&self, stream: RawStream) -> Result<Executable> {
+        let _current = self.primary.enter()?;
+        // SAFETY: the stream is from `begin_capture`.
+        let graph = unsafe { cu::stream::end_capture(handle(stream)) };
+        let graph = graph.map_err(failed("end a capture"))?;
+        let mut raw = ptr::null_mut();
+        // SAFETY: the graph is ours, and the executable does not refer to it.
+        unsafe {
+            let status = sys::cuGraphInstantiateWithFlags(&mut raw, graph, 0);
+            let _ = cu::graph::destroy(graph);
+            status.result().map_err(failed("instantiate a graph"))?;
+        }
+        Ok(Executable {
+            primary: self.primary,
+            raw,
+        })
+    }
+
+    /// Destroys the stream, and abandons its capture if that has not ended.
+    pub fn close_capture_stream(&self, stream: RawStream) {
+        let _current = self.primary.enter();
+        if self.is_capturing(stream).unwrap_or(false) {
+            // SAFETY: the stream is from `begin_capture`, and nothing else holds the graph.
+            let _ = unsafe {
+                cu::stream::end_capture(handle(stream)).and_then(|graph| cu::graph::destroy(graph))
+            };
+        }
+        self.primary.destroy_stream(stream);
+    }
+}
+
+impl Executable {
+    pub fn launch(&self, stream: RawStream) -> Result<()> {
+        let _current = self.primary.enter()?;
+        // SAFETY: both handles are live, and `Graph` keeps alive the memory that the graph uses.
+        unsafe { cu::graph::launch(self.raw, handle(stream)) }.map_err(failed("launch a graph"))
+    }
+}
+
+impl Drop for Executable {
+    fn drop(&mut self) {
+        let _current = self.primary.enter();
+        // SAFETY: the graph is ours. If it is running, the driver frees it when it ends.
+        let _ = unsafe { cu::graph::exec_destroy(self.raw) };
+    }
+}

@@ -1,0 +1,223 @@
+//! What the ops in our other crates are built from. It is not part of the public API.
+
+use std::ffi::c_void;
+use std::ptr;
+
+pub use fp8_sys as sys;
+use fp8_sys::{fp8_context, fp8_device_info, fp8_dtype, fp8_matrix, fp8_scales};
+
+use crate::buffer::Fill;
+pub use crate::gpu::check_status;
+use crate::tensor::Layout;
+pub use crate::{__ensure as ensure, __error as error, __ffi as ffi};
+use crate::{
+    DType, Device, Format, Granularity, Result, ScaledTensor, Shape, Stream, Tensor, TensorMut,
+    TensorRef,
+};
+
+/// TMA needs the base and the row pitch of a GEMM operand to be multiples of this many bytes.
+pub const OPERAND_ALIGNMENT: usize = 16;
+
+/// An argument's name and its tensor, if it was given.
+pub type Argument<'a> = (&'static str, Option<&'a TensorRef<'a>>);
+
+/// Checks that all tensors are on the stream's device, and that no output overlaps any other.
+#[inline]
+pub fn check_placement(
+    op: &str,
+    stream: &Stream,
+    inputs: &[Argument],
+    outputs: &[Argument],
+) -> Result<()> {
+    for (name, tensor) in given(inputs).chain(given(outputs)) {
+        ensure!(
+            tensor.device() == stream.device(),
+            "{op}: `{name}` must be on the op's device, {}, but it is on {}",
+            stream.device(),
+            tensor.device()
+        );
+    }
+    for (index, (name, output)) in given(outputs).enumerate() {
+        for (other_name, other) in given(inputs).chain(given(outputs).take(index)) {
+            ensure!(
+                !overlap(output, other),
+                "{op}: `{name}` must not overlap `{other_name}`, but they are {} at {:p} and {} at {:p}",
+                output.shape(),
+                output.as_ptr(),
+                other.shape(),
+                other.as_ptr()
+            );
+        }
+    }
+    Ok(())
+}
+
+#[inline]
+fn given<'a>(
+    arguments: &[Argument<'a>],
+) -> impl Iterator<Item = (&'static str, &'a TensorRef<'a>)> {
+    arguments
+        .iter()
+        .filter_map(|&(name, tensor)| Some((name, tensor?)))
+}
+
+/// Whether two views may share a byte. Disjoint column slices of one buffer do not.
+#[inline]
+pub(crate) fn overlap(a: &TensorRef, b: &TensorRef) -> bool {
+    let (low, high) = if a.data <= b.data { (a, b) } else { (b, a) };
+    let distance = high.data.addr() - low.data.addr();
+    if distance >= low.layout.span() || high.is_empty() {
+        return false;
+    }
+    let pitch = low.layout.pitch();
+    let offset = distance % pitch;
+    let in_step = high.rows() == 1 || high.layout.pitch() == pitch;
+    let in_the_gaps = offset >= low.layout.row_bytes() && offset + high.layout.row_bytes() <= pitch;
+    !(in_step && in_the_gaps)
+}
+
+/// A tensor for an op to fill. On a GPU it is not zeroed.
+pub fn new_output(op: &str, device: &Device, dtype: DType, shape: Shape) -> Result<Tensor> {
+    Tensor::allocate(op, device, dtype, &shape, Fill::Anything)
+}
+
+/// A scaled tensor for an op to fill. On a GPU it is not zeroed.
+pub fn new_scaled_output(
+    op: &str,
+    input: &TensorRef,
+    format: Format,
+    granularity: Granularity,
+) -> Result<ScaledTensor> {
+    let codes = new_output(op, input.device(), format.into(), input.shape())?;
+    ScaledTensor::with_new_scales(op, codes, granularity, input.dtype(), Fill::Anything)
+}
+
+/// What the planner knows about the device, if it is a GPU.
+pub fn device_info(device: &Device) -> Option<&fp8_device_info> {
+    device.gpu().map(|gpu| gpu.info())
+}
+
+/// The C API's name for a dtype. Integers have none, and become a value that it refuses.
+#[inline]
+pub fn raw_dtype(dtype: DType) -> fp8_dtype {
+    match dtype {
+        DType::F32 => sys::FP8_DTYPE_F32,
+        DType::F16 => sys::FP8_DTYPE_F16,
+        DType::BF16 => sys::FP8_DTYPE_BF16,
+        DType::E4M3 => sys::FP8_DTYPE_E4M3,
+        DType::E5M2 => sys::FP8_DTYPE_E5M2,
+        DType::E4M3Fnuz => sys::FP8_DTYPE_E4M3FNUZ,
+        DType::E5M2Fnuz => sys::FP8_DTYPE_E5M2FNUZ,
+        DType::U8 | DType::U32 | DType::U64 => 0,
+    }
+}
+
+/// Turns views into arguments of the C API, and keeps their memory alive until the work has run.
+///
+/// The views must have passed [`check_placement`].
+#[derive(Clone, Copy)]
+pub struct Launch<'a> {
+    stream: &'a Stream,
+    context: *mut fp8_context,
+}
+
+impl<'a> Launch<'a> {
+    /// `None` on the CPU.
+    #[inline]
+    pub fn on(stream: &'a Stream) -> Option<Self> {
+        let context = stream.device().gpu()?.context();
+        Some(Self { stream, context })
+    }
+
+    #[inline]
+    pub fn context(self) -> *mut fp8_context {
+        self.context
+    }
+
+    #[inline]
+    pub fn stream(self) -> *mut c_void {
+        self.stream.as_raw()
+    }
+
+    /// The address of the first element, or null if there is none.
+    #[inline]
+    pub fn pointer<T>(self, view: &TensorRef) -> *mut T {
+        if let Some(owner) = view.owner {
+            self.stream.retain(owner);
+        }
+        if view.is_empty() {
+            ptr::null_mut()
+        } else {
+            view.data.cast()
+        }
+    }
+
+    #[inline]
+    pub fn matrix(self, view: &TensorRef) -> fp8_matrix {
+        fp8_matrix {
+            data: self.pointer(view),
+            rows: view.rows() as i64,
+            cols: view.cols() as i64,
+            stride: view.row_stride() as i64,
+            dtype: raw_dtype(view.dtype()),
+        }
+    }
+
+    /// The scales of a matrix. Along the first axis, both must be lanes.
+    #[inline]
+    pub fn scales(self, scales: &TensorRef, granularity: Granularity) -> fp8_scales {
+        let extent = |extent: Option<usize>| extent.map_or(sys::FP8_WHOLE_AXIS, |n| n as i64);
+        let [block_rows, block_cols] = granularity.block_extent().map(extent);
+        fp8_scales {
+            data: self.pointer(scales),
+            rows: scales.rows() as i64,
+            cols: scales.cols() as i64,
+            block_rows,
+            block_cols,
+        }
+    }
+}
+
+/// How many matrices, or lanes, tensors of one shape make when their first axis is the rows.
+///
+/// Packed, 3×5×7 is one lane of 3×35. If any of `views` has gaps between rows, it is five of 3×7.
+pub fn first_axis_lanes(views: &[TensorRef]) -> usize {
+    let with_gaps = views.iter().find(|view| !view.is_packed());
+    with_gaps.map_or(1, |view| view.rows() / view.shape()[0])
+}
+
+impl TensorRef<'_> {
+    /// One of the [`first_axis_lanes`]. It serves for scales too: 1×5×7 becomes 1×35, or 1×7.
+    #[doc(hidden)]
+    pub fn first_axis_lane(self, lane: usize, lanes: usize) -> Self {
+        let shape = self.shape();
+        let (&rows, rest) = shape.split_first().unwrap_or((&1, &[]));
+        let (cols, stride) = if lanes == 1 && self.is_packed() {
+            (rest.iter().product(), rest.iter().product())
+        } else {
+            assert_eq!(rows * lanes, self.rows());
+            (self.cols(), self.row_stride() * lanes)
+        };
+        assert!(lane < lanes);
+        let shape = Shape::matrix(rows, cols);
+        Self {
+            data: self.data.wrapping_add(lane * self.layout.pitch()),
+            layout: Layout {
+                shape,
+                rows,
+                cols,
+                stride,
+                ..self.layout
+            },
+            ..self
+        }
+    }
+}
+
+impl TensorMut<'_> {
+    /// As [`TensorRef::first_axis_lane`], for writing.
+    #[doc(hidden)]
+    pub fn first_axis_lane(&mut self, lane: usize, lanes: usize) -> TensorMut<'_> {
+        TensorMut(self.0.first_axis_lane(lane, lanes))
+    }
+}

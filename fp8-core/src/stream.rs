@@ -1,0 +1,170 @@
+//! Queues of work.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::buffer::Buffer;
+use crate::gpu::RawStream;
+use crate::graph::Recording;
+use crate::plumbing::{ensure, error};
+use crate::{Device, Result};
+
+/// A queue of work on one device.
+///
+/// Work on one stream runs in order. Work on two is unordered until [`Stream::wait_for`] orders
+/// it. On the CPU every op has finished when it returns, so streams have no effect there.
+pub struct Stream {
+    device: Device,
+    raw: RawStream,
+    origin: Origin,
+}
+
+enum Origin {
+    /// The device's default stream, or the caller's.
+    Borrowed,
+    /// Lent by the device until it is dropped.
+    Pooled,
+    /// Lent to the closure of [`Device::capture`]. `Stream` is not `Clone`, so it cannot escape.
+    Capture(Recording),
+}
+
+impl Stream {
+    /// A stream of its own, which can run beside the device's others.
+    ///
+    /// # Errors
+    ///
+    /// If CUDA cannot create one.
+    pub fn new(device: &Device) -> Result<Self> {
+        let raw = device.gpu().map(|gpu| gpu.lend_stream()).transpose()?;
+        Ok(Self::of(device, raw.unwrap_or_default(), Origin::Pooled))
+    }
+
+    /// Wraps a `cudaStream_t` or `CUstream`, at no more cost than cloning the device.
+    ///
+    /// Null is the legacy default stream. On the CPU, `raw` is ignored.
+    ///
+    /// # Safety
+    ///
+    /// - `raw` is a stream of the device's primary context.
+    /// - It outlives the result, and every [`Tensor`](crate::Tensor) that is used on it: their
+    ///   memory is freed behind the stream's work.
+    /// - If the caller captures the stream, all that the captured ops use outlives the runs of that
+    ///   graph, and the capture does not begin while another thread drops or reads such a tensor.
+    pub unsafe fn from_raw(device: &Device, raw: *mut c_void) -> Self {
+        Self::of(device, RawStream::new(raw), Origin::Borrowed)
+    }
+
+    pub(crate) fn default_of(device: &Device) -> Self {
+        let raw = device.gpu().map(|gpu| gpu.default_stream());
+        Self::of(device, raw.unwrap_or_default(), Origin::Borrowed)
+    }
+
+    pub(crate) fn for_capture(device: &Device, raw: RawStream) -> Self {
+        Self::of(device, raw, Origin::Capture(Recording::default()))
+    }
+
+    fn of(device: &Device, raw: RawStream, origin: Origin) -> Self {
+        let device = device.clone();
+        Self {
+            device,
+            raw,
+            origin,
+        }
+    }
+
+    /// The device that this stream runs on.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The `CUstream`, for the caller's own kernels. It means nothing on the CPU.
+    #[inline]
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw.as_ptr()
+    }
+
+    /// Blocks until the work queued so far has finished.
+    ///
+    /// # Errors
+    ///
+    /// If the stream is being captured, or its work failed.
+    pub fn synchronize(&self) -> Result<()> {
+        let Some(gpu) = self.device.gpu() else {
+            return Ok(());
+        };
+        self.refuse_if_capturing("Stream::synchronize")?;
+        gpu.synchronize(self.raw)
+    }
+
+    /// Makes this stream's later work wait for what is queued on `other` now. It does not block.
+    ///
+    /// # Errors
+    ///
+    /// If the streams are on different devices, or either is being captured.
+    pub fn wait_for(&self, other: &Stream) -> Result<()> {
+        const OP: &str = "Stream::wait_for";
+        ensure!(
+            self.device == other.device,
+            "{OP}: both streams must be on one device, but this is on {} and `other` on {}",
+            self.device,
+            other.device
+        );
+        let Some(gpu) = self.device.gpu() else {
+            return Ok(());
+        };
+        self.refuse_if_capturing(OP)?;
+        other.refuse_if_capturing(OP)?;
+        gpu.order(other.raw, self.raw)
+    }
+
+    /// Fails if the stream is being captured, by us or by its owner. It asks the driver.
+    #[doc(hidden)]
+    pub fn refuse_if_capturing(&self, op: &str) -> Result<()> {
+        match self.device.gpu() {
+            Some(gpu) if gpu.is_capturing(self.raw)? => Err(error!(
+                Unsupported,
+                "{op}: not allowed on a stream during its capture"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Keeps `buffer` from being freed before the work that is about to be queued has run.
+    #[inline]
+    pub(crate) fn retain(&self, buffer: &Arc<Buffer>) {
+        match &self.origin {
+            Origin::Capture(recording) => recording.keep(buffer),
+            Origin::Borrowed | Origin::Pooled => buffer.note_use(&self.device, self.raw),
+        }
+    }
+
+    pub(crate) fn raw(&self) -> RawStream {
+        self.raw
+    }
+
+    /// Takes the buffers that were used during the capture.
+    pub(crate) fn take_recorded(&self) -> Vec<Arc<Buffer>> {
+        match &self.origin {
+            Origin::Capture(recording) => recording.take(),
+            Origin::Borrowed | Origin::Pooled => Vec::new(),
+        }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        match (self.device.gpu(), &self.origin) {
+            (Some(gpu), Origin::Pooled) => gpu.take_back_stream(self.raw),
+            (Some(gpu), Origin::Capture(_)) => gpu.close_capture_stream(self.raw),
+            _ => {}
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({:p} on {})", self.as_raw(), self.device)
+    }
+}
