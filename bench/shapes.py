@@ -1,0 +1,56 @@
+"""The shapes of the GEMM races: the linear layers of real models, at several batch sizes."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatch
+from typing import NamedTuple
+
+CLASSES = ("decode", "mid", "large")
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    @property
+    def size_class(self) -> str:
+        return "decode" if self.m <= 64 else "mid" if self.m < 2048 else "large"
+
+    def tflops(self, us: float) -> float:
+        return 2 * self.m * self.n * self.k / us / 1e6
+
+
+# (N, K) of the fused QKV, the attention output, the fused gate and up, and the down projection.
+LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+LLAMA_70B = [(10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)]
+QWEN_2_5_7B = [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)]
+GEMMA_2_9B = [(8192, 3584), (3584, 4096), (28672, 3584), (3584, 14336)]
+PHI_3_MINI = [(9216, 3072), (3072, 3072), (16384, 3072), (3072, 8192)]
+
+
+def grid(layers: Iterable[tuple[int, int]], batches: tuple[int, ...]) -> list[Shape]:
+    """One layer's shapes stay together, so that they can share its weights."""
+    return [Shape(m, n, k) for n, k in layers for m in batches]
+
+
+MAIN = [
+    *grid(LLAMA_8B, (1, 16, 64, 128, 512, 4096)),
+    *grid(LLAMA_70B, (12, 228, 2048)),
+    Shape(8192, 8192, 8192),
+]
+# These show whether the planner generalizes, so never tune on them.
+HELD_OUT = grid(QWEN_2_5_7B + GEMMA_2_9B + PHI_3_MINI, (4, 48, 200, 768, 3000))
+
+FILTER_HELP = "comma-separated classes or MxNxK patterns, such as 'decode,512x*x4096'"
+
+
+def select(shapes: Iterable[Shape], patterns: str) -> list[Shape]:
+    """The shapes that match a filter (see FILTER_HELP)."""
+    return [
+        shape
+        for shape in shapes
+        if any(p == shape.size_class or fnmatch(str(shape), p) for p in patterns.split(","))
+    ]

@@ -1,0 +1,91 @@
+"""Side-by-side GPU timing: CUDA graph replays, cold operands, shuffled rounds, medians."""
+
+import functools
+import random
+import statistics
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+COLD_BYTES = 200 << 20  # four times an H100's L2
+MAX_COPIES = 64
+# The memory of finished graphs comes back only by emptying PyTorch's cache, which is slow.
+MAX_CACHED_BYTES = 24 << 30
+
+Call = Callable[[int], object]
+"""A contender. It takes the index of the call, to pick its copy of an operand."""
+
+_shuffler = random.Random(0)
+
+
+def copies(nbytes: int) -> int:
+    """How many copies of an operand to rotate through so that none is still in L2."""
+    return max(2, min(MAX_COPIES, -(-COLD_BYTES // nbytes)))
+
+
+def race(
+    contenders: Mapping[str, Call], calls: int, rounds: int = 7, round_us: float = 4000
+) -> dict[str, float]:
+    """Median microseconds a call. In each round, each contender runs for about `round_us`."""
+    if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > MAX_CACHED_BYTES:
+        torch.cuda.empty_cache()
+    runners = _capture(contenders, calls)
+    _run_round(runners)  # a graph's first replay uploads it
+    for runner, us in zip(runners, _run_round(runners), strict=True):
+        runner.replays = max(1, round(round_us / us))
+
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        # The card throttles on power, so whoever follows a hot kernel pays.
+        _shuffler.shuffle(runners)
+        for runner, us in zip(runners, _run_round(runners), strict=True):
+            samples[runner.name].append(us / calls)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+@dataclass
+class _Runner:
+    name: str
+    graph: torch.cuda.CUDAGraph
+    replays: int = 1
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def _capture(contenders: Mapping[str, Call], calls: int) -> list[_Runner]:
+    """Captures by hand: `torch.cuda.graph` empties the cache each time, which outlasts a race."""
+    runners = []
+    # The graphs run one at a time and nobody reads their results, so they can share memory.
+    pool = torch.cuda.graph_pool_handle()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        for name, call in contenders.items():
+            call(0)  # loads kernels, and sets up this stream's cuBLASLt workspace
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool=pool)
+            try:
+                for index in range(calls):
+                    call(index)
+            finally:
+                graph.capture_end()
+            runners.append(_Runner(name, graph))
+    torch.cuda.synchronize()
+    return runners
+
+
+def _run_round(runners: Iterable[_Runner]) -> list[float]:
+    """Microseconds a replay of each. It waits only at the end, so the GPU never idles."""
+    spans = []
+    for runner in runners:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(runner.replays):
+            runner.graph.replay()
+        end.record()
+        spans.append((start, end, runner.replays))
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) * 1e3 / replays for start, end, replays in spans]
