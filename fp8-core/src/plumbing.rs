@@ -7,7 +7,7 @@ pub use fp8_sys as sys;
 use fp8_sys::{fp8_context, fp8_device_info, fp8_dtype, fp8_matrix, fp8_scales};
 
 use crate::buffer::Fill;
-pub use crate::gpu::check_status;
+pub use crate::gpu::{check_status, plan_name};
 use crate::tensor::Layout;
 pub use crate::{__ensure as ensure, __error as error, __ffi as ffi};
 use crate::{

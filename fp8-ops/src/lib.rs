@@ -2,7 +2,9 @@
 //!
 //! It re-exports `fp8-core`, so this one dependency is enough. The `cuda` feature adds the GPU.
 
+mod matmul;
 mod quantize;
 
 pub use fp8_core::*;
+pub use matmul::*;
 pub use quantize::*;

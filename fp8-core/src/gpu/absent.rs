@@ -1,6 +1,6 @@
 //! The GPU of a build without `cuda`: types with no values, so callers need no `cfg`.
 
-use fp8_sys::{fp8_context, fp8_device_info, fp8_status};
+use fp8_sys::{fp8_context, fp8_device_info, fp8_gemm_plan, fp8_status};
 
 use super::{RawStream, RowCopy, User};
 use crate::Result;
@@ -26,6 +26,15 @@ macro_rules! __ffi {
 /// It is safe. The keyword lets `ffi!` need an `unsafe` block in every build.
 pub unsafe fn check_status(_: fp8_status) -> Result<()> {
     Err(error!(NoDevice, "{NO_CUDA}"))
+}
+
+/// There are no plans in this build.
+///
+/// # Safety
+///
+/// As for [`check_status`].
+pub unsafe fn plan_name(_: *const fp8_gemm_plan) -> &'static str {
+    ""
 }
 
 pub(crate) enum Gpu {}

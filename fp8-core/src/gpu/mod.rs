@@ -10,8 +10,8 @@ mod cuda;
 
 #[cfg(not(feature = "cuda"))]
 use absent as backend;
-pub use backend::check_status;
 pub(crate) use backend::{Executable, Gpu};
+pub use backend::{check_status, plan_name};
 #[cfg(feature = "cuda")]
 use cuda as backend;
 

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use cudarc::driver::result::{self as cu, DriverError};
 use cudarc::driver::sys;
-use fp8_sys::{fp8_context, fp8_device_info, fp8_status};
+use fp8_sys::{fp8_context, fp8_device_info, fp8_gemm_plan, fp8_status};
 
 pub(crate) use self::graph::Executable;
 use self::memory::Allocator;
@@ -44,6 +44,17 @@ pub unsafe fn check_status(status: fp8_status) -> Result<()> {
     // SAFETY: the message is never null, and stays valid until this thread's next failure.
     let message = unsafe { CStr::from_ptr(fp8_sys::fp8_last_error()) };
     Err(Error::new(kind, message.to_string_lossy()))
+}
+
+/// The name of a plan.
+///
+/// # Safety
+///
+/// `plan` comes from the C API.
+pub unsafe fn plan_name(plan: *const fp8_gemm_plan) -> &'static str {
+    // SAFETY: plans and their names are never freed.
+    let name = unsafe { CStr::from_ptr(fp8_sys::fp8_gemm_plan_name(plan)) };
+    name.to_str().unwrap_or_default()
 }
 
 /// Names the step that a driver error came from. `From` would put cudarc in our public API.

@@ -1,0 +1,123 @@
+//! What a GEMM costs the CPU: the emulation against a plain f32 product, and one launch on a GPU.
+
+use std::time::Instant;
+
+use fp8_ops::{
+    DType, Device, Format, Granularity, MatmulOptions, Result, ScaledTensor, Stream, Tensor,
+    Workspace, scaled_mm_into,
+};
+use gemm_common::Parallelism;
+
+fn main() -> Result<()> {
+    compare_with_f32([512, 4096, 4096])?;
+    match Device::cuda(0) {
+        Ok(gpu) => time_launches(&gpu, [16, 256, 256]),
+        Err(reason) => {
+            println!("the host's cost of a launch was not measured: {reason}");
+            Ok(())
+        }
+    }
+}
+
+/// The tensors of one GEMM.
+struct Layer {
+    a: ScaledTensor,
+    b: ScaledTensor,
+    out: Tensor,
+    stream: Stream,
+    workspace: Workspace,
+}
+
+impl Layer {
+    fn new(device: &Device, [m, n, k]: [usize; 3]) -> Result<Self> {
+        let operand = |rows: usize| {
+            let finite: Vec<u8> = (0..rows * k).map(|index| (index % 113) as u8).collect();
+            let codes = Tensor::from_codes(device, &finite, Format::E4M3, [rows, k])?;
+            let scales = Tensor::from_slice(device, &vec![0.5f32; rows], [rows])?;
+            ScaledTensor::from_parts(codes, scales, Granularity::PerRow, DType::BF16)
+        };
+        Ok(Self {
+            a: operand(m)?,
+            b: operand(n)?,
+            out: Tensor::zeros(device, DType::BF16, [m, n])?,
+            stream: Stream::new(device)?,
+            workspace: Workspace::default(),
+        })
+    }
+
+    fn run(&mut self) -> Result<()> {
+        let options = MatmulOptions::new(DType::BF16);
+        scaled_mm_into(
+            &self.stream,
+            &self.a,
+            &self.b,
+            &options,
+            &mut self.out,
+            &mut self.workspace,
+        )
+    }
+}
+
+fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    work()?;
+    Ok(start.elapsed().as_secs_f64())
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+/// The two take turns, each on every core, so that a busy machine slows both alike.
+fn compare_with_f32(sizes: [usize; 3]) -> Result<()> {
+    const ROUNDS: usize = 11;
+    let [m, n, k] = sizes;
+    let mut layer = Layer::new(&Device::cpu(), sizes)?;
+    let (a, b, mut out) = (vec![0.5f32; m * k], vec![0.25f32; n * k], vec![0f32; m * n]);
+    let (mut ours, mut plain) = (Vec::new(), Vec::new());
+    for _ in 0..ROUNDS {
+        ours.push(seconds(|| layer.run())?);
+        plain.push(seconds(|| {
+            let gemm = gemm_f32::gemm::f32::get_gemm_fn();
+            #[rustfmt::skip]
+            // SAFETY: this is b · aᵀ into the transpose of `out`, and the vectors have those sizes.
+            unsafe {
+                gemm(
+                    n, m, k,
+                    out.as_mut_ptr(), n as isize, 1, false,
+                    b.as_ptr(), 1, k as isize,
+                    a.as_ptr(), k as isize, 1,
+                    0.0, 1.0, false, false, false, Parallelism::Rayon(0),
+                )
+            };
+            Ok(())
+        })?);
+    }
+    let (ours, plain) = (median(ours) * 1e3, median(plain) * 1e3);
+    println!(
+        "CPU, {m}×{n}×{k}, {} threads: {ours:.1} ms, {:.2}× the {plain:.1} ms of an f32 product",
+        rayon::current_num_threads(),
+        ours / plain
+    );
+    Ok(())
+}
+
+fn time_launches(gpu: &Device, sizes: [usize; 3]) -> Result<()> {
+    const ROUNDS: usize = 201;
+    /// Few enough that the launch queue never fills, which would time the GPU instead.
+    const CALLS: usize = 64;
+    let [m, n, k] = sizes;
+    let mut layer = Layer::new(gpu, sizes)?;
+    let mut samples = Vec::new();
+    for _ in 0..ROUNDS {
+        samples.push(seconds(|| (0..CALLS).try_for_each(|_| layer.run()))? / CALLS as f64);
+        layer.stream.synchronize()?;
+    }
+    println!(
+        "{}, {m}×{n}×{k}: a call costs the host {:.2} µs",
+        gpu.name(),
+        median(samples) * 1e6
+    );
+    Ok(())
+}
