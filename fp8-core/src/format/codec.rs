@@ -1,5 +1,7 @@
 //! The bit arithmetic of casts.
 
+use multiversion::multiversion;
+
 use super::Overflow;
 
 const SIGN: u32 = 0x80;
@@ -171,6 +173,7 @@ impl Encoder {
     }
 }
 
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
 pub(super) fn encode_slice(encoder: Encoder, values: &[f32], codes: &mut [u8]) {
     for (code, &value) in codes.iter_mut().zip(values) {
         *code = encoder.encode(value);

@@ -1,0 +1,45 @@
+//! The rules that several of these ops share.
+
+use fp8_core::plumbing::ensure;
+use fp8_core::{DType, Granularity, Result, Shape, TensorRef};
+
+pub(super) fn check_high_precision(op: &str, name: &str, dtype: DType) -> Result<()> {
+    ensure!(
+        dtype.is_high_precision(),
+        "{op}: `{name}` must be f32, f16 or bf16, but it is {dtype}"
+    );
+    Ok(())
+}
+
+pub(super) fn check_shape(op: &str, name: &str, actual: Shape, expected: Shape) -> Result<()> {
+    ensure!(
+        actual == expected,
+        "{op}: `{name}` must be {expected}, but it is {actual}"
+    );
+    Ok(())
+}
+
+/// Checks that `values` has one for each block of a tensor of `shape`. It may be shaped like the
+/// scales, or like them flattened to a matrix or a vector.
+pub(super) fn check_one_per_block(
+    op: &str,
+    name: &str,
+    values: &TensorRef,
+    shape: Shape,
+    granularity: Granularity,
+) -> Result<()> {
+    let (actual, expected) = (values.shape(), granularity.scales_shape(shape));
+    let is_flat = values.len() == 1
+        || actual.len() == 1
+        || (actual.len() == 2 && actual.last() == expected.last());
+    ensure!(
+        actual == expected || (is_flat && values.len() == expected.iter().product()),
+        "{op}: `{name}` must be {expected} for {shape} scaled {granularity}, but it is {actual}"
+    );
+    ensure!(
+        values.is_packed(),
+        "{op}: `{name}` must be packed, but it is {actual} with a row stride of {}",
+        values.row_stride()
+    );
+    Ok(())
+}

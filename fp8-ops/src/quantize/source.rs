@@ -1,0 +1,237 @@
+//! The values that a quantization reads.
+
+use std::fmt;
+
+use fp8_core::plumbing::ensure;
+use fp8_core::{DType, Result, ScaledTensor, ScaledTensorRef, Tensor, TensorMut, TensorRef};
+
+use super::checks::{check_high_precision, check_shape};
+
+const DEFAULT_EPSILON: f32 = 1e-5;
+
+/// The values to quantize: a tensor's, a scaled tensor's, or those of a norm or an activation.
+///
+/// Tensors and scaled tensors convert into it. A norm or an activation is fused: its values stay
+/// in f32 and never reach memory. They can be scaled per tensor, per row or per group.
+///
+/// ```
+/// use fp8_ops::{Device, Format, Granularity, Source, Tensor, quantize};
+///
+/// let cpu = Device::cpu();
+/// let x = Tensor::from_slice(&cpu, &[3.0f32, -3.0], [1, 2])?;
+/// let weight = Tensor::from_slice(&cpu, &[2.0f32, 1.0], [2])?;
+/// let normed = Source::rms_norm(&x).weight(&weight).epsilon(1e-6);
+/// let xq = quantize(normed, Format::E4M3, Granularity::PerRow)?;
+/// assert_eq!(xq.codes().to_vec::<u8>()?, [0x7E, 0xF6]); // 448 and −224
+/// # Ok::<(), fp8_ops::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Source<'a> {
+    pub(super) x: TensorRef<'a>,
+    /// `x` with its scales, if it is to be requantized.
+    pub(super) scaled: Option<ScaledTensorRef<'a>>,
+    pub(super) producer: Producer,
+    epsilon: Option<f32>,
+    pub(super) weight: Option<TensorRef<'a>>,
+    pub(super) bias: Option<TensorRef<'a>>,
+    pub(super) residual: Option<TensorRef<'a>>,
+    pub(super) up: Option<TensorRef<'a>>,
+}
+
+/// What turns a row of the input into values.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Producer {
+    None,
+    LayerNorm,
+    RmsNorm,
+    SiluMul,
+}
+
+impl Producer {
+    pub fn is_norm(self) -> bool {
+        matches!(self, Self::LayerNorm | Self::RmsNorm)
+    }
+}
+
+impl fmt::Display for Producer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::None => "a plain tensor",
+            Self::LayerNorm => "LayerNorm",
+            Self::RmsNorm => "RMSNorm",
+            Self::SiluMul => "SiLU-multiply",
+        })
+    }
+}
+
+impl<'a> Source<'a> {
+    /// `(x − mean(x)) / √(variance(x) + epsilon) × weight + bias`, over the last axis.
+    pub fn layer_norm(x: impl Into<TensorRef<'a>>) -> Self {
+        Self::new(x.into(), Producer::LayerNorm)
+    }
+
+    /// `x / √(mean(x²) + epsilon) × weight`, over the last axis.
+    pub fn rms_norm(x: impl Into<TensorRef<'a>>) -> Self {
+        Self::new(x.into(), Producer::RmsNorm)
+    }
+
+    /// `x / (1 + exp(−x)) × up`. The two have one shape and dtype, and may be halves of one tensor.
+    pub fn silu_mul(x: impl Into<TensorRef<'a>>, up: impl Into<TensorRef<'a>>) -> Self {
+        Self {
+            up: Some(up.into()),
+            ..Self::new(x.into(), Producer::SiluMul)
+        }
+    }
+
+    /// A norm's epsilon, which is finite and positive. The default is 1e-5.
+    pub fn epsilon(self, epsilon: f32) -> Self {
+        Self {
+            epsilon: Some(epsilon),
+            ..self
+        }
+    }
+
+    /// A norm's weight: f32, f16 or bf16, one for each column.
+    pub fn weight(self, weight: impl Into<TensorRef<'a>>) -> Self {
+        Self {
+            weight: Some(weight.into()),
+            ..self
+        }
+    }
+
+    /// LayerNorm's bias: f32, f16 or bf16, one for each column.
+    pub fn bias(self, bias: impl Into<TensorRef<'a>>) -> Self {
+        Self {
+            bias: Some(bias.into()),
+            ..self
+        }
+    }
+
+    /// Makes RMSNorm normalize `x + residual`, rounded to the dtype that the two share.
+    ///
+    /// [`QuantizeOptions::residual_out`](crate::QuantizeOptions::residual_out) keeps that sum.
+    pub fn residual(self, residual: impl Into<TensorRef<'a>>) -> Self {
+        Self {
+            residual: Some(residual.into()),
+            ..self
+        }
+    }
+
+    fn new(x: TensorRef<'a>, producer: Producer) -> Self {
+        Self {
+            x,
+            scaled: None,
+            producer,
+            epsilon: None,
+            weight: None,
+            bias: None,
+            residual: None,
+            up: None,
+        }
+    }
+
+    pub(super) fn epsilon_or_default(&self) -> f32 {
+        self.epsilon.unwrap_or(DEFAULT_EPSILON)
+    }
+
+    pub(super) fn original_dtype(&self) -> DType {
+        self.scaled
+            .map_or(self.x.dtype(), |scaled| scaled.original_dtype())
+    }
+
+    pub(super) fn check(&self, op: &str) -> Result<()> {
+        check_high_precision(op, "x", self.original_dtype())?;
+        let producer = self.producer;
+        for (name, is_given, is_used) in [
+            ("epsilon", self.epsilon.is_some(), producer.is_norm()),
+            ("weight", self.weight.is_some(), producer.is_norm()),
+            ("bias", self.bias.is_some(), producer == Producer::LayerNorm),
+            (
+                "residual",
+                self.residual.is_some(),
+                producer == Producer::RmsNorm,
+            ),
+        ] {
+            ensure!(
+                is_used || !is_given,
+                "{op}: `{name}` is given, but {producer} takes none"
+            );
+        }
+        let epsilon = self.epsilon_or_default();
+        ensure!(
+            epsilon.is_finite() && epsilon > 0.0,
+            "{op}: `epsilon` must be finite and positive, but it is {epsilon:?}"
+        );
+        self.check_per_column(op, "weight", self.weight.as_ref())?;
+        self.check_per_column(op, "bias", self.bias.as_ref())?;
+        self.check_like_x(op, "residual", self.residual.as_ref())?;
+        self.check_like_x(op, "up", self.up.as_ref())
+    }
+
+    fn check_per_column(&self, op: &str, name: &str, vector: Option<&TensorRef>) -> Result<()> {
+        let Some(vector) = vector else { return Ok(()) };
+        ensure!(
+            (vector.rows(), vector.cols()) == (1, self.x.cols()),
+            "{op}: `{name}` must be a vector of {}, since `x` is {}, but it is {}",
+            self.x.cols(),
+            self.x.shape(),
+            vector.shape()
+        );
+        check_high_precision(op, name, vector.dtype())
+    }
+
+    pub(super) fn check_like_x(
+        &self,
+        op: &str,
+        name: &str,
+        tensor: Option<&TensorRef>,
+    ) -> Result<()> {
+        let Some(tensor) = tensor else { return Ok(()) };
+        let (actual, expected) = (tensor.dtype(), self.x.dtype());
+        ensure!(
+            actual == expected,
+            "{op}: `{name}` must be {expected} like `x`, but it is {actual}"
+        );
+        check_shape(op, name, tensor.shape(), self.x.shape())
+    }
+}
+
+impl<'a> From<TensorRef<'a>> for Source<'a> {
+    fn from(x: TensorRef<'a>) -> Self {
+        Self::new(x, Producer::None)
+    }
+}
+
+impl<'a> From<&TensorRef<'a>> for Source<'a> {
+    fn from(x: &TensorRef<'a>) -> Self {
+        (*x).into()
+    }
+}
+
+impl<'a> From<&'a Tensor> for Source<'a> {
+    fn from(x: &'a Tensor) -> Self {
+        x.view().into()
+    }
+}
+
+impl<'a> From<&'a TensorMut<'_>> for Source<'a> {
+    fn from(x: &'a TensorMut<'_>) -> Self {
+        x.view().into()
+    }
+}
+
+impl<'a> From<ScaledTensorRef<'a>> for Source<'a> {
+    fn from(x: ScaledTensorRef<'a>) -> Self {
+        Self {
+            scaled: Some(x),
+            ..x.codes().into()
+        }
+    }
+}
+
+impl<'a> From<&'a ScaledTensor> for Source<'a> {
+    fn from(x: &'a ScaledTensor) -> Self {
+        x.view().into()
+    }
+}
