@@ -35,9 +35,7 @@ pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
     let dir = workspace.target_dir.join(NAME);
     sh.remove_path(&dir)?;
     add_programs(sh, &workspace, &build, &dir)?;
-    if let Err(error) = add_python(sh, &build, &dir) {
-        eprintln!("left out: Python: {error}");
-    }
+    add_python(sh, &build, &dir)?;
     for file in [
         "LICENSE-MIT",
         "LICENSE-APACHE",

@@ -1,0 +1,86 @@
+"""The dense GEMM."""
+
+import torch
+
+from . import _native
+from ._raw import current_stream, raw, raw_optional
+
+
+def scaled_mm(
+    input: torch.Tensor,
+    mat2: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    scale_result: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+    *,
+    out: torch.Tensor | None = None,
+    plan: str | None = None,
+    overlap: bool = True,
+    batch_invariant: bool = False,
+    sm_limit: int | None = None,
+) -> torch.Tensor:
+    """`(input @ mat2) * (scale_a * scale_b) + bias`, with the arguments of `torch._scaled_mm`.
+
+    Unlike that op, it takes any N, E5M2 on both sides, leading axes on `input`, and each side's
+    scaling, the bias's dtype and the output's independently.
+
+        y = scaled_mm(x, w.T, x_scales, w_scales.T, out_dtype=torch.bfloat16)
+
+    Args:
+        input: E4M3 or E5M2, M×K, row-major. K is a multiple of 16.
+        mat2: E4M3 or E5M2, K×N, column-major: the transpose of an N×K weight.
+        scale_a: f32, one element or M×1.
+        scale_b: f32, one element or 1×N.
+        bias: N values in f32, f16 or bf16.
+        scale_result: For FP8 output, one f32 that multiplies the result before it saturates.
+        out_dtype: By default the dtype of `out`, or else that of `input`.
+        use_fast_accum: Keep sums in the tensor cores' narrow accumulator. The error grows with K.
+        out: Where to write the result. It overlaps no input.
+        plan: A name from `list_plans`, to override the planner.
+        overlap: Let the kernel start while the one before it ends. Results are the same.
+        batch_invariant: Make a row's bits depend neither on M nor on its position.
+        sm_limit: The most SMs to occupy, to leave room for communication.
+
+    Raises:
+        ValueError: An argument breaks a rule. Some messages call `input` `a`, and `mat2.T` `b`.
+        RuntimeError: The GPU is not a Hopper, or CUDA failed.
+    """
+    a, b = raw("input", input), raw("mat2", mat2)
+    if out is None:
+        out = input.new_empty(input.shape[:-1] + mat2.shape[-1:], dtype=out_dtype)
+    _native.scaled_mm(
+        current_stream(a),
+        a,
+        b,
+        raw("scale_a", scale_a),
+        raw("scale_b", scale_b),
+        raw_optional("bias", bias),
+        raw_optional("scale_result", scale_result),
+        raw("out", out),
+        (str(out_dtype or out.dtype), use_fast_accum, plan, overlap, batch_invariant, sm_limit),
+    )
+    return out
+
+
+def list_plans(
+    input: torch.Tensor,
+    mat2: torch.Tensor,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+    *,
+    overlap: bool = True,
+    batch_invariant: bool = False,
+    sm_limit: int | None = None,
+) -> list[str]:
+    """The plans that can serve this call of `scaled_mm`, by rising estimated time.
+
+    The first is the one that it uses by default. The CPU has none. Names may change between
+    versions of the library.
+    """
+    a, b = raw("input", input), raw("mat2", mat2)
+    dtype = str(out_dtype or input.dtype)
+    settings = (dtype, use_fast_accum, None, overlap, batch_invariant, sm_limit)
+    return _native.list_plans(current_stream(a), a, b, settings)

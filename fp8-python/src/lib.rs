@@ -1,0 +1,16 @@
+//! `fp8_torch._native`: the ops of `fp8-ops` over raw pointers and streams.
+//!
+//! It knows nothing of PyTorch's ABI, so one build serves every version. Only the package's own
+//! Python calls it, with descriptions of tensors that stay alive for the call.
+
+mod call;
+mod matmul;
+mod tensor;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    call::register(module)?;
+    matmul::register(module)
+}

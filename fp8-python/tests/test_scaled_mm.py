@@ -1,0 +1,173 @@
+import pytest
+import torch
+
+import fp8_torch
+from fp8_torch import list_plans, scaled_mm
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+F32, BF16 = torch.float32, torch.bfloat16
+
+
+def codes(*shape, device, dtype=E4M3):
+    """Small integers, whose products and sums are exact on any device."""
+    return torch.randint(-2, 3, shape, device=device).float().to(dtype)
+
+
+def scales(*shape, device):
+    """Powers of two, which keep a result exact."""
+    return torch.tensor([0.25, 0.5, 1, 2, 4], device=device)[torch.randint(5, shape)]
+
+
+def operands(device, m=33, n=48, k=64):
+    return {
+        "input": codes(m, k, device=device),
+        "mat2": codes(n, k, device=device).T,
+        "scale_a": scales(m, 1, device=device),
+        "scale_b": scales(1, n, device=device),
+    }
+
+
+def product(input, mat2, scale_a, scale_b):
+    return (input.double() @ mat2.double() * scale_a * scale_b).float()
+
+
+@pytest.mark.parametrize("formats", [(E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)])
+@pytest.mark.parametrize("a_shape", [(), (32, 1)])
+@pytest.mark.parametrize("b_shape", [(1,), (1, 32)])
+def test_each_side_takes_its_own_format_and_scales(device, formats, a_shape, b_shape):
+    a, b = (codes(32, 32, device=device, dtype=dtype) for dtype in formats)
+    args = a, b.T, scales(*a_shape, device=device), scales(*b_shape, device=device)
+    assert torch.equal(scaled_mm(*args, out_dtype=F32), product(*args))
+
+
+@pytest.mark.parametrize("dtype", [F32, torch.float16, BF16])
+@pytest.mark.parametrize("fast", [False, True])
+def test_bias_and_output_dtype_can_be_positional(device, dtype, fast):
+    args, bias = operands(device), codes(48, device=device, dtype=dtype)
+    result = scaled_mm(*args.values(), bias, None, dtype, fast)
+    assert result.dtype == dtype
+    assert torch.equal(result, (product(**args) + bias).to(dtype))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 16), (0, 8, 16), (5, 0, 16), (3, 17, 0)])
+def test_degenerate_shapes(device, m, n, k):
+    args = operands(device, m, n, k)
+    assert torch.equal(scaled_mm(**args, out_dtype=F32), product(**args))
+
+
+def test_leading_axes_flatten(device):
+    args = operands(device) | {
+        "input": codes(2, 1, 5, 64, device=device),
+        "scale_a": scales(2, 1, 5, 1, device=device),
+    }
+    assert torch.equal(scaled_mm(**args, out_dtype=F32), product(**args))
+
+
+def test_output_is_fp8_by_default_and_takes_a_multiplier(device):
+    ones, one = torch.ones(16, 16, device=device).to(E4M3), torch.ones((), device=device)
+    result = scaled_mm(ones, ones.T, one, one, scale_result=one / 2)
+    assert result.dtype == E4M3
+    assert result.float().unique().tolist() == [8]
+
+
+def test_column_slices_are_used_in_place(device):
+    args = operands(device) | {"input": codes(33, 96, device=device)[:, 16:80]}
+    wide = torch.full((33, 60), 7.0, device=device)
+    out, expected = wide[:, 3:51], wide.clone()
+    expected[:, 3:51] = product(**args)
+    assert scaled_mm(**args, out=out) is out
+    assert torch.equal(wide, expected)
+
+
+@pytest.mark.parametrize("option", [{"overlap": False}, {"batch_invariant": True}, {"sm_limit": 8}])
+def test_options_keep_the_result(device, option):
+    args = operands(device)
+    assert torch.equal(scaled_mm(**args, out_dtype=F32, **option), product(**args))
+
+
+BAD_INPUTS = {
+    "not FP8": (lambda a: {"input": a["input"].half()}, "`input` must be FP8, but it is f16"),
+    "f64 scales": (lambda a: {"scale_a": a["scale_a"].double()}, "`scale_a` is torch.float64"),
+    "f16 scales": (lambda a: {"scale_b": a["scale_b"].half()}, "`scale_b`.* must be f32"),
+    "swapped scales": (
+        lambda a: {"scale_a": a["scale_b"], "scale_b": a["scale_a"]},
+        r"`scale_a` must have one element or the shape \[33, 1\].* it is \[1, 48\]",
+    ),
+    "broadcast scales": (
+        lambda a: {"scale_a": a["scale_a"][:1].expand(33, 1)},
+        r"`scale_a` must have contiguous.* strides are \[0, 1\]",
+    ),
+    "row-major mat2": (lambda a: {"mat2": a["mat2"].contiguous()}, "`mat2` must be a column-major"),
+    "column-major input": (
+        lambda a: {"input": a["input"].T.contiguous().T},
+        r"`input` must have contiguous.* strides are \[1, 33\]",
+    ),
+    "uneven rows": (
+        lambda a: {"input": a["input"].view(3, 11, 64)[:, :5], "scale_a": a["scale_a"][0]},
+        "`input` must have contiguous, evenly spaced rows",
+    ),
+    "different K": (lambda a: {"mat2": a["mat2"][:32]}, "scaled_mm: .*33×64.*48×32"),
+    "ragged K": (
+        lambda a: {"input": a["input"][:, :41], "mat2": a["mat2"][:41]},
+        "K must be a multiple of 16",
+    ),
+    "short bias": (lambda a: {"bias": a["scale_b"][0, :47]}, "`bias`.*47"),
+    "small output": (lambda a: {"out": a["scale_a"].new_empty(32, 48)}, "`out`.*32×48"),
+    "no memory": (lambda a: {"scale_a": a["scale_a"].to("meta")}, "`scale_a` must be a strided"),
+    "negative limit": (lambda a: {"sm_limit": -1}, "`sm_limit` must be positive, but it is -1"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_INPUTS)
+def test_bad_input_is_named_and_the_next_call_works(device, case):
+    args, (change, message) = operands(device), BAD_INPUTS[case]
+    with pytest.raises(ValueError, match=message):
+        scaled_mm(**args | change(args), out_dtype=F32)
+    assert torch.equal(scaled_mm(**args, out_dtype=F32), product(**args))
+
+
+def test_a_number_is_not_a_scale():
+    with pytest.raises(TypeError, match="`scale_a` must be a tensor, but it is a float"):
+        scaled_mm(**operands("cpu") | {"scale_a": 1.0})
+
+
+def test_the_cpu_has_no_plans():
+    args = operands("cpu")
+    assert list_plans(args["input"], args["mat2"], BF16) == []
+
+
+@pytest.mark.gpu
+def test_every_listed_plan_can_be_forced():
+    args = operands("cuda")
+    plans = list_plans(args["input"], args["mat2"], F32)
+    assert len(set(plans)) == len(plans) > 1
+    for plan in plans:
+        out = torch.full((33, 48), torch.nan, device="cuda")
+        assert torch.equal(scaled_mm(**args, out=out, plan=plan), product(**args)), plan
+    with pytest.raises(ValueError, match="no such plan"):
+        scaled_mm(**args, out_dtype=F32, plan="no such plan")
+
+
+@pytest.mark.gpu
+def test_devices_do_not_mix():
+    args = operands("cuda")
+    with pytest.raises(ValueError, match=r"`bias`.*cuda:0.*cpu"):
+        scaled_mm(**args, bias=torch.zeros(48), out_dtype=F32)
+
+
+@pytest.mark.gpu
+def test_it_agrees_with_pytorch():
+    args = operands("cuda", 64, 128, 256)
+    assert torch.equal(scaled_mm(**args, out_dtype=BF16), torch._scaled_mm(**args, out_dtype=BF16))
+
+
+@pytest.mark.gpu
+def test_a_graph_reads_its_scales_at_each_replay():
+    args, graph = operands("cuda"), torch.cuda.CUDAGraph()
+    fp8_torch.warm_up()
+    with torch.cuda.graph(graph):
+        result = scaled_mm(**args, out_dtype=F32)
+    for _ in range(2):
+        args["scale_a"] *= 2
+        graph.replay()
+        assert torch.equal(result, product(**args))
