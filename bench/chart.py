@@ -45,7 +45,7 @@ def draw_layer(panel: SubFigure, times: Times, mode: str) -> None:
             axes.grid(color="#e6e6e6")
     speed.set(title=f"N = {shapes[0].n}, K = {shapes[0].k}", ylabel="TFLOP/s", ylim=(0, None))
     ratio.set(xscale="log", xlabel="M", ylabel="× cuBLASLt's best")
-    ratio.set_xticks(batches, map(str, batches))
+    ratio.set_xticks(batches, map(str, batches), rotation=60)
     ratio.minorticks_off()
 
 

@@ -60,7 +60,7 @@ def ratio_table(times: Times, comparisons: Iterable[Comparison]) -> str:
 
 
 class TimesFile:
-    """A CSV file that grows by a shape at a time, so that a run cut short keeps what it measured."""
+    """A CSV file that grows shape by shape, so that a run cut short keeps what it measured."""
 
     def __init__(self, name: str, device: str) -> None:
         self.path = results_dir() / f"{name}.csv"

@@ -1,0 +1,60 @@
+"""Stands in for the GPU, so that a slip in a race shows here and not in a run that needs one."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import timing
+
+
+class FakeGpu:
+    """A clock that only graph replays advance, each by the time that its capture spent."""
+
+    def __init__(self):
+        self.now_us = 0.0
+        self.capturing = None
+        self.replayed = []
+
+    def spend(self, us):
+        if self.capturing:
+            self.capturing.us += us
+
+    def graph(self):
+        def begin(pool):
+            self.capturing = graph
+
+        def end():
+            self.capturing = None
+
+        def replay():
+            self.now_us += graph.us
+            self.replayed.append(graph.us)
+
+        graph = SimpleNamespace(us=0.0, capture_begin=begin, capture_end=end, replay=replay)
+        return graph
+
+    def event(self, enable_timing):
+        event = SimpleNamespace(elapsed_time=lambda end: (end.us - event.us) / 1e3)
+        event.record = lambda: setattr(event, "us", self.now_us)
+        return event
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    fake = FakeGpu()
+    cuda = SimpleNamespace(
+        CUDAGraph=fake.graph,
+        Event=fake.event,
+        stream=contextlib.nullcontext,
+        graph_pool_handle=object,
+        synchronize=lambda: None,
+        memory_reserved=lambda: 0,
+        memory_allocated=lambda: 0,
+    )
+    monkeypatch.setattr(timing, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(timing, "_capture_stream", object)
+    monkeypatch.setattr(timing, "MAX_COPIES", 2)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    return fake
