@@ -35,6 +35,8 @@ pub fn build() -> Result<()> {
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     let cache = Cache::open(&out_dir)?;
     let toolchain = Toolchain::find(&cache)?;
+    // An upgrade of the toolkit, or an emptied cache, must not leave cargo with stale paths.
+    println!("cargo::rerun-if-changed={}", toolchain.nvcc.display());
     let compiler = Compiler::new(&toolchain)?;
 
     let units = sources::translation_units()?;
