@@ -2,6 +2,7 @@
 
 mod data;
 mod harness;
+pub mod matmul;
 pub mod oracle;
 
 pub use data::{Random, download, upload};

@@ -1,0 +1,439 @@
+//! One table of bad inputs, put to the Rust API and to the C API.
+
+use std::ptr;
+
+use fp8_core::plumbing::raw_dtype;
+use fp8_ops::{
+    DType, Device, ErrorKind, Granularity, MatmulOptions, Result, ScaledTensorRef, Tensor,
+    TensorMut, TensorRef, Workspace, scaled_mm, scaled_mm_amax_into,
+};
+use fp8_sys::*;
+use fp8_tests::matmul::{Case, Data, Spec};
+use fp8_tests::{assert_error, download, on_each_device, on_gpu, upload};
+
+on_each_device!(
+    rust_refuses_each_and_writes_nothing,
+    ranks_and_dtypes_must_fit
+);
+on_gpu!(every_tensor_must_be_on_the_streams_device);
+
+const SIZES: [usize; 3] = [233, 128, 32];
+const UNTOUCHED: f32 = 7.0;
+
+/// A change to a good call, and the words that the error must have, in any case.
+struct Fault {
+    kind: ErrorKind,
+    words: &'static [&'static str],
+    apply: fn(&mut fp8_gemm_args),
+}
+
+const fn invalid(words: &'static [&'static str], apply: fn(&mut fp8_gemm_args)) -> Fault {
+    Fault {
+        kind: ErrorKind::InvalidArgument,
+        words,
+        apply,
+    }
+}
+
+const FAULTS: &[Fault] = &[
+    // Shapes
+    invalid(&["233×32", "128×16", "k columns"], |call| {
+        call.b.cols = 16
+    }),
+    invalid(&["`out`", "233×128", "232×128"], |call| {
+        call.out.rows = 232
+    }),
+    invalid(&["`out`", "233×128", "233×64"], |call| call.out.cols = 64),
+    invalid(&["`bias`", "128", "127"], |call| call.bias.cols = 127),
+    invalid(&["k must be a multiple of 16", "233×31", "pad_k"], |call| {
+        (call.a.cols, call.b.cols) = (31, 31)
+    }),
+    // Dtypes
+    invalid(&["fp8", "f16"], |call| {
+        (call.a.dtype, call.a.rows) = (FP8_DTYPE_F16, 100)
+    }),
+    invalid(&["`out`", "e4m3fnuz"], |call| {
+        call.out.dtype = FP8_DTYPE_E4M3FNUZ
+    }),
+    invalid(&["`bias`", "e5m2"], |call| call.bias.dtype = FP8_DTYPE_E5M2),
+    invalid(&["multiplier", "fp8 output", "f32"], |call| {
+        call.out_multiplier = call.a_scales.data
+    }),
+    invalid(&["adding to the output", "e4m3"], |call| {
+        (call.out.dtype, call.flags) = (FP8_DTYPE_E4M3, FP8_GEMM_ADD_TO_OUTPUT)
+    }),
+    // Scales
+    invalid(&["233×32", "128×1"], |call| {
+        std::mem::swap(&mut call.a_scales, &mut call.b_scales)
+    }),
+    invalid(&["128×32", "1×1", "128×1"], |call| {
+        call.b_scales.block_rows = FP8_WHOLE_AXIS
+    }),
+    Fault {
+        kind: ErrorKind::Unsupported,
+        words: &["`b`", "per tensor or per row"],
+        apply: |call| call.b_scales.block_cols = 128,
+    },
+    // Strides and alignment
+    invalid(&["stride", "32", "16"], |call| call.a.stride = 16),
+    invalid(&["stride", "128", "127"], |call| call.out.stride = 127),
+    invalid(&["stride", "`b`", "multiple of 16", "24"], |call| {
+        (call.a.cols, call.b.cols, call.b.stride) = (16, 16, 24)
+    }),
+    invalid(&["`a`", "aligned to 16"], |call| {
+        (call.a.cols, call.b.cols, call.a.data) = (16, 16, call.a.data.wrapping_byte_add(8))
+    }),
+    invalid(&["aligned", "4 bytes"], |call| {
+        call.out.data = call.out.data.wrapping_byte_add(2)
+    }),
+    invalid(&["aligned", "4 bytes"], |call| {
+        call.a_scales.data = call.a_scales.data.wrapping_byte_add(1)
+    }),
+    // Null pointers
+    invalid(&["null"], |call| call.a.data = ptr::null_mut()),
+    invalid(&["null"], |call| call.b_scales.data = ptr::null_mut()),
+    invalid(&["null"], |call| call.bias.data = ptr::null_mut()),
+    invalid(&["null"], |call| call.out.data = ptr::null_mut()),
+    // Sizes that overflow
+    invalid(&["overflows"], |call| call.a.rows = i64::MAX),
+    invalid(&["overflows"], |call| call.out.stride = 1 << 60),
+    // Aliased outputs
+    invalid(&["`out`", "overlap", "`a`"], |call| {
+        call.a.data = call.out.data.wrapping_byte_add(4096)
+    }),
+    invalid(&["`out`", "overlap", "`b`"], |call| {
+        call.b.data = call.out.data
+    }),
+    invalid(&["`out`", "overlap", "scales`"], |call| {
+        call.a_scales.data = call.out.data.cast()
+    }),
+    invalid(&["`out`", "overlap", "`bias`"], |call| {
+        call.bias.data = call.out.data.wrapping_byte_add((233 - 1) * 128 * 4)
+    }),
+    invalid(&["amax`", "overlap", "`out`"], |call| {
+        call.out_amax = call.out.data.cast()
+    }),
+];
+
+/// The memory of a good call.
+struct Fixture {
+    case: Case,
+    out: Tensor,
+    amax: Tensor,
+}
+
+impl Fixture {
+    fn new(device: &Device) -> Self {
+        let [m, n, _] = SIZES;
+        Self {
+            case: Spec::new(SIZES, Data::Integers).on(device),
+            out: upload(device, &vec![UNTOUCHED; m * n], DType::F32, [m, n]),
+            amax: upload(device, &[UNTOUCHED], DType::F32, [1]),
+        }
+    }
+
+    fn good_call(&self) -> fp8_gemm_args {
+        let matrix = |view: TensorRef| fp8_matrix {
+            data: view.as_ptr().cast_mut(),
+            rows: view.rows() as i64,
+            cols: view.cols() as i64,
+            stride: view.row_stride() as i64,
+            dtype: raw_dtype(view.dtype()),
+        };
+        let per_row = |view: TensorRef| fp8_scales {
+            data: view.as_ptr().cast_mut().cast(),
+            rows: view.rows() as i64,
+            cols: 1,
+            block_rows: 1,
+            block_cols: FP8_WHOLE_AXIS,
+        };
+        let Case { a, b, bias, .. } = &self.case;
+        fp8_gemm_args {
+            struct_size: size_of::<fp8_gemm_args>(),
+            a: matrix(a.codes()),
+            b: matrix(b.codes()),
+            a_scales: per_row(a.scales()),
+            b_scales: per_row(b.scales()),
+            bias: matrix(bias.as_ref().expect("the spec has a bias").view()),
+            out: matrix(self.out.view()),
+            out_amax: self.amax.view().as_ptr().cast_mut().cast(),
+            ..Default::default()
+        }
+    }
+
+    /// Puts every fault to `api`, then checks that nothing was written.
+    fn assert_all_refused(
+        &self,
+        faults: &[Fault],
+        api: impl Fn(&fp8_gemm_args) -> Result<()>,
+    ) -> Result<()> {
+        let mut failures = Vec::new();
+        for Fault { kind, words, apply } in faults {
+            let mut call = self.good_call();
+            apply(&mut call);
+            let outcome = api(&call);
+            let names_it = |error: &fp8_ops::Error| {
+                let message = error.to_string().to_lowercase();
+                error.kind() == *kind && words.iter().all(|word| message.contains(word))
+            };
+            if !outcome.as_ref().is_err_and(names_it) {
+                failures.push(format!(
+                    "expected {kind:?} naming {words:?}, but got {outcome:?}"
+                ));
+            }
+        }
+        assert!(failures.is_empty(), "{}", failures.join("\n"));
+        self.out.device().default_stream().synchronize()?;
+        assert!(
+            download(&self.out)
+                .iter()
+                .chain(&download(&self.amax))
+                .all(|&value| value == UNTOUCHED)
+        );
+        Ok(())
+    }
+
+    /// Checks the output of a good call on the default stream.
+    fn assert_right(&self) -> Result<()> {
+        self.out.device().default_stream().synchronize()?;
+        self.case
+            .assert_right(&download(&self.out), &self.case.options(DType::F32));
+        Ok(())
+    }
+}
+
+/// Makes the call that `args` describe through the Rust API, as an engine with its own memory does.
+fn call_rust(device: &Device, args: &fp8_gemm_args) -> Result<()> {
+    let dtypes = [
+        DType::F32,
+        DType::F16,
+        DType::E4M3,
+        DType::E5M2,
+        DType::E4M3Fnuz,
+    ];
+    let view = |matrix: fp8_matrix| {
+        let dtype = dtypes
+            .into_iter()
+            .find(|&dtype| raw_dtype(dtype) == matrix.dtype)
+            .expect("listed");
+        let shape = [matrix.rows as usize, matrix.cols as usize];
+        // SAFETY: the fixture outlives the call. A view that breaks a rule is refused before use.
+        unsafe {
+            TensorMut::from_raw_parts(device, matrix.data, dtype, shape, matrix.stride as usize)
+        }
+    };
+    let floats = |data: *const f32, rows, cols| {
+        view(fp8_matrix {
+            data: data.cast_mut().cast(),
+            rows,
+            cols,
+            stride: cols,
+            dtype: FP8_DTYPE_F32,
+        })
+    };
+    let scales = |scales: fp8_scales| floats(scales.data, scales.rows, scales.cols);
+    let granularity = |scales: fp8_scales| match (scales.block_rows, scales.block_cols) {
+        (FP8_WHOLE_AXIS, _) => Granularity::PerTensor,
+        (_, FP8_WHOLE_AXIS) => Granularity::PerRow,
+        _ => Granularity::Group1x128,
+    };
+
+    let parts = [
+        view(args.a)?,
+        scales(args.a_scales)?,
+        view(args.b)?,
+        scales(args.b_scales)?,
+    ];
+    let a =
+        ScaledTensorRef::from_parts(&parts[0], &parts[1], granularity(args.a_scales), DType::F32)?;
+    let b =
+        ScaledTensorRef::from_parts(&parts[2], &parts[3], granularity(args.b_scales), DType::F32)?;
+    let (bias, out, amax) = (
+        view(args.bias)?,
+        view(args.out)?,
+        floats(args.out_amax, 1, 1)?,
+    );
+    let multiplier = floats(args.out_multiplier, 1, 1).ok();
+    let options = MatmulOptions::new(out.dtype())
+        .bias(&bias)
+        .add_to_output(args.flags & FP8_GEMM_ADD_TO_OUTPUT != 0);
+    let options = multiplier
+        .iter()
+        .fold(options, MatmulOptions::result_multiplier);
+    scaled_mm_amax_into(
+        &device.default_stream(),
+        a,
+        b,
+        &options,
+        out,
+        amax,
+        &mut Workspace::default(),
+    )
+}
+
+fn rust_refuses_each_and_writes_nothing(device: &Device) -> Result<()> {
+    let fixture = Fixture::new(device);
+    fixture.assert_all_refused(FAULTS, |args| call_rust(device, args))?;
+    call_rust(device, &fixture.good_call())?;
+    fixture.assert_right()
+}
+
+/// The faults that the C API's structs cannot express.
+fn ranks_and_dtypes_must_fit(device: &Device) -> Result<()> {
+    let invalid = ErrorKind::InvalidArgument;
+    let Fixture { case, mut out, .. } = Fixture::new(device);
+    let (stream, options) = (device.default_stream(), MatmulOptions::new(DType::F32));
+    let mut run = |b: ScaledTensorRef, options: MatmulOptions, amax: &mut Tensor| {
+        scaled_mm_amax_into(
+            &stream,
+            &case.a,
+            b,
+            &options,
+            &mut out,
+            amax,
+            &mut Workspace::default(),
+        )
+    };
+    let one = &mut Tensor::zeros(device, DType::F32, [1])?;
+    let two = &mut Tensor::zeros(device, DType::F32, [2])?;
+    let stacked = ScaledTensorRef::from_parts(
+        case.b.codes().reshape([2, 64, 32])?,
+        case.b.scales(),
+        Granularity::PerRow,
+        DType::F32,
+    )?;
+    let b = case.b.view();
+    assert_error(
+        run(stacked, options, one),
+        invalid,
+        &["`b`", "matrix", "2×64×32"],
+    );
+    assert_error(
+        run(b, MatmulOptions::new(DType::BF16), one),
+        invalid,
+        &["`out`", "bf16", "f32"],
+    );
+    assert_error(
+        run(b, options.bias(b.scales()), one),
+        invalid,
+        &["`bias`", "128×1"],
+    );
+    assert_error(run(b, options, two), invalid, &["`amax`", "one f32"]);
+    let to_fp8 = MatmulOptions::new(DType::E4M3).result_multiplier(&*two);
+    assert_error(
+        scaled_mm(&case.a, b, &to_fp8),
+        invalid,
+        &["`result_multiplier`", "one f32"],
+    );
+    assert_error(
+        scaled_mm(&case.a, b, &MatmulOptions::new(DType::U8)),
+        invalid,
+        &["`out`", "u8"],
+    );
+    Ok(())
+}
+
+fn every_tensor_must_be_on_the_streams_device(gpu: &Device) -> Result<()> {
+    let (cpu, invalid) = (Device::cpu(), ErrorKind::InvalidArgument);
+    let (mut here, mut there) = (Fixture::new(gpu), Fixture::new(&cpu));
+    let (a, b, options) = (&here.case.a, &here.case.b, here.case.options(DType::F32));
+    assert_error(
+        scaled_mm(a, &there.case.b, &options),
+        invalid,
+        &["`b`", "cuda:0", "cpu"],
+    );
+    assert_error(
+        scaled_mm(a, b, &there.case.options(DType::F32)),
+        invalid,
+        &["`bias`", "cpu"],
+    );
+
+    let run = |device: &Device, out: &mut Tensor, workspace: &mut Workspace| {
+        fp8_ops::scaled_mm_into(&device.default_stream(), a, b, &options, out, workspace)
+    };
+    let (empty, on_cpu) = (&mut Workspace::default(), &mut Workspace::new(&cpu, 64)?);
+    assert_error(run(gpu, &mut there.out, empty), invalid, &["`out`", "cpu"]);
+    assert_error(
+        run(&cpu, &mut there.out, empty),
+        invalid,
+        &["`a`", "cuda:0"],
+    );
+    assert_error(
+        run(gpu, &mut here.out, on_cpu),
+        invalid,
+        &["`workspace`", "cpu"],
+    );
+    run(gpu, &mut here.out, &mut Workspace::new(gpu, 64)?)?;
+    here.assert_right()
+}
+
+#[cfg(feature = "cuda")]
+mod c_api {
+    use fp8_core::plumbing::ffi;
+
+    use super::*;
+
+    on_gpu!(a_checking_context_refuses_each_and_host_memory_too);
+
+    /// The faults that Rust's types rule out.
+    const C_FAULTS: &[Fault] = &[
+        invalid(&["struct_size", "0"], |call| call.struct_size = 0),
+        invalid(&["`a`", "negative"], |call| call.a.rows = -1),
+        invalid(&["`out`", "dtype", "99"], |call| call.out.dtype = 99),
+        invalid(&["`flags`", "unknown"], |call| call.flags = 1 << 30),
+        invalid(&["`accumulation`", "5"], |call| call.accumulation = 5),
+        invalid(&["`sm_limit`", "-3"], |call| call.sm_limit = -3),
+    ];
+
+    fn call_c(
+        context: *mut fp8_context,
+        args: *const fp8_gemm_args,
+        device: &Device,
+    ) -> Result<()> {
+        // SAFETY: the fixture outlives the call, and the library refuses what breaks a rule.
+        unsafe { ffi!(fp8_gemm(context, args, device.default_stream().as_raw())) }
+    }
+
+    /// The arguments are checked before the context is, so this needs no GPU.
+    #[test]
+    fn refuses_each_with_no_context() -> Result<()> {
+        let cpu = Device::cpu();
+        let fixture = Fixture::new(&cpu);
+        let call = |args: *const fp8_gemm_args| call_c(ptr::null_mut(), args, &cpu);
+        for faults in [FAULTS, C_FAULTS] {
+            fixture.assert_all_refused(faults, |args| call(args))?;
+        }
+        assert_error(
+            call(ptr::null()),
+            ErrorKind::InvalidArgument,
+            &["fp8_gemm", "`args`", "null"],
+        );
+        assert_error(
+            call(&fixture.good_call()),
+            ErrorKind::InvalidArgument,
+            &["`context`", "null"],
+        );
+        Ok(())
+    }
+
+    fn a_checking_context_refuses_each_and_host_memory_too(device: &Device) -> Result<()> {
+        static ON_THE_HOST: [f32; 128] = [1.0; 128];
+        const NEED_A_CONTEXT: &[Fault] = &[
+            invalid(&["`b_scales`", "not device memory"], |call| {
+                call.b_scales.data = ON_THE_HOST.as_ptr().cast_mut()
+            }),
+            invalid(&["`plan`"], |call| call.plan = ON_THE_HOST.as_ptr().cast()),
+        ];
+        let fixture = Fixture::new(device);
+        let mut context = ptr::null_mut();
+        // SAFETY: `context` is writable.
+        unsafe { ffi!(fp8_context_create(0, 0, &mut context)) }?;
+        for faults in [FAULTS, C_FAULTS, NEED_A_CONTEXT] {
+            fixture.assert_all_refused(faults, |args| call_c(context, args, device))?;
+        }
+        call_c(context, &fixture.good_call(), device)?;
+        // SAFETY: the context is not used again, and its queued work stays valid.
+        unsafe { fp8_context_destroy(context) };
+        fixture.assert_right()
+    }
+}
