@@ -10,10 +10,7 @@ use crate::buffer::Fill;
 pub use crate::gpu::{check_status, plan_name};
 use crate::tensor::Layout;
 pub use crate::{__ensure as ensure, __error as error, __ffi as ffi};
-use crate::{
-    DType, Device, Format, Granularity, Result, ScaledTensor, Shape, Stream, Tensor, TensorMut,
-    TensorRef,
-};
+use crate::{DType, Device, Granularity, Result, Shape, Stream, Tensor, TensorMut, TensorRef};
 
 /// TMA needs the base and the row pitch of a GEMM operand to be multiples of this many bytes.
 pub const OPERAND_ALIGNMENT: usize = 16;
@@ -79,17 +76,6 @@ pub(crate) fn overlap(a: &TensorRef, b: &TensorRef) -> bool {
 /// A tensor for an op to fill. On a GPU it is not zeroed.
 pub fn new_output(op: &str, device: &Device, dtype: DType, shape: Shape) -> Result<Tensor> {
     Tensor::allocate(op, device, dtype, &shape, Fill::Anything)
-}
-
-/// A scaled tensor for an op to fill. On a GPU it is not zeroed.
-pub fn new_scaled_output(
-    op: &str,
-    input: &TensorRef,
-    format: Format,
-    granularity: Granularity,
-) -> Result<ScaledTensor> {
-    let codes = new_output(op, input.device(), format.into(), input.shape())?;
-    ScaledTensor::with_new_scales(op, codes, granularity, input.dtype(), Fill::Anything)
 }
 
 /// What the planner knows about the device, if it is a GPU.

@@ -1,7 +1,6 @@
 //! Scaled tensors that own their memory.
 
 use super::Scaling;
-use crate::buffer::Fill;
 use crate::{
     DType, Device, Format, Granularity, Result, ScaledTensorMut, ScaledTensorRef, Tensor, TensorRef,
 };
@@ -62,24 +61,7 @@ impl ScaledTensor {
         original: DType,
     ) -> Result<Self> {
         let codes = Tensor::zeros(device, format.into(), shape)?;
-        Self::with_new_scales(
-            "ScaledTensor::zeros",
-            codes,
-            granularity,
-            original,
-            Fill::Zeros,
-        )
-    }
-
-    pub(crate) fn with_new_scales(
-        op: &str,
-        codes: Tensor,
-        granularity: Granularity,
-        original: DType,
-        fill: Fill,
-    ) -> Result<Self> {
-        let shape = granularity.scales_shape(codes.shape());
-        let scales = Tensor::allocate(op, codes.device(), DType::F32, &shape, fill)?;
+        let scales = Tensor::zeros(device, DType::F32, granularity.scales_shape(codes.shape()))?;
         Self::from_parts(codes, scales, granularity, original)
     }
 
