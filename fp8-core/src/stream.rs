@@ -47,8 +47,8 @@ impl Stream {
     /// # Safety
     ///
     /// - `raw` is a stream of the device's primary context.
-    /// - It outlives the result, and every [`Tensor`](crate::Tensor) that is used on it: their
-    ///   memory is freed behind the stream's work.
+    /// - It outlives the result, and every [`Tensor`](crate::Tensor) that is used on it along with
+    ///   the [`Graph`](crate::Graph)s that hold one: that memory is freed behind the stream's work.
     /// - If the caller captures the stream, all that the captured ops use outlives the runs of that
     ///   graph, and the capture does not begin while another thread drops or reads such a tensor.
     pub unsafe fn from_raw(device: &Device, raw: *mut c_void) -> Self {

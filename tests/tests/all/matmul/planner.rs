@@ -1,10 +1,9 @@
 //! The planner, on made-up devices. It needs no GPU.
 
 use std::collections::HashSet;
-use std::ffi::CStr;
 use std::ptr;
 
-use fp8_core::plumbing::ffi;
+use fp8_core::plumbing::{ffi, plan_name};
 use fp8_ops::{ErrorKind, Plan, Result};
 use fp8_sys::*;
 use fp8_tests::assert_error;
@@ -65,12 +64,8 @@ fn list(
         ))
     }?;
     plans.truncate(count);
-    // SAFETY: the plans come from the library, whose names are never freed.
-    let name = |plan| {
-        unsafe { CStr::from_ptr(fp8_gemm_plan_name(plan)) }
-            .to_str()
-            .expect("ASCII")
-    };
+    // SAFETY: the plans come from the library.
+    let name = |plan| unsafe { plan_name(plan) };
     Ok((plans.into_iter().map(name).collect(), count))
 }
 
