@@ -37,7 +37,7 @@ impl RawStream {
         std::ptr::with_exposed_provenance_mut(self.0)
     }
 
-    /// The per-thread handle means another stream on each thread. The legacy one waits for them all.
+    /// The per-thread handle means another stream on each thread. The legacy one waits for all.
     pub fn seen_from_any_thread(self) -> Self {
         if self == Self::PER_THREAD {
             Self::LEGACY

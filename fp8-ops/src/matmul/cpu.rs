@@ -34,7 +34,7 @@ pub(super) fn row_decoder(operand: ScaledTensorRef) -> impl RowDecoder {
 }
 
 impl MatmulCall<'_> {
-    /// Runs a checked call on the CPU. `decode_b` writes the values of a row of `b` in a range of K.
+    /// Runs a checked call on the CPU. `decode_b` writes a row of `b` over a range of K.
     pub fn emulate(self, decode_b: impl RowDecoder) {
         let Self {
             a,

@@ -76,7 +76,8 @@ pub fn scaled_mm<'a>(
 /// ```
 /// # use fp8_ops::*;
 /// # let device = Device::cpu();
-/// # let zeros = |rows| ScaledTensor::zeros(&device, Format::E4M3, [rows, 64], Granularity::PerRow, DType::BF16);
+/// # let (e4m3, per_row) = (Format::E4M3, Granularity::PerRow);
+/// # let zeros = |rows| ScaledTensor::zeros(&device, e4m3, [rows, 64], per_row, DType::BF16);
 /// # let (x, weight) = (zeros(8)?, zeros(32)?);
 /// let options = MatmulOptions::new(DType::BF16);
 /// let problem = MatmulProblem::of(&x, &weight, &options)?;

@@ -104,7 +104,7 @@ impl<'a> MatmulOptions<'a> {
         self
     }
 
-    /// Accepts a K that is not a multiple of 16, as if it were padded with zeros. Nothing is copied.
+    /// Accepts a K that is not a multiple of 16, as if padded with zeros. Nothing is copied.
     pub fn pad_k(mut self, pad: bool) -> Self {
         self.settings.pad_k = pad;
         self

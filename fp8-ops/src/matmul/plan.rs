@@ -122,7 +122,7 @@ impl MatmulProblem {
         }
     }
 
-    /// A workspace size in bytes, at most 32 MiB, that serves every plan and every M up to this one.
+    /// A workspace size in bytes, at most 32 MiB, for every plan and every M up to this one.
     ///
     /// # Errors
     ///

@@ -218,7 +218,7 @@ impl Drop for Library {
     }
 }
 
-/// A GPU's primary context. As in the CUDA runtime it is never released, so queued work outlives us.
+/// A GPU's primary context. It is never released, so that queued work can outlive its device.
 #[derive(Clone, Copy)]
 struct Primary(sys::CUcontext);
 

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cuda")]
 mod driver;
+#[cfg(feature = "cuda")]
+mod foreign_capture;
 mod graphs;
 mod heap;
 mod scaled;

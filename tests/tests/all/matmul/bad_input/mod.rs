@@ -1,5 +1,8 @@
 //! One table of bad inputs, put to the Rust API and to the C API.
 
+#[cfg(feature = "cuda")]
+mod c_api;
+
 use std::ptr;
 
 use fp8_core::plumbing::raw_dtype;
@@ -365,75 +368,4 @@ fn every_tensor_must_be_on_the_streams_device(gpu: &Device) -> Result<()> {
     );
     run(gpu, &mut here.out, &mut Workspace::new(gpu, 64)?)?;
     here.assert_right()
-}
-
-#[cfg(feature = "cuda")]
-mod c_api {
-    use fp8_core::plumbing::ffi;
-
-    use super::*;
-
-    on_gpu!(a_checking_context_refuses_each_and_host_memory_too);
-
-    /// The faults that Rust's types rule out.
-    const C_FAULTS: &[Fault] = &[
-        invalid(&["struct_size", "0"], |call| call.struct_size = 0),
-        invalid(&["`a`", "negative"], |call| call.a.rows = -1),
-        invalid(&["`out`", "dtype", "99"], |call| call.out.dtype = 99),
-        invalid(&["`flags`", "unknown"], |call| call.flags = 1 << 30),
-        invalid(&["`accumulation`", "5"], |call| call.accumulation = 5),
-        invalid(&["`sm_limit`", "-3"], |call| call.sm_limit = -3),
-    ];
-
-    fn call_c(
-        context: *mut fp8_context,
-        args: *const fp8_gemm_args,
-        device: &Device,
-    ) -> Result<()> {
-        // SAFETY: the fixture outlives the call, and the library refuses what breaks a rule.
-        unsafe { ffi!(fp8_gemm(context, args, device.default_stream().as_raw())) }
-    }
-
-    /// The arguments are checked before the context is, so this needs no GPU.
-    #[test]
-    fn refuses_each_with_no_context() -> Result<()> {
-        let cpu = Device::cpu();
-        let fixture = Fixture::new(&cpu);
-        let call = |args: *const fp8_gemm_args| call_c(ptr::null_mut(), args, &cpu);
-        for faults in [FAULTS, C_FAULTS] {
-            fixture.assert_all_refused(faults, |args| call(args))?;
-        }
-        assert_error(
-            call(ptr::null()),
-            ErrorKind::InvalidArgument,
-            &["fp8_gemm", "`args`", "null"],
-        );
-        assert_error(
-            call(&fixture.good_call()),
-            ErrorKind::InvalidArgument,
-            &["`context`", "null"],
-        );
-        Ok(())
-    }
-
-    fn a_checking_context_refuses_each_and_host_memory_too(device: &Device) -> Result<()> {
-        static ON_THE_HOST: [f32; 128] = [1.0; 128];
-        const NEED_A_CONTEXT: &[Fault] = &[
-            invalid(&["`b_scales`", "not device memory"], |call| {
-                call.b_scales.data = ON_THE_HOST.as_ptr().cast_mut()
-            }),
-            invalid(&["`plan`"], |call| call.plan = ON_THE_HOST.as_ptr().cast()),
-        ];
-        let fixture = Fixture::new(device);
-        let mut context = ptr::null_mut();
-        // SAFETY: `context` is writable.
-        unsafe { ffi!(fp8_context_create(0, 0, &mut context)) }?;
-        for faults in [FAULTS, C_FAULTS, NEED_A_CONTEXT] {
-            fixture.assert_all_refused(faults, |args| call_c(context, args, device))?;
-        }
-        call_c(context, &fixture.good_call(), device)?;
-        // SAFETY: the context is not used again, and its queued work stays valid.
-        unsafe { fp8_context_destroy(context) };
-        fixture.assert_right()
-    }
 }
