@@ -1,0 +1,138 @@
+#include "gemm/arguments.h"
+
+namespace fp8::gemm {
+namespace {
+
+// TMA's coordinates have 32 bits, and a patch may reach past the matrix's edge.
+constexpr int64_t kMaxSize = (int64_t{1} << 31) - 4096;
+constexpr int kTmaAlignment = 16;
+constexpr int64_t kMaxTmaPitch = int64_t{1} << 40;
+constexpr uint32_t kKnownFlags =
+    FP8_GEMM_PAD_K | FP8_GEMM_ADD_TO_OUTPUT | FP8_GEMM_BATCH_INVARIANT | FP8_GEMM_NO_OVERLAP;
+
+void check_size(const char* name, int64_t size) {
+  require(size >= 0 && size <= kMaxSize, name, " must be from 0 to ", kMaxSize, ", but it is ",
+          size);
+}
+
+void check_format(const char* name, fp8_dtype format, Engine engine) {
+  require(is_fp8(format), "`", name, "` must have an FP8 format, but it is ", name_of(format));
+  if (is_fnuz(format) && engine == Engine::kTensorCores) {
+    fail(FP8_ERROR_UNSUPPORTED, "`", name, "` is ", name_of(format),
+         ", which NVIDIA's tensor cores cannot multiply; requantize it to e4m3 or e5m2");
+  }
+}
+
+void check_settings(const Problem& problem, Engine engine) {
+  check_size("M", problem.m);
+  check_size("N", problem.n);
+  check_size("K", problem.k);
+  check_format("a", problem.a_dtype, engine);
+  check_format("b", problem.b_dtype, engine);
+  const fp8_dtype out = problem.out_dtype;
+  require(is_wide(out) || (is_fp8(out) && !is_fnuz(out)),
+          "`out` must be f32, f16, bf16, e4m3 or e5m2, but it is ", name_of(out));
+  require(problem.accumulation == FP8_ACCUMULATION_PRECISE ||
+              problem.accumulation == FP8_ACCUMULATION_FAST,
+          "`accumulation` is ", problem.accumulation, ", which is no FP8_ACCUMULATION_* value");
+  require((problem.flags & ~kKnownFlags) == 0, "`flags` has unknown bits: ", problem.flags);
+  require(is_wide(out) || !(problem.flags & FP8_GEMM_ADD_TO_OUTPUT),
+          "adding to the output needs an `out` of f32, f16 or bf16, but it is ", name_of(out));
+  require(problem.sm_limit >= 0, "`sm_limit` is negative: ", problem.sm_limit);
+}
+
+void check_tma_layout(const Region& region, const fp8_matrix& matrix) {
+  if (region.empty()) return;
+  require(is_aligned(matrix.data, kTmaAlignment), "`", region.name,
+          "` must be aligned to 16 bytes, but it is at ", matrix.data);
+  require(region.rows == 1 || (matrix.stride % kTmaAlignment == 0 && matrix.stride < kMaxTmaPitch),
+          "the stride of `", region.name, "` must be a multiple of 16 below 2^40, but it is ",
+          matrix.stride);
+}
+
+Region check_gemm_scales(const char* name, const fp8_scales& scales, const char* owner,
+                         const fp8_matrix& matrix) {
+  const Region region = check_scales(name, scales, owner, shape_of(matrix));
+  if (scales.block_cols != FP8_WHOLE_AXIS || scales.block_rows > 1) {
+    fail(FP8_ERROR_UNSUPPORTED, "`", owner,
+         "` must be scaled per tensor or per row, but the block of `", name, "` is ",
+         Shape{scales.block_rows, scales.block_cols}, " (0 is a whole axis)");
+  }
+  return region;
+}
+
+Region check_packed(const fp8_matrix& b, size_t bytes) {
+  require(b.cols % sparse::kSpanCols == 0, "K must be a multiple of 32, but `b` is ", shape_of(b));
+  const size_t needed = sparse::packed_bytes(b.rows, b.cols);
+  require(bytes == needed, "`b` has ", bytes, " packed bytes, but a ", shape_of(b), " matrix has ",
+          needed);
+  return check_buffer("b", b.data, bytes, kTmaAlignment);
+}
+
+}  // namespace
+
+Call check_call(const fp8_gemm_args* given, Engine engine, std::optional<size_t> packed_bytes) {
+  Call call{};
+  const fp8_gemm_args& args = call.args = read_struct("args", given);
+  call.a = check_fp8_matrix("a", args.a);
+  if (!packed_bytes) call.b = check_fp8_matrix("b", args.b);
+  call.out = check_matrix("out", args.out);
+  const Problem& problem = call.problem = {sizeof(Problem),
+                                           args.a.rows,
+                                           args.b.rows,
+                                           args.a.cols,
+                                           args.a.dtype,
+                                           args.b.dtype,
+                                           args.out.dtype,
+                                           args.accumulation,
+                                           args.flags,
+                                           args.sm_limit,
+                                           packed_bytes.has_value()};
+  check_settings(problem, engine);
+
+  require(args.a.cols == args.b.cols, "`a` is ", shape_of(args.a), " and `b` is ", shape_of(args.b),
+          ", but both must have K columns");
+  require(args.out.rows == problem.m && args.out.cols == problem.n, "`out` must be ",
+          Shape{problem.m, problem.n}, ", but it is ", shape_of(args.out));
+  if (packed_bytes) call.b = check_packed(args.b, *packed_bytes);
+  if (engine == Engine::kTensorCores) {
+    require(problem.k % 16 == 0 || args.flags & FP8_GEMM_PAD_K,
+            "K must be a multiple of 16, but `a` is ", shape_of(args.a),
+            "; set FP8_GEMM_PAD_K (`pad_k`) to pad it with zeros");
+    check_tma_layout(call.a, args.a);
+    check_tma_layout(call.b, args.b);
+  }
+
+  call.a_scales = check_gemm_scales("a_scales", args.a_scales, "a", args.a);
+  call.b_scales = check_gemm_scales("b_scales", args.b_scales, "b", args.b);
+  call.bias = check_optional_vector("bias", args.bias, problem.n);
+  require(!args.out_multiplier || is_fp8(args.out.dtype),
+          "`out_multiplier` is for FP8 output, but `out` is ", name_of(args.out.dtype));
+  call.multiplier = check_optional("out_multiplier", args.out_multiplier);
+  call.amax = check_optional("out_amax", args.out_amax);
+  check_disjoint({call.out, call.amax},
+                 {call.a, call.b, call.a_scales, call.b_scales, call.bias, call.multiplier});
+  return call;
+}
+
+Problem check_problem(const Problem* given) {
+  const Problem problem = read_struct("problem", given);
+  check_settings(problem, Engine::kTensorCores);
+  return problem;
+}
+
+fp8_device_info check_device(const fp8_device_info* given) {
+  const fp8_device_info device = read_struct("device", given);
+  const auto check_positive = [](const char* field, int64_t value) {
+    require(value > 0, "the `", field, "` of `device` must be positive, but it is ", value);
+  };
+  check_positive("sm_count", device.sm_count);
+  check_positive("sm_clock_khz", device.sm_clock_khz);
+  check_positive("shared_memory_bytes", device.shared_memory_bytes);
+  check_positive("l2_bytes", device.l2_bytes);
+  check_positive("memory_bandwidth", device.memory_bandwidth);
+  check_positive("resident_clusters[0]", device.resident_clusters[0]);
+  return device;
+}
+
+}  // namespace fp8::gemm

@@ -1,0 +1,56 @@
+// A consumer warpgroup: for each of its team's tiles, the mainloop and then an epilogue.
+#pragma once
+
+#include "common/overlap.cuh"
+#include "gemm/kernel/general_epilogue.cuh"
+#include "gemm/kernel/tma_epilogue.cuh"
+
+namespace fp8::gemm {
+
+template <class K>
+FP8_DEVICE void store_tile(const Params& params, Shared<K>& shared, Group<K> group,
+                           const TileSums<K>& sums) {
+  if constexpr (K::shape().has_tma_store()) {
+    if (params.store == Store::kTma) {
+      // A sparse B is always the row operand.
+      if (K::kSparse || params.transposed) {
+        TmaEpilogue<K, true>(params, shared, group).store(sums);
+      } else {
+        TmaEpilogue<K, false>(params, shared, group).store(sums);
+      }
+      return;
+    }
+  }
+  GeneralEpilogue<K>(params, shared, group).store(sums);
+}
+
+template <class K>
+FP8_DEVICE void consume(const Params& params, Shared<K>& shared, Group<K> group) {
+  constexpr bool kPingPong = K::kTeams == 2;
+  const Tiling& tiling = params.tiling;
+  const int team = group.team(), blocks = KRange(tiling).size();
+  Mainloop<K> mainloop(tiling, shared, group);
+  if (team == 1) mainloop.skip(blocks);
+  wait_for_previous_kernel();
+
+  uint32_t phase = 0;
+  for (int patch = first_patch() + team * tiling.clusters; patch < tiling.patches();
+       patch += K::kTeams * tiling.clusters, phase ^= 1) {
+    // Team 0 has the first turn without being given it.
+    if constexpr (kPingPong) shared.turn[team].wait(phase ^ (team == 0));
+    TileSums<K> sums;
+    mainloop.run(sums, blocks, [&] {
+      if (kPingPong && group.lane() == 0) shared.turn[team ^ 1].arrive();
+    });
+    if constexpr (kPingPong) mainloop.skip(blocks);
+
+    shared.facts_full[team].wait(phase);
+    store_tile(params, shared, group, sums);
+    __syncwarp();
+    if (group.lane() == 0) shared.facts_empty[team].arrive();
+  }
+  // Shared memory must outlive the stores that read it.
+  if (group.thread() == 0) cute::tma_store_wait<0>();
+}
+
+}  // namespace fp8::gemm

@@ -1,0 +1,88 @@
+// The GEMM kernel. Its warps have fixed roles, and meet only at barriers in shared memory:
+//
+//   producer ──stages──▶ consumers (mainloop, then epilogue) ◀──scales and bias── facts warp
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "gemm/kernel/consumer.cuh"
+#include "gemm/kernel/facts.cuh"
+#include "gemm/kernel/producer.cuh"
+
+namespace fp8::gemm {
+
+// A KernelShape as a type.
+template <Schedule Groups, int Rows, int Cols, Sums Summing, bool Sparse, fp8_dtype RowFormat,
+          fp8_dtype ColFormat>
+struct Config {
+  FP8_HOST_DEVICE static constexpr KernelShape shape() {
+    return {Groups, Rows, Cols, Summing, Sparse, RowFormat, ColFormat};
+  }
+  static constexpr int kRows = Rows, kCols = Cols;
+  static constexpr Sums kSums = Summing;
+  static constexpr bool kSparse = Sparse;
+  static constexpr int kGroups = shape().groups(), kTeams = shape().teams();
+  static constexpr int kTeamGroups = shape().team_groups(), kSlabs = shape().slabs();
+  static constexpr int kStageBytes = shape().stage_bytes();
+};
+
+// A heavy block starts with 168 registers a thread, and shares them out again.
+constexpr int kConsumerRegisters = 232, kLoaderRegisters = 40;
+
+template <class K>
+__global__ __launch_bounds__(K::shape().threads(), K::shape().is_light() ? 2 : 1)  //
+    void gemm_kernel(const __grid_constant__ Params params) {
+  extern __shared__ __align__(kSwizzleBytes) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Shared<K>*>(memory);
+  // The shuffle tells the compiler that a warp's lanes agree, so addresses stay in uniform
+  // registers.
+  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);
+  constexpr int kProducerWarp = K::kGroups * kGroupWarps, kFactsWarp = kProducerWarp + 1;
+
+  if (warp == 0) shared.init_barriers(params.tiling, threadIdx.x);
+  if (warp == kProducerWarp && cute::elect_one_sync()) {
+    if constexpr (!K::kSparse) cute::prefetch_tma_descriptor(&params.row_map);
+    cute::prefetch_tma_descriptor(&params.col_map);
+    if (params.store == Store::kTma) cute::prefetch_tma_descriptor(&params.out_map);
+  }
+  __syncthreads();
+  if (params.tiling.multicast_blocks() > 1) {
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
+
+  if (warp >= kProducerWarp) {
+    if constexpr (!K::shape().is_light()) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
+    if (warp == kProducerWarp) {
+      if (cute::elect_one_sync()) Producer<K>(params, shared).run();
+    } else if (warp == kFactsWarp) {
+      fetch_tile_facts(params, shared);
+    }
+  } else {
+    if constexpr (!K::shape().is_light()) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    consume(params, shared, Group<K>{warp / kGroupWarps});
+  }
+}
+
+// Compiles kernels: one for each of `Cols`.
+template <bool Sparse, fp8_dtype RowFormat, fp8_dtype ColFormat>
+struct Family {
+  template <Sums Summing, Schedule Groups, int Rows, int... Cols>
+  static void add(KernelList& list) {
+    (list.push_back(compile<Config<Groups, Rows, Cols, Summing, Sparse, RowFormat, ColFormat>>()),
+     ...);
+  }
+
+ private:
+  template <class K>
+  static Kernel compile() {
+    return {K::shape(), reinterpret_cast<const void*>(&gemm_kernel<K>), sizeof(Shared<K>)};
+  }
+};
+
+template <fp8_dtype RowFormat = FP8_DTYPE_E4M3, fp8_dtype ColFormat = FP8_DTYPE_E4M3>
+using Dense = Family<false, RowFormat, ColFormat>;
+template <fp8_dtype RowFormat = FP8_DTYPE_E4M3, fp8_dtype ColFormat = FP8_DTYPE_E4M3>
+using Sparse = Family<true, RowFormat, ColFormat>;
+
+}  // namespace fp8::gemm

@@ -1,0 +1,154 @@
+// The producer: one thread that keeps the pipeline's stages full, through TMA.
+#pragma once
+
+#include "common/overlap.cuh"
+#include "gemm/kernel/scheduler.cuh"
+
+namespace fp8::gemm {
+
+// The part of an operand that this block loads for all the blocks that need it.
+struct Share {
+  int first, rows;
+  uint16_t receivers;  // A bit for each rank. Zero if only this block needs it.
+};
+
+template <class K>
+class Producer {
+ public:
+  FP8_DEVICE Producer(const Params& params, Shared<K>& shared)
+      : params_(params), shared_(shared), place_(params.tiling), k_(params.tiling) {
+    const int height = params.tiling.cluster_rows, width = params.tiling.cluster_cols;
+    rows_.rows = K::kRows >> (__ffs(width) - 1);
+    rows_.first = place_.col * rows_.rows;
+    cols_.rows = K::kCols >> (__ffs(height) - 1);
+    cols_.first = place_.row * cols_.rows;
+    // The blocks in a row of the patch share its rows, and those in a column share its columns.
+    const uint32_t row_of_blocks = height == 1 ? (1 << width) - 1 : 1 | 1 << height;
+    rows_.receivers = width == 1 ? 0 : row_of_blocks << place_.row;
+    cols_.receivers = height == 1 ? 0 : ((1 << height) - 1) << (place_.col * height);
+  }
+
+  FP8_DEVICE void run() {
+    const Tiling& tiling = params_.tiling;
+    int patch = first_patch();
+    TileOrigin tile = locate_tile<K>(params_, place_, patch);
+    prefetch_weights(tile);
+    wait_for_previous_kernel();
+    if (params_.release_early) release_next_kernel();
+
+    Cursor cursor;
+    while (true) {
+#pragma unroll 1
+      for (int block = k_.begin; block < k_.end; ++block) {
+        shared_.stage_empty[cursor.stage].wait(cursor.phase ^ 1);
+        fill(cursor.stage, tile, block);
+        cursor.advance(tiling.stages);
+      }
+      patch += tiling.clusters;
+      if (patch >= tiling.patches()) break;
+      tile = locate_tile<K>(params_, place_, patch);
+    }
+    // Not sooner: the next kernel's prefetch should use the memory bus when ours has done with it.
+    release_next_kernel();
+
+    // The peers' consumers arrive on this block's barriers, so it must outlive their last arrival.
+    if (tiling.multicast_blocks() == 1) return;
+#pragma unroll 1
+    for (int i = 0; i < tiling.stages; ++i) {
+      shared_.stage_empty[cursor.stage].wait(cursor.phase ^ 1);
+      cursor.advance(tiling.stages);
+    }
+  }
+
+ private:
+  // Keeps the memory bus busy between two kernels. If the previous one is still writing B, the
+  // loads see its values all the same.
+  FP8_DEVICE void prefetch_weights(TileOrigin tile) const {
+    // Of the clusters that read these weights, only the first along M asks for them.
+    const int m =
+        params_.transposed ? tile.col - place_.col * K::kCols : tile.row - place_.row * K::kRows;
+    if (m != 0) return;
+    const int end = min(k_.end, k_.begin + params_.prefetch_blocks);
+#pragma unroll 1
+    for (int block = k_.begin; block < end; ++block) {
+      if constexpr (K::kSparse) {
+        for_each_panel(tile, block, [](const uint8_t* panel, int) {
+          cute::SM90_BULK_COPY_G2S::PREFETCH::copy(panel, sparse::kPanelBytes);
+        });
+      } else {
+        cute::SM90_TMA_LOAD_2D::PREFETCH::copy(
+            params_.transposed ? &params_.row_map : &params_.col_map, block * kBlockK,
+            params_.transposed ? tile.row + rows_.first : tile.col + cols_.first);
+      }
+    }
+  }
+
+  FP8_DEVICE void fill(int stage, TileOrigin tile, int block) const {
+    // The count includes what the peers send.
+    shared_.stage_full[stage].arrive_and_expect_tx(K::kStageBytes);
+    auto* barrier = reinterpret_cast<uint64_t*>(&shared_.stage_full[stage]);
+    uint8_t* slabs = shared_.stage(stage);
+    if constexpr (K::kSparse) {
+      for_each_panel(tile, block, [&](const uint8_t* panel, int slab) {
+        load_panel(panel, slabs + slab * sparse::kPanelBytes, barrier);
+      });
+    } else {
+      load_box(params_.row_map, params_.rows.cache_hint, rows_, tile.row, block, slabs, barrier);
+    }
+    load_box(params_.col_map, params_.cols.cache_hint, cols_, tile.col, block,
+             slabs + K::shape().row_bytes(), barrier);
+  }
+
+  FP8_DEVICE static void load_box(const CUtensorMap& map, uint64_t hint, Share share, int origin,
+                                  int block, uint8_t* lines, uint64_t* barrier) {
+    uint8_t* target = lines + share.first * kBlockK;
+    const int k = block * kBlockK, row = origin + share.first;
+    if (share.receivers == 0) {
+      cute::SM90_TMA_LOAD_2D::copy(&map, barrier, hint, target, k, row);
+    } else {
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, share.receivers, hint, target, k, row);
+    }
+  }
+
+  // Visits the panels of this block's share. Past the matrix's edge, its last panel stands in.
+  template <class Visit>
+  FP8_DEVICE void for_each_panel(TileOrigin tile, int block, Visit visit) const {
+    const uint32_t last = uint32_t(params_.rows.size - 1) / kSlabRows;
+#pragma unroll
+    for (int row = 0; row < K::kRows; row += kSlabRows) {
+      if (row >= rows_.rows) break;
+      const uint32_t slab = uint32_t(rows_.first + row) / kSlabRows;
+      const uint64_t panel_row = min(uint32_t(tile.row) / kSlabRows + slab, last);
+      visit(params_.panels + (panel_row * params_.tiling.k_blocks + block) * sparse::kPanelBytes,
+            slab);
+    }
+  }
+
+  // CuTe's bulk copy has neither a multicast form nor a cache hint.
+  FP8_DEVICE void load_panel(const uint8_t* panel, uint8_t* target, uint64_t* barrier) const {
+    const uint32_t to = cute::cast_smem_ptr_to_uint(target);
+    const uint32_t signal = cute::cast_smem_ptr_to_uint(barrier);
+    if (rows_.receivers == 0) {
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+          " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+          "l"(panel), "n"(sparse::kPanelBytes), "r"(signal), "l"(params_.rows.cache_hint)
+          : "memory");
+    } else {
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+          ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
+          "l"(panel), "n"(sparse::kPanelBytes), "r"(signal), "h"(rows_.receivers),
+          "l"(params_.rows.cache_hint)
+          : "memory");
+    }
+  }
+
+  const Params& params_;
+  Shared<K>& shared_;
+  const Place place_;
+  const KRange k_;
+  Share rows_, cols_;
+};
+
+}  // namespace fp8::gemm

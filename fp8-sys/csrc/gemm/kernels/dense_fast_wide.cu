@@ -1,0 +1,14 @@
+// E4M3 kernels with fast sums, for problems that keep the tensor cores busy.
+#include "gemm/kernel/gemm.cuh"
+#include "gemm/kernels/list.h"
+
+namespace fp8::gemm {
+
+void add_dense_fast_wide(KernelList& list) {
+  Dense<>::add<Sums::kFast, Schedule::kCooperative, 128, 144, 160, 176, 192, 208, 224, 232, 256>(
+      list);
+  Dense<>::add<Sums::kFast, Schedule::kCooperative, 256, 80, 112, 128, 160>(list);
+  Dense<>::add<Sums::kFast, Schedule::kPingPong, 128, 112, 128, 160, 176, 192>(list);
+}
+
+}  // namespace fp8::gemm

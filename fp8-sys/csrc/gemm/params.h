@@ -1,0 +1,74 @@
+// What a launch tells the GEMM kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include "gemm/shape.h"
+
+namespace fp8::gemm {
+
+// The row operand or the column operand.
+struct Operand {
+  int size;        // M or N.
+  int scale_step;  // 1 for a scale per row, 0 for one per tensor.
+  const float* scales;
+  uint64_t cache_hint;
+};
+
+enum class Store : int {
+  kTma,      // 16-bit output, aligned to 16 bytes, with nothing but scales and bias to apply.
+  kVectors,  // Any output whose rows are aligned to four elements.
+  kScalars,
+};
+
+// What becomes of a scaled sum.
+struct Output {
+  void* data;
+  int64_t stride;
+  fp8_dtype dtype;
+  bool add;
+  const float* multiplier;  // Optional.
+  float* amax;              // Optional. Zero when the kernel starts.
+  const void* bias;         // Optional.
+  fp8_dtype bias_dtype;
+};
+
+// How a problem is cut up among blocks.
+//
+// A cluster is either `cluster_rows` × `cluster_cols` blocks on neighbouring tiles, which multicast
+// the operands that they share, or `splits` blocks on one tile, with a part of K each.
+struct Tiling {
+  int cluster_rows, cluster_cols, splits;
+  // The patches, which are the tiles of one cluster, along each side.
+  int row_patches, col_patches;
+  int k_blocks;
+  // The clusters in the grid. Each takes every `clusters`-th patch.
+  int clusters;
+  // Patches are ordered in bands this many wide along M, so that a wave reuses operands from L2.
+  int band;
+  int stages;
+
+  FP8_HOST_DEVICE int multicast_blocks() const { return cluster_rows * cluster_cols; }
+  FP8_HOST_DEVICE int cluster_blocks() const { return multicast_blocks() * splits; }
+  FP8_HOST_DEVICE int patches() const { return row_patches * col_patches; }
+};
+
+struct Params {
+  // Each box is one block's share of a stage.
+  CUtensorMap row_map, col_map;
+  // For whole boxes, and for the narrower last one of a tile whose columns are no multiple of 64.
+  CUtensorMap out_map, out_edge_map;
+  // A sparse row operand, which needs no map.
+  const uint8_t* panels;
+  Operand rows, cols;
+  // B is the row operand, so a tile's rows are the output's columns.
+  bool transposed;
+  Store store;
+  Output out;
+  Tiling tiling;
+  // The blocks of K of B to pull into L2 while the previous kernel ends.
+  int prefetch_blocks;
+  int release_early;
+};
+
+}  // namespace fp8::gemm

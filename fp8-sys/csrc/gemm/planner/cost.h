@@ -1,0 +1,13 @@
+// The cost model.
+#pragma once
+
+#include "gemm/params.h"
+#include "gemm/planner/plan.h"
+
+namespace fp8::gemm {
+
+// How long a launch takes in a stream of kernels, with B in device memory rather than in L2.
+double estimate_microseconds(const Plan& plan, const Tiling& tiling, const Problem& problem,
+                             const fp8_device_info& device);
+
+}  // namespace fp8::gemm

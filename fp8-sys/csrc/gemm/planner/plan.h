@@ -1,0 +1,34 @@
+// The catalogue of plans: every compiled kernel, with every way to launch it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "gemm/shape.h"
+
+struct fp8_gemm_plan {
+  const fp8::gemm::Kernel* kernel;
+  // B is the row operand.
+  bool transposed;
+  // As in Tiling. A cluster multicasts or splits K, but not both.
+  int cluster_rows, cluster_cols, splits;
+  // A block takes half of an SM's shared memory, so that another fits beside it.
+  bool slim;
+  // One wave of blocks loops over the tiles. Otherwise each tile gets a block.
+  bool persistent;
+  std::string name;
+
+  const fp8::gemm::KernelShape& shape() const { return kernel->shape; }
+  fp8_dtype a_dtype() const { return transposed ? shape().col_format : shape().row_format; }
+  fp8_dtype b_dtype() const { return transposed ? shape().row_format : shape().col_format; }
+};
+
+namespace fp8::gemm {
+
+using Plan = fp8_gemm_plan;
+using Problem = fp8_gemm_problem;
+
+const KernelList& all_kernels();
+const std::vector<Plan>& all_plans();
+
+}  // namespace fp8::gemm

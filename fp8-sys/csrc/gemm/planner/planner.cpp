@@ -1,0 +1,137 @@
+#include "gemm/planner/planner.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "common/checks.h"
+#include "gemm/planner/cost.h"
+
+extern "C" {
+int fp8_knobs[8] = {};
+}
+
+namespace fp8::gemm {
+namespace {
+
+// The system keeps this much shared memory for each resident block.
+constexpr int kReservedSharedBytes = 1024;
+// With fewer stages than this, loads cannot run ahead of the two steps in flight.
+constexpr int kMinStages = 3;
+// A band of this many rows of A makes a wave of large tiles about square.
+constexpr int64_t kMinBandRows = 2048;
+
+int count_stages(const Plan& plan, const fp8_device_info& device) {
+  const int64_t whole = device.shared_memory_bytes;
+  const int64_t budget = plan.slim ? (whole - kReservedSharedBytes) / 2 : whole;
+  const int64_t stages = (budget - plan.kernel->fixed_shared_bytes) / plan.shape().stage_bytes();
+  return int(std::min<int64_t>(stages, kMaxStages));
+}
+
+// The rows of A, and of B, that one cluster covers.
+int64_t patch_m(const Plan& plan) {
+  return plan.transposed ? plan.shape().cols * plan.cluster_cols
+                         : plan.shape().rows * plan.cluster_rows;
+}
+
+int64_t patch_n(const Plan& plan) {
+  return plan.transposed ? plan.shape().rows * plan.cluster_rows
+                         : plan.shape().cols * plan.cluster_cols;
+}
+
+// As many rows of A as stay in L2 while B streams past, in bands of about equal width.
+int64_t choose_band(const Plan& plan, const Problem& problem, const fp8_device_info& device) {
+  int64_t rows = std::max(kMinBandRows, device.l2_bytes / 3 / std::max<int64_t>(problem.k, 1));
+  if (fp8_knobs[2]) rows = fp8_knobs[2];
+  const int64_t bands = std::max<int64_t>((problem.m + rows / 2) / rows, 1);
+  return std::max<int64_t>(ceil_div(ceil_div(problem.m, patch_m(plan)), bands), 1);
+}
+
+bool is_limited(const Problem& problem, const fp8_device_info& device) {
+  return problem.sm_limit > 0 && problem.sm_limit < device.sm_count;
+}
+
+// Whether another plan makes the very same launch of this problem.
+bool is_redundant(const Plan& plan, const Tiling& tiling, const fp8_device_info& device) {
+  if (plan.splits > 1) return tiling.splits < plan.splits;
+  return !plan.persistent &&
+         tiling.patches() <= device.resident_clusters[tiling.cluster_blocks() - 1];
+}
+
+}  // namespace
+
+const char* find_objection(const Plan& plan, const Problem& problem,
+                           const fp8_device_info& device) {
+  const KernelShape& shape = plan.shape();
+  if (shape.sparse != (problem.sparse != 0)) {
+    return shape.sparse ? "it is for a sparse `b`" : "it is for a dense `b`";
+  }
+  if (plan.a_dtype() != problem.a_dtype || plan.b_dtype() != problem.b_dtype) {
+    return "it is for other formats";
+  }
+  if ((shape.sums == Sums::kFast) != (problem.accumulation == FP8_ACCUMULATION_FAST)) {
+    return "it is for the other accumulation mode";
+  }
+  if (plan.splits > 1 && problem.flags & FP8_GEMM_BATCH_INVARIANT) {
+    return "it splits K, which is not batch-invariant";
+  }
+
+  const int stages = count_stages(plan, device);
+  const int split_bytes = plan.splits > 1 ? shape.groups() * shape.chunks() * kChunkBytes : 0;
+  if (stages < kMinStages || stages * shape.stage_bytes() < split_bytes) {
+    return "it needs more shared memory than the GPU has";
+  }
+
+  const int cluster_blocks = plan.cluster_rows * plan.cluster_cols * plan.splits;
+  if (device.resident_clusters[cluster_blocks - 1] < 1) return "the GPU cannot hold its cluster";
+  const int64_t patches = ceil_div(problem.m, patch_m(plan)) * ceil_div(problem.n, patch_n(plan));
+  // Half of the range, so that a block can count past its last patch.
+  if (patches * cluster_blocks > INT_MAX / 2) return "it makes too many tiles";
+  if (is_limited(problem, device) &&
+      cluster_blocks * (plan.persistent ? 1 : patches) > problem.sm_limit) {
+    return "it needs more SMs than `sm_limit`";
+  }
+  return nullptr;
+}
+
+Tiling make_tiling(const Plan& plan, const Problem& problem, const fp8_device_info& device) {
+  const int m_patches = ceil_div(problem.m, patch_m(plan));
+  const int n_patches = ceil_div(problem.n, patch_n(plan));
+  Tiling tiling{};
+  tiling.cluster_rows = plan.cluster_rows;
+  tiling.cluster_cols = plan.cluster_cols;
+  tiling.row_patches = plan.transposed ? n_patches : m_patches;
+  tiling.col_patches = plan.transposed ? m_patches : n_patches;
+  tiling.k_blocks = ceil_div(problem.k, kBlockK);
+  tiling.splits = std::max(std::min(plan.splits, tiling.k_blocks), 1);
+  tiling.band = choose_band(plan, problem, device);
+  tiling.stages = count_stages(plan, device);
+  tiling.clusters = tiling.patches();
+  if (plan.persistent) {
+    const int blocks = tiling.cluster_blocks();
+    tiling.clusters = std::min(tiling.clusters, device.resident_clusters[blocks - 1]);
+    if (is_limited(problem, device)) {
+      tiling.clusters = std::min(tiling.clusters, problem.sm_limit / blocks);
+    }
+  }
+  return tiling;
+}
+
+std::vector<const Plan*> rank_plans(const Problem& problem, const fp8_device_info& device) {
+  std::vector<std::pair<double, const Plan*>> estimates;
+  for (const Plan& plan : all_plans()) {
+    if (find_objection(plan, problem, device)) continue;
+    const Tiling tiling = make_tiling(plan, problem, device);
+    if (is_redundant(plan, tiling, device)) continue;
+    estimates.emplace_back(estimate_microseconds(plan, tiling, problem, device), &plan);
+  }
+  if (estimates.empty()) {
+    fail(FP8_ERROR_UNSUPPORTED, "no kernel can compute a ", Shape{problem.m, problem.n},
+         " output on this GPU");
+  }
+  std::sort(estimates.begin(), estimates.end());
+  std::vector<const Plan*> plans;
+  for (const auto& estimate : estimates) plans.push_back(estimate.second);
+  return plans;
+}
+
+}  // namespace fp8::gemm

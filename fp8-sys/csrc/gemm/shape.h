@@ -1,0 +1,102 @@
+// What is fixed when a GEMM kernel is compiled, and the sizes that follow from it.
+//
+// A tensor-core instruction multiplies 64 rows of one operand, a slab, by 8 to 256 rows of the
+// other. So a tile has a *row* operand and a *column* operand, and either can be A or B.
+#pragma once
+
+#include <vector>
+
+#include "common/basics.h"
+#include "sparse/layout.h"
+
+namespace fp8::gemm {
+
+constexpr int kSlabRows = 64;
+// The values of K in one stage of the pipeline: one line of the 128-byte swizzle.
+constexpr int kBlockK = 128;
+// A warpgroup: the four warps that issue a tensor-core instruction together.
+constexpr int kGroupWarps = 4;
+constexpr int kGroupThreads = kGroupWarps * kWarpSize;
+constexpr int kMaxStages = 16;
+// Swizzled buffers start at multiples of this.
+constexpr int kSwizzleBytes = 1024;
+
+// The TMA epilogue stores boxes of a slab × 64 columns of 16-bit values.
+constexpr int kBoxCols = 64;
+constexpr int kBoxBytes = kSlabRows * kBoxCols * 2;
+// The general epilogue passes chunks of a slab × 32 columns of f32 through padded buffers.
+constexpr int kChunkCols = 32;
+constexpr int kChunkBytes = kSlabRows * (kChunkCols + 8) * 4;
+
+// How the consumer warpgroups divide the work. Those that share a tile are a team.
+enum class Schedule {
+  kSolo,         // One group.
+  kCooperative,  // Two groups, each with half of the tile's rows.
+  kPingPong,     // Two groups with a tile each. One multiplies while the other stores.
+};
+
+// Where products are summed.
+enum class Sums {
+  kFast,       // In the tensor cores, over all of K.
+  kPromoted,   // In f32, from one partial sum, while the other group has the tensor cores.
+  kPipelined,  // In f32, from one partial sum while the tensor cores fill a second.
+  kTurns,
+};
+
+struct KernelShape {
+  Schedule schedule;
+  int rows, cols;
+  Sums sums;
+  bool sparse;  // The row operand is 2:4 sparse.
+  fp8_dtype row_format, col_format;
+
+  FP8_HOST_DEVICE constexpr int groups() const { return schedule == Schedule::kSolo ? 1 : 2; }
+  FP8_HOST_DEVICE constexpr int teams() const { return schedule == Schedule::kPingPong ? 2 : 1; }
+  FP8_HOST_DEVICE constexpr int team_groups() const { return groups() / teams(); }
+  // The slabs of one group.
+  FP8_HOST_DEVICE constexpr int slabs() const { return rows / kSlabRows / team_groups(); }
+
+  // The accumulator registers of one thread.
+  FP8_HOST_DEVICE constexpr int accumulators() const {
+    const int partials = sums == Sums::kFast ? 0 : sums == Sums::kPipelined ? 2 : 1;
+    return (slabs() + partials) * cols / 2;
+  }
+  // Two light blocks fit in the registers of an SM, so one can start while another still runs.
+  FP8_HOST_DEVICE constexpr bool is_light() const { return groups() == 1 || accumulators() <= 48; }
+  // Two warps load. Beside heavy consumers they fill a group, which gives up its registers.
+  FP8_HOST_DEVICE constexpr int threads() const {
+    return groups() * kGroupThreads + (is_light() ? 2 * kWarpSize : kGroupThreads);
+  }
+
+  FP8_HOST_DEVICE constexpr int slab_bytes() const {
+    return sparse ? sparse::kPanelBytes : kSlabRows * kBlockK;
+  }
+  FP8_HOST_DEVICE constexpr int row_bytes() const { return rows / kSlabRows * slab_bytes(); }
+  FP8_HOST_DEVICE constexpr int stage_bytes() const { return row_bytes() + cols * kBlockK; }
+
+  // Narrow tiles have too little output for TMA to pay.
+  FP8_HOST_DEVICE constexpr bool has_tma_store() const { return cols > kChunkCols; }
+  // A second buffer for boxes is worth its memory only where nothing hides the epilogue.
+  FP8_HOST_DEVICE constexpr int box_buffers() const {
+    return schedule == Schedule::kCooperative && has_tma_store() && slabs() * cols > kBoxCols ? 2
+                                                                                              : 1;
+  }
+  // The shared memory in which one group stages its output.
+  FP8_HOST_DEVICE constexpr int staging_bytes() const {
+    return box_buffers() == 2 ? 2 * kBoxBytes : kChunkBytes;
+  }
+  // The chunks of one group. Under split-K, all of them lie in the pipeline's stages at once.
+  FP8_HOST_DEVICE constexpr int chunks() const { return slabs() * ceil_div(cols, kChunkCols); }
+};
+
+// A compiled kernel.
+struct Kernel {
+  KernelShape shape;
+  const void* function;
+  // The shared memory that it needs ahead of the pipeline's stages.
+  int fixed_shared_bytes;
+};
+
+using KernelList = std::vector<Kernel>;
+
+}  // namespace fp8::gemm
