@@ -13,7 +13,7 @@ extern "C" {
  * Arithmetic  Each step is one f32 operation, rounded to nearest even, with subnormals kept.
  * amax        The largest magnitude: NaN if any value is NaN, and 0 if there are no values.
  * NaN         Encodes as 0x7F, or 0x80 in the FNUZ formats. Its sign and payload are not kept.
- * Workspace   Aligned to 4 bytes. Its contents on entry do not matter. A size query needs no GPU
+ * Workspace   Aligned to 16 bytes. Its contents on entry do not matter. A size query needs no GPU
  *             and ignores every pointer, and its answer also serves any smaller number of rows.
  */
 

@@ -1,0 +1,29 @@
+// Checks the arguments of casts and quantization, and restates them for the kernels.
+#pragma once
+
+#include "common/checks.h"
+#include "quantize/passes.h"
+
+namespace fp8::quantize {
+
+void check_shape(const char* name, const fp8_matrix& matrix, Shape expected, const char* reason);
+
+// The blocks of scales of a matrix of this shape. If it is `transposed`, the result still goes by
+// the rows and columns of the input.
+Blocks read_blocks(const char* name, Shape block, Shape shape, bool transposed = false);
+
+Rule read_rule(const char* name, const fp8_scale_rule& rule, fp8_dtype format);
+
+struct QuantizeRegions {
+  Region in, in_scales, second, weight, bias, given[2];
+  Region codes[2], scales[2], amax, residual_out;
+};
+
+Job read_quantize(const fp8_quantize_args& args, QuantizeRegions& regions);
+Job read_amax(const fp8_amax_args& args, Region& in, Region& out);
+
+// For the size queries, which ignore pointers: makes each one that is checked pass its checks.
+void disregard_pointers(fp8_quantize_args& args);
+void disregard_pointers(fp8_amax_args& args);
+
+}  // namespace fp8::quantize

@@ -1,0 +1,181 @@
+// The two ways to move chunks through global memory: whole aligned vectors, or anything at all.
+//
+// Reading takes two steps, so that a thread can `fetch` all its chunks before it waits to `unpack`
+// the first. No load is marked read-only: the compiler could move such a load above the wait for
+// the previous kernel.
+#pragma once
+
+#include <type_traits>
+
+#include "quantize/kernels.h"
+#include "quantize/kernels/codes.cuh"
+
+namespace fp8::quantize {
+
+// Where a chunk starts, and how many of its elements lie in the matrix. The rest read as zero.
+struct Place {
+  int64_t row, col;
+  int count;
+};
+
+template <class Element>
+FP8_DEVICE Element* address_of(const fp8_matrix& matrix, Place place) {
+  return static_cast<Element*>(matrix.data) + place.row * matrix.stride + place.col;
+}
+
+// For chunks that are aligned, and either full or wholly outside the matrix.
+template <fp8_dtype kDtype>
+struct Vector {
+  static constexpr int kBytes = size_of(kDtype);
+  static constexpr bool kRagged = false;
+  using Element =
+      std::conditional_t<kBytes == 4, float, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>;
+  struct alignas(kBytes == 1 ? 8 : 16) Raw {
+    uint32_t words[kBytes * kChunk / 4];
+  };
+
+  static FP8_DEVICE fp8_dtype dtype_of(const fp8_matrix&) { return kDtype; }
+
+  static FP8_DEVICE Raw fetch(const fp8_matrix& matrix, Place place) {
+    Raw raw{};
+    if (place.count) raw = *reinterpret_cast<const Raw*>(address_of<Element>(matrix, place));
+    return raw;
+  }
+
+  static FP8_DEVICE Chunk unpack(const Raw& raw, const fp8_matrix& matrix) {
+    Chunk chunk;
+    if constexpr (kBytes == 1) {
+      chunk = decode_chunk({raw.words[0], raw.words[1]}, matrix.dtype);
+    } else if constexpr (kBytes == 4) {
+      FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] = __uint_as_float(raw.words[i]);
+    } else {
+      FP8_UNROLL for (int i = 0; i < kChunk / 2; ++i) {
+        const float2 pair = unpack_halves(raw.words[i], kDtype);
+        chunk[2 * i] = pair.x;
+        chunk[2 * i + 1] = pair.y;
+      }
+    }
+    return chunk;
+  }
+
+  static FP8_DEVICE Chunk load(const fp8_matrix& matrix, Place place) {
+    return unpack(fetch(matrix, place), matrix);
+  }
+
+  // Rounds to f32, f16 or bf16.
+  static FP8_DEVICE void store(const fp8_matrix& matrix, Place place, const Chunk& chunk) {
+    Raw raw;
+    FP8_UNROLL for (int i = 0; i < kBytes * kChunk / 4; ++i) {
+      if constexpr (kBytes == 4) {
+        raw.words[i] = __float_as_uint(chunk[i]);
+      } else {
+        raw.words[i] = pack_halves(chunk[2 * i], chunk[2 * i + 1], kDtype);
+      }
+    }
+    if (place.count) *reinterpret_cast<Raw*>(address_of<Element>(matrix, place)) = raw;
+  }
+
+  static FP8_DEVICE Codes encode(const Chunk& chunk, const Target& target) {
+    return encode_natively(chunk, target.codes.dtype);
+  }
+
+  static FP8_DEVICE void store_codes(const fp8_matrix& matrix, Place place, Codes codes) {
+    if (place.count) *reinterpret_cast<Codes*>(address_of<uint8_t>(matrix, place)) = codes;
+  }
+};
+
+// For any dtype, alignment, count and cast. It still uses vectors where it can.
+struct General {
+  static constexpr bool kRagged = true;
+  using Raw = Chunk;
+
+  static FP8_DEVICE fp8_dtype dtype_of(const fp8_matrix& matrix) { return matrix.dtype; }
+
+  template <fp8_dtype kDtype>
+  static FP8_DEVICE Chunk load(const fp8_matrix& matrix, Place place) {
+    using Whole = Vector<kDtype>;
+    const auto* elements = address_of<typename Whole::Element>(matrix, place);
+    if (place.count == kChunk && is_aligned(elements, alignof(typename Whole::Raw))) {
+      return Whole::load(matrix, place);
+    }
+    typename Whole::Raw raw{};
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+      uint32_t bits = 0;
+      if constexpr (Whole::kBytes == 4) {
+        if (i < place.count) bits = __float_as_uint(elements[i]);
+      } else {
+        if (i < place.count) bits = elements[i];
+      }
+      raw.words[i * Whole::kBytes / 4] |= bits << i * Whole::kBytes % 4 * 8;
+    }
+    return Whole::unpack(raw, matrix);
+  }
+
+  static __device__ __noinline__ Chunk fetch(fp8_matrix matrix, Place place) {
+    if (matrix.dtype == FP8_DTYPE_BF16) return load<FP8_DTYPE_BF16>(matrix, place);
+    if (matrix.dtype == FP8_DTYPE_F16) return load<FP8_DTYPE_F16>(matrix, place);
+    if (matrix.dtype == FP8_DTYPE_F32) return load<FP8_DTYPE_F32>(matrix, place);
+    return load<kAnyFp8>(matrix, place);
+  }
+
+  static FP8_DEVICE Chunk unpack(const Raw& raw, const fp8_matrix&) { return raw; }
+
+  static FP8_DEVICE void store(const fp8_matrix& matrix, Place place, const Chunk& chunk) {
+    const int64_t first = place.row * matrix.stride + place.col;
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+      if (i < place.count) store_wide(matrix.data, first + i, matrix.dtype, chunk[i]);
+    }
+  }
+
+  static __device__ __noinline__ Codes encode(Chunk chunk, fp8_dtype format, bool saturates) {
+    if (saturates && !is_fnuz(format)) return encode_natively(chunk, format);
+    return encode_by_bits(chunk, format, saturates);
+  }
+
+  static FP8_DEVICE Codes encode(const Chunk& chunk, const Target& target) {
+    return encode(chunk, target.codes.dtype, target.saturates);
+  }
+
+  static FP8_DEVICE void store_codes(const fp8_matrix& matrix, Place place, Codes codes) {
+    uint8_t* bytes = address_of<uint8_t>(matrix, place);
+    if (place.count == kChunk && is_aligned(bytes, sizeof(Codes))) {
+      *reinterpret_cast<Codes*>(bytes) = codes;
+      return;
+    }
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+      if (i < place.count) bytes[i] = code_at(codes, i);
+    }
+  }
+};
+
+// The place of a chunk that starts `remaining` elements before the end of its row.
+template <class Access, class Count>
+FP8_DEVICE Place place_at(int64_t row, int64_t col, Count remaining) {
+  if (Access::kRagged && remaining > 0 && remaining < kChunk) return {row, col, int(remaining)};
+  return {row, col, remaining > 0 ? kChunk : 0};
+}
+
+// Whether element i of a chunk that is not wholly outside the matrix lies inside it.
+template <class Access>
+FP8_DEVICE bool holds(Place place, int i) {
+  return !Access::kRagged || i < place.count;
+}
+
+// Reads f32, f16 or bf16, whatever the dtype that `Access` is specialized on.
+template <class Access>
+FP8_DEVICE Chunk load_any_wide(const fp8_matrix& matrix, Place place) {
+  if constexpr (Access::kRagged) return General::fetch(matrix, place);
+  if (matrix.dtype == FP8_DTYPE_BF16) return Vector<FP8_DTYPE_BF16>::load(matrix, place);
+  if (matrix.dtype == FP8_DTYPE_F16) return Vector<FP8_DTYPE_F16>::load(matrix, place);
+  return Vector<FP8_DTYPE_F32>::load(matrix, place);
+}
+
+template <class Access>
+FP8_DEVICE void store_any_wide(const fp8_matrix& matrix, Place place, const Chunk& chunk) {
+  if constexpr (Access::kRagged) return General::store(matrix, place, chunk);
+  if (matrix.dtype == FP8_DTYPE_BF16) return Vector<FP8_DTYPE_BF16>::store(matrix, place, chunk);
+  if (matrix.dtype == FP8_DTYPE_F16) return Vector<FP8_DTYPE_F16>::store(matrix, place, chunk);
+  Vector<FP8_DTYPE_F32>::store(matrix, place, chunk);
+}
+
+}  // namespace fp8::quantize

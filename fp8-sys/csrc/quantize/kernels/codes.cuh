@@ -1,0 +1,102 @@
+// Conversions between chunks of values and their codes.
+#pragma once
+
+#include "common/numbers.cuh"
+#include "quantize/params.h"
+
+#define FP8_UNROLL _Pragma("unroll")
+
+namespace fp8::quantize {
+
+constexpr uint32_t kInfinityBits = 0x7F800000;
+
+struct Chunk {
+  float values[kChunk];
+
+  FP8_DEVICE float& operator[](int i) { return values[i]; }
+  FP8_DEVICE float operator[](int i) const { return values[i]; }
+};
+
+// The codes of a chunk, first in the low bits.
+using Codes = uint2;
+
+FP8_DEVICE uint8_t code_at(Codes codes, int i) { return (i < 4 ? codes.x : codes.y) >> i % 4 * 8; }
+
+template <fp8_dtype kFormat>
+FP8_DEVICE Codes encode_natively(const Chunk& chunk) {
+  const auto four = [&](int i) {
+    return __byte_perm(pack_codes(chunk[i], chunk[i + 1], kFormat),
+                       pack_codes(chunk[i + 2], chunk[i + 3], kFormat), 0x5410);
+  };
+  return {four(0), four(4)};
+}
+
+// The hardware's cast, which saturates to E4M3 or E5M2.
+FP8_DEVICE Codes encode_natively(const Chunk& chunk, fp8_dtype format) {
+  if (format == FP8_DTYPE_E4M3) return encode_natively<FP8_DTYPE_E4M3>(chunk);
+  return encode_natively<FP8_DTYPE_E5M2>(chunk);
+}
+
+// Any cast, with integer arithmetic.
+FP8_DEVICE uint32_t encode_by_bits(float value, fp8_dtype format, bool saturates) {
+  const bool fnuz = is_fnuz(format);
+  const int mantissa_bits = format == FP8_DTYPE_E4M3 || format == FP8_DTYPE_E4M3FNUZ ? 3 : 2;
+  const uint32_t bias = (mantissa_bits == 3 ? 7 : 15) + fnuz;
+  const uint32_t largest = fnuz ? 0x7F : mantissa_bits == 3 ? 0x7E : 0x7B;
+  const uint32_t nan = fnuz ? 0x80 : 0x7F;
+  const uint32_t bits = magnitude_bits(value);
+
+  const int dropped = 23 - mantissa_bits;
+  const uint32_t rounded = (bits + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+  uint32_t code = rounded - ((127 - bias) << mantissa_bits);
+  if (bits < (128 - bias) << 23) {
+    // A subnormal code counts steps of 2^(1 - bias - mantissa_bits).
+    code = __float2uint_rn(fabsf(value) * __uint_as_float((126 + bias + mantissa_bits) << 23));
+  }
+
+  if (bits > kInfinityBits) return nan;
+  if (code > largest) {
+    if (!saturates && format != FP8_DTYPE_E5M2) return nan;
+    code = saturates ? largest : largest + 1;
+  }
+  return fnuz && code == 0 ? 0 : code | (__float_as_uint(value) >> 24 & 0x80);
+}
+
+FP8_DEVICE Codes encode_by_bits(const Chunk& chunk, fp8_dtype format, bool saturates) {
+  Codes codes{};
+  FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+    (i < 4 ? codes.x : codes.y) |= encode_by_bits(chunk[i], format, saturates) << i % 4 * 8;
+  }
+  return codes;
+}
+
+template <fp8_dtype kFormat>
+FP8_DEVICE Chunk decode_chunk(Codes codes) {
+  Chunk chunk;
+  FP8_UNROLL for (int i = 0; i < kChunk; i += 2) {
+    const uint16_t pair = (i < 4 ? codes.x : codes.y) >> i % 4 * 8;
+    float2 values;
+    if constexpr (is_fnuz(kFormat)) {
+      values = {decode(code_at(codes, i), kFormat), decode(code_at(codes, i + 1), kFormat)};
+    } else if constexpr (kFormat == FP8_DTYPE_E4M3) {
+      uint32_t halves;
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+      values = unpack_halves(halves, FP8_DTYPE_F16);
+    } else {
+      // An E5M2 code is the high byte of an f16.
+      values = unpack_halves(__byte_perm(pair, 0, 0x1404), FP8_DTYPE_F16);
+    }
+    chunk[i] = values.x;
+    chunk[i + 1] = values.y;
+  }
+  return chunk;
+}
+
+FP8_DEVICE Chunk decode_chunk(Codes codes, fp8_dtype format) {
+  if (format == FP8_DTYPE_E4M3) return decode_chunk<FP8_DTYPE_E4M3>(codes);
+  if (format == FP8_DTYPE_E5M2) return decode_chunk<FP8_DTYPE_E5M2>(codes);
+  if (format == FP8_DTYPE_E4M3FNUZ) return decode_chunk<FP8_DTYPE_E4M3FNUZ>(codes);
+  return decode_chunk<FP8_DTYPE_E5M2FNUZ>(codes);
+}
+
+}  // namespace fp8::quantize

@@ -1,0 +1,164 @@
+// From the input to the values to quantize.
+//
+// The functions take the producer as an argument. It is a constant in all but the general kernels.
+#pragma once
+
+#include "quantize/kernels/access.cuh"
+#include "quantize/kernels/team.cuh"
+
+namespace fp8::quantize {
+
+// All that one chunk reads, as it comes from memory.
+template <class Access>
+struct Inputs {
+  typename Access::Raw first, second;
+  float scale;
+};
+
+template <class Access>
+FP8_DEVICE bool has_scales(const Source& source) {
+  return is_fp8(Access::dtype_of(source.in)) && source.scales;
+}
+
+FP8_DEVICE bool has_second(const Source& source, fp8_producer producer) {
+  return producer == FP8_PRODUCER_SILU_MUL ||
+         (producer == FP8_PRODUCER_RMS_NORM && is_present(source.second));
+}
+
+template <class Access>
+FP8_DEVICE Inputs<Access> fetch_inputs(const Source& source, fp8_producer producer, Place place) {
+  Inputs<Access> inputs{Access::fetch(source.in, place)};
+  if (has_second(source, producer)) inputs.second = Access::fetch(source.second, place);
+  if (has_scales<Access>(source) && place.count) {
+    inputs.scale = source.scales[source.blocks.index(place.row, place.col)];
+  }
+  return inputs;
+}
+
+template <class Access>
+FP8_DEVICE void apply_scales(Chunk& chunk, const Source& source, float first_scale, Place place) {
+  if (source.blocks.cols != kOne) {
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+      if (holds<Access>(place, i)) chunk[i] *= first_scale;
+    }
+  } else if (place.count) {
+    const float* scales = source.scales + source.blocks.index(place.row, place.col);
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+      if (holds<Access>(place, i)) chunk[i] *= scales[i];
+    }
+  }
+}
+
+// The sum is rounded as if it had been stored and read back, so that the next layer sees the very
+// residual that was normalized.
+FP8_DEVICE void add_residual(Chunk& chunk, const Chunk& residual, fp8_dtype dtype) {
+  FP8_UNROLL for (int i = 0; i < kChunk; i += 2) {
+    float2 sum{chunk[i] + residual[i], chunk[i + 1] + residual[i + 1]};
+    if (dtype != FP8_DTYPE_F32) sum = unpack_halves(pack_halves(sum.x, sum.y, dtype), dtype);
+    chunk[i] = sum.x;
+    chunk[i + 1] = sum.y;
+  }
+}
+
+// The .ftz forms are one instruction each. What they flush is far below what 1 + exp(-x) keeps.
+FP8_DEVICE float silu(float x) {
+  constexpr float kLog2E = 1.44269504f;
+  float exponential, sigmoid;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(x * -kLog2E));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + exponential));
+  return x * sigmoid;
+}
+
+// The part of a producer that needs no other chunk of the row.
+template <class Access>
+FP8_DEVICE Chunk combine_inputs(const Inputs<Access>& inputs, const Source& source,
+                                fp8_producer producer, Place place) {
+  Chunk chunk = Access::unpack(inputs.first, source.in);
+  if (has_scales<Access>(source)) apply_scales<Access>(chunk, source, inputs.scale, place);
+  if (!has_second(source, producer)) return chunk;
+  const Chunk second = Access::unpack(inputs.second, source.second);
+  if (producer == FP8_PRODUCER_SILU_MUL) {
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] = silu(chunk[i]) * second[i];
+  } else {
+    add_residual(chunk, second, Access::dtype_of(source.in));
+  }
+  return chunk;
+}
+
+template <class Access>
+FP8_DEVICE void write_residual(const Chunk& chunk, const Source& source, fp8_producer producer,
+                               Place place) {
+  if (producer == FP8_PRODUCER_RMS_NORM && is_present(source.residual_out)) {
+    Access::store(source.residual_out, place, chunk);
+  }
+}
+
+// A row is normalized as (x - mean) * gain + offset.
+struct Norm {
+  float mean, gain, offset;
+};
+
+template <class Row>
+FP8_DEVICE Norm measure_rms_norm(Row& row, Team& team, float per_element, float epsilon) {
+  float squares = 0;
+  row.for_each([&](const Chunk& chunk, Place) {
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) squares = fmaf(chunk[i], chunk[i], squares);
+  });
+  return {0, rsqrtf(fmaf(team.sum(squares), per_element, epsilon)), 0};
+}
+
+// The second pass also measures how far off the first one's mean was. With a large mean and a
+// small variance, that rounding error is a fair part of the standard deviation.
+template <class Row>
+FP8_DEVICE Norm measure_layer_norm(Row& row, Team& team, float per_element, float epsilon) {
+  float total = 0;
+  row.for_each([&](const Chunk& chunk, Place) {
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) total += chunk[i];
+  });
+  const float mean = __fmul_rn(team.sum(total), per_element);
+
+  float2 moments{};
+  row.for_each([&](const Chunk& chunk, Place place) {
+    if (!place.count) return;
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+      const float centered = holds<typename Row::Access>(place, i) ? chunk[i] - mean : 0;
+      moments = {moments.x + centered, fmaf(centered, centered, moments.y)};
+    }
+  });
+  moments = team.sum(moments);
+  const float error = moments.x * per_element;
+  const float variance = fmaf(-error, error, moments.y * per_element);
+  const float gain = rsqrtf((variance < 0 ? 0 : variance) + epsilon);
+  return {mean, gain, -error * gain};
+}
+
+template <class Row>
+FP8_DEVICE Norm measure_norm(Row& row, Team& team, const Source& source, fp8_producer producer) {
+  const float per_element = source.per_element;
+  return producer == FP8_PRODUCER_RMS_NORM
+             ? measure_rms_norm(row, team, per_element, source.epsilon)
+             : measure_layer_norm(row, team, per_element, source.epsilon);
+}
+
+template <class Access>
+FP8_DEVICE void apply_norm(Chunk& chunk, Norm norm, const Source& source, fp8_producer producer,
+                           Place place) {
+  if (!place.count) return;
+  const bool centers = producer == FP8_PRODUCER_LAYER_NORM;
+  FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+    const float value =
+        centers ? fmaf(chunk[i] - norm.mean, norm.gain, norm.offset) : chunk[i] * norm.gain;
+    if (holds<Access>(place, i)) chunk[i] = value;
+  }
+  const Place column{0, place.col, place.count};
+  if (is_present(source.weight)) {
+    const Chunk weight = load_any_wide<Access>(source.weight, column);
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] *= weight[i];
+  }
+  if (centers && is_present(source.bias)) {
+    const Chunk bias = load_any_wide<Access>(source.bias, column);
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] += bias[i];
+  }
+}
+
+}  // namespace fp8::quantize

@@ -1,0 +1,64 @@
+// From a block's amax, or what the caller gave, to its scale and its scaled values.
+#pragma once
+
+#include <cfloat>
+
+#include "quantize/kernels/team.cuh"
+
+namespace fp8::quantize {
+
+constexpr float kAmaxFloor = 1e-12f;
+
+FP8_DEVICE float multiplier_for(float amax, const Rule& rule) {
+  const float exact = __fdiv_rn(rule.largest, fmaxf(fminf(amax, rule.max_amax), kAmaxFloor));
+  const float limited = fmaxf(fminf(exact * rule.headroom, rule.max_multiplier), FLT_MIN);
+  const bool finite = magnitude_bits(amax) < kInfinityBits;
+  return __uint_as_float(finite ? __float_as_uint(limited) & rule.kept_bits : 0x7FFFFFFF);
+}
+
+// The amax of parts first, first + step and so on below `end`, which are `stride` apart in memory.
+template <class Index>
+FP8_DEVICE float amax_of_parts(const float* parts, int64_t stride, int first, int step, Index end) {
+  float amax = 0;
+  // Several loads at a time, so that they are in flight together.
+  _Pragma("unroll 1") for (Index batch = first; batch < end; batch += kChunk * step) {
+    Chunk some{};
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+      if (batch + i * step < end) some[i] = parts[(batch + i * step) * stride];
+    }
+    amax = join_amax(amax, chunk_amax(some));
+  }
+  return amax;
+}
+
+// What the caller or an earlier pass gave for a block, or 1. Every lane of a warp must call this.
+FP8_DEVICE float read_given(const Target& target, int64_t index, bool inside) {
+  if (!target.given) return 1;
+  if (target.parts == 1) return inside ? target.given[index] : 1;
+  const int lane = (threadIdx.y * blockDim.x + threadIdx.x) % kWarpSize;
+  return warp_amax(amax_of_parts(target.given, 1, lane, kWarpSize, target.parts));
+}
+
+// Turns a block's amax or given value into the factor of its values. The one thread that `owns`
+// the block also writes its results.
+FP8_DEVICE float settle_block(const Target& target, float basis, int64_t index, bool owns) {
+  const float factor = target.uses_rule() ? multiplier_for(basis, target.rule) : basis;
+  if (owns) {
+    if (target.scales) target.scales[index] = target.divides() ? factor : __frcp_rn(factor);
+    if (target.amaxes.data) store_wide(target.amaxes.data, index, target.amaxes.dtype, basis);
+  }
+  return factor;
+}
+
+// Element i is multiplied or divided by factor_of(i).
+template <class Factors>
+FP8_DEVICE Chunk apply_factors(Chunk chunk, const Target& target, Factors factor_of) {
+  if (target.divides()) {
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] = __fdiv_rn(chunk[i], factor_of(i));
+  } else {
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] *= factor_of(i);
+  }
+  return chunk;
+}
+
+}  // namespace fp8::quantize

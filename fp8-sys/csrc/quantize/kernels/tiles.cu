@@ -1,0 +1,177 @@
+// The tile kernel: scales that run down columns, and transposed codes, for one target or two.
+#include "common/overlap.cuh"
+#include "quantize/kernels/scaling.cuh"
+#include "quantize/kernels/tile.cuh"
+
+namespace fp8::quantize {
+namespace {
+
+constexpr int kTileWarps = kTileThreads / kWarpSize;
+
+// Within a tile, a target's factors vary along one axis at most. Its lines are the columns if they
+// vary across, and otherwise the rows.
+FP8_DEVICE bool by_column(const Target& target) { return target.blocks.cols == kOne; }
+FP8_DEVICE bool by_row(const Target& target) { return target.blocks.rows == kOne; }
+
+struct alignas(16) TileAmaxes {
+  float columns[kTileWarps][kGroup];
+  float rows[kGroup];
+  float warps[kTileWarps];
+
+  FP8_DEVICE float of_line(const Target& target, int line) const {
+    if (by_row(target)) return rows[line];
+    float amax = 0;
+    FP8_UNROLL for (int warp = 0; warp < kTileWarps; ++warp) {
+      amax = join_amax(amax, by_column(target) ? columns[warp][line] : warps[warp]);
+    }
+    return amax;
+  }
+};
+
+// Fills in the amaxes that dynamic targets need, and returns that of the thread's values.
+template <class Access, int kRows>
+FP8_DEVICE float measure(Tile<Access, kRows>& tile, const TileParams& params, TileAmaxes& amaxes) {
+  bool needs_rows = false, needs_columns = false;
+  for (const Target& target : params.targets) {
+    needs_rows |= target.is_dynamic() && by_row(target);
+    needs_columns |= target.is_dynamic() && by_column(target);
+  }
+
+  Chunk columns{};
+  FP8_UNROLL for (int r = 0; r < kRows; ++r) {
+    const Chunk chunk = tile.chunk(r);
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) columns[i] = join_amax(columns[i], chunk[i]);
+    if (!needs_rows) continue;
+    const float amax = group_amax(chunk_amax(chunk));
+    if (thread_across() == 0) amaxes.rows[thread_down() * kRows + r] = amax;
+  }
+
+  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  if (needs_columns) {
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+      columns[i] = join_amax(columns[i], __shfl_xor_sync(kAllLanes, columns[i], kTileSide));
+    }
+    if (lane < kTileSide) {
+      FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+        amaxes.columns[warp][lane * kChunk + i] = columns[i];
+      }
+    }
+  }
+  const float amax = warp_amax(chunk_amax(columns));
+  if (lane == 0) amaxes.warps[warp] = amax;
+  __syncthreads();
+  return amax;
+}
+
+// The line of the tile whose factor this thread settles. Half the threads serve each target.
+struct Line {
+  int number;
+  int64_t index;
+  bool inside, owns_block;
+};
+
+FP8_DEVICE Line find_line(const Target& target, const fp8_matrix& in, int64_t top, int64_t left) {
+  const int number = threadIdx.x % kGroup;
+  const int64_t row = top + (by_column(target) ? 0 : number);
+  const int64_t col = left + (by_column(target) ? number : 0);
+  // Short tiles are for short matrices, so a line below one is outside too.
+  const bool inside = row < in.rows && col < in.cols;
+  return {number, target.blocks.index(row, col), inside,
+          inside && target.blocks.starts_at(row, col)};
+}
+
+template <class Access, int kRows>
+FP8_DEVICE void encode_tile(Tile<Access, kRows>& tile, const Target& target, const float* factors,
+                            Codes (&codes)[kRows]) {
+  const int first = by_column(target) ? thread_across() * kChunk : thread_down() * kRows;
+  Chunk own;
+  FP8_UNROLL for (int i = 0; i < kChunk; ++i) own[i] = factors[first + i];
+  FP8_UNROLL for (int r = 0; r < kRows; ++r) {
+    const auto factor_of = [&](int i) { return by_column(target) ? own[i] : own[r]; };
+    Chunk chunk = tile.chunk(r);
+    if constexpr (Access::kRagged) {
+      chunk = apply_factors(chunk, target, factor_of);
+    } else {
+      FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] *= factor_of(i);
+    }
+    codes[r] = Access::encode(chunk, target);
+  }
+}
+
+// Returns the amax of the warp's values, if the launch has a use for it.
+template <class Access, int kRows>
+FP8_DEVICE float quantize_tile(const TileParams& params, int64_t top, int64_t left) {
+  __shared__ TileAmaxes amaxes;
+  __shared__ __align__(16) float factors[2][kGroup];
+
+  Tile<Access, kRows> tile(params.source, top, left);
+  const Target& served = params.targets[threadIdx.x / kGroup];
+  const Line line = find_line(served, params.source.in, top, left);
+  float basis = served.parts > 1 && !served.blocks.is_tensor()
+                    ? amax_of_parts(served.given + line.index, served.part_stride, 0, 1,
+                                    line.inside ? served.parts : 0)
+                    : read_given(served, line.index, line.inside);
+
+  float amax = 0;
+  if (params.block_amaxes || params.targets[0].is_dynamic() || params.targets[1].is_dynamic()) {
+    amax = measure(tile, params, amaxes);
+  }
+  if (served.is_dynamic() && line.inside) basis = amaxes.of_line(served, line.number);
+  factors[threadIdx.x / kGroup][line.number] =
+      settle_block(served, basis, line.index, line.owns_block);
+  __syncthreads();
+
+  _Pragma("unroll 1") for (int side = 0; side < 2; ++side) {
+    const Target& target = params.targets[side];
+    if (!is_present(target.codes)) continue;
+    Codes codes[kRows];
+    encode_tile(tile, target, factors[side], codes);
+    if (side == 1) {
+      store_transposed(codes, target.codes, top, left);
+    } else {
+      FP8_UNROLL for (int r = 0; r < kRows; ++r) {
+        Access::store_codes(target.codes, tile.place(r), codes[r]);
+      }
+    }
+  }
+  return amax;
+}
+
+template <class Access, int kRows, int kBlocksPerSm>
+__global__ void __launch_bounds__(kTileThreads, kBlocksPerSm)
+    quantize_tiles(const __grid_constant__ TileParams params) {
+  wait_for_previous_kernel();
+  release_next_kernel();
+  float amax = 0;
+  for (int64_t turn = blockIdx.x; turn < params.tiles; turn += gridDim.x) {
+    if (turn != blockIdx.x) __syncthreads();
+    const int64_t tile = params.backward ? params.tiles - 1 - turn : turn;
+    const int64_t down = tile / params.tiles_across, across = tile - down * params.tiles_across;
+    amax = join_amax(amax, quantize_tile<Access, kRows>(params, down * kGroup, across * kGroup));
+  }
+  if (!params.block_amaxes) return;
+  amax = Team().block_amax(amax);
+  if (threadIdx.x == 0) params.block_amaxes[blockIdx.x] = amax;
+}
+
+constexpr int kTallRows = kGroup / kTileSide, kShortRows = kShortTileRows / kTileSide;
+
+template <fp8_dtype kDtype>
+Kernel<TileParams> vector_tile_kernel_for(bool is_short) {
+  constexpr int kBlocksPerSm = size_of(kDtype) == 2 ? 3 : 2;
+  return is_short ? quantize_tiles<Vector<kDtype>, kShortRows, kBlocksPerSm>
+                  : quantize_tiles<Vector<kDtype>, kTallRows, kBlocksPerSm>;
+}
+
+}  // namespace
+
+Kernel<TileParams> vector_tile_kernel(fp8_dtype dtype, bool is_short) {
+  if (dtype == FP8_DTYPE_BF16) return vector_tile_kernel_for<FP8_DTYPE_BF16>(is_short);
+  if (dtype == FP8_DTYPE_F16) return vector_tile_kernel_for<FP8_DTYPE_F16>(is_short);
+  if (dtype == FP8_DTYPE_F32) return vector_tile_kernel_for<FP8_DTYPE_F32>(is_short);
+  return vector_tile_kernel_for<kAnyFp8>(is_short);
+}
+
+Kernel<TileParams> general_tile_kernel() { return quantize_tiles<General, kTallRows, 1>; }
+
+}  // namespace fp8::quantize

@@ -1,0 +1,201 @@
+#include "quantize/launcher.h"
+
+#include <algorithm>
+
+#include "common/checks.h"
+#include "common/launch.h"
+#include "quantize/kernels.h"
+
+namespace fp8::quantize {
+namespace {
+
+// Threads in a block, where the width of a row does not decide.
+constexpr int kBlockThreads = 128;
+// Up to this many chunks, time is latency rather than bandwidth, and each gets its own thread.
+constexpr int kFewChunks = 128 * 1024;
+constexpr int kForceChunks = 0;
+// Every block of the counting kernel ends with atomics on the same two words.
+constexpr int kMaxCountingBlocks = 2048;
+
+bool is_vectorizable(const fp8_matrix& matrix) {
+  if (!is_present(matrix)) return true;
+  return matrix.cols % kChunk == 0 && (matrix.rows == 1 || matrix.stride % kChunk == 0) &&
+         is_aligned(matrix.data, is_fp8(matrix.dtype) ? 8 : 16);
+}
+
+bool is_vectorizable(const Source& source) {
+  return is_vectorizable(source.in) && is_vectorizable(source.second) &&
+         is_vectorizable(source.residual_out) && is_vectorizable(source.weight) &&
+         is_vectorizable(source.bias);
+}
+
+bool casts_natively(const Target& target) {
+  return target.saturates && !is_fnuz(target.codes.dtype);
+}
+
+// Packed matrices become one long row, unless the ends of rows matter. That fills every thread,
+// whatever the width.
+void flatten(Source& source, Target& target) {
+  const auto ignores_rows = [&](const Blocks& blocks) {
+    return blocks.is_tensor() ||
+           (blocks.rows == kOne && blocks.cols == kGrouped && source.in.cols % kGroup == 0);
+  };
+  if (is_norm(source.producer) || !ignores_rows(source.blocks) || !ignores_rows(target.blocks)) {
+    return;
+  }
+  const auto matrices = {&source.in, &source.second, &target.codes};
+  for (const fp8_matrix* matrix : matrices) {
+    if (is_present(*matrix) && matrix->stride != matrix->cols) return;
+  }
+  for (fp8_matrix* matrix : matrices) {
+    if (!is_present(*matrix)) continue;
+    matrix->cols *= matrix->rows;
+    matrix->rows = 1;
+  }
+}
+
+int chunks_held(Holding holding, fp8_dtype dtype) {
+  return holding == Holding::kOneChunk    ? 1
+         : holding == Holding::kTwoChunks ? 2
+                                          : many_chunks(dtype);
+}
+
+Holding choose_holding(const Source& source, const Target& target, bool whole_rows) {
+  const int64_t chunks = source.in.cols / kChunk;
+  const int many = many_chunks(source.in.dtype);
+  if (!is_vectorizable(source) || !is_vectorizable(target.codes) || !casts_natively(target) ||
+      (whole_rows && chunks > kMaxThreads * many)) {
+    return Holding::kStreamed;
+  }
+  if (kForceChunks) return Holding(kForceChunks - 1);
+  if (chunks <= kWarpSize) return Holding::kOneChunk;
+  // The order of a norm's sums follows from this choice, so it must not depend on the batch.
+  if (is_norm(source.producer)) return Holding::kManyChunks;
+  const bool few = source.in.rows * chunks <= kFewChunks;
+  return few && (!whole_rows || chunks <= kMaxThreads) ? Holding::kOneChunk : Holding::kManyChunks;
+}
+
+struct RowPass {
+  RowParams params;
+  Holding holding;
+  Launch launch;
+};
+
+RowPass plan_row_pass(Source source, Target target, int64_t max_blocks, cudaStream_t stream) {
+  flatten(source, target);
+  const bool whole_rows =
+      is_norm(source.producer) || (target.is_dynamic() && target.blocks.cols == kWhole);
+  const Holding holding = choose_holding(source, target, whole_rows);
+
+  // A row is cut into equal segments, each of which a team covers with whole groups.
+  const int64_t cols = source.in.cols;
+  const int64_t thread_cols = chunks_held(holding, source.in.dtype) * kChunk;
+  const int64_t segments = whole_rows ? 1 : ceil_div(cols, kBlockThreads * thread_cols);
+  const int64_t threads = ceil_div(ceil_div(cols, segments), thread_cols);
+  const int64_t most = holding == Holding::kStreamed ? kMaxStreamingThreads : kMaxThreads;
+  const unsigned team =
+      threads <= kChunksPerGroup ? kChunksPerGroup : std::min(round_up(threads, kWarpSize), most);
+  const unsigned teams = team <= kWarpSize ? kBlockThreads / team : 1;
+
+  RowParams params{};
+  params.segment_cols = segments == 1 ? cols : team * thread_cols;
+  params.segments = ceil_div(cols, params.segment_cols);
+  params.items = ceil_div(source.in.rows, teams) * params.segments;
+  params.source = source;
+  params.target = target;
+  const unsigned blocks = std::min(params.items, max_blocks);
+  return {params, holding, {blocks, {team, teams}, stream}};
+}
+
+Kernel<RowParams> row_kernel(fp8_dtype dtype, fp8_producer producer, Holding holding) {
+  if (holding == Holding::kStreamed) return streamed_row_kernel();
+  if (dtype == FP8_DTYPE_BF16) return held_row_kernel<FP8_DTYPE_BF16>(producer, holding);
+  if (dtype == FP8_DTYPE_F16) return held_row_kernel<FP8_DTYPE_F16>(producer, holding);
+  if (dtype == FP8_DTYPE_F32) return held_row_kernel<FP8_DTYPE_F32>(producer, holding);
+  return held_row_kernel<kAnyFp8>(producer, holding);
+}
+
+unsigned grid_for(int64_t items) { return std::clamp<int64_t>(items, 1, INT32_MAX); }
+
+}  // namespace
+
+int Launcher::rows(const Source& source, const Target& target, BlockAmaxes amaxes) {
+  RowPass pass = plan_row_pass(source, target, amaxes.capacity, stream_);
+  pass.params.backward = turn_around();
+  pass.params.block_amaxes = amaxes.data;
+  launch_kernel(row_kernel(source.in.dtype, source.producer, pass.holding), pass.launch,
+                pass.params);
+  return pass.launch.grid.x;
+}
+
+int Launcher::tiles(const Source& source, const Target (&targets)[2], BlockAmaxes amaxes) {
+  const int64_t across = ceil_div(source.in.cols, kGroup);
+  const int64_t tiles = ceil_div(source.in.rows, kGroup) * across;
+  const TileParams params{across,      tiles,  turn_around(),
+                          amaxes.data, source, {targets[0], targets[1]}};
+
+  // Transposed codes may have any alignment in both kernels.
+  bool vectors = is_vectorizable(source) && is_vectorizable(targets[0].codes);
+  for (const Target& target : targets) vectors &= casts_natively(target) && !target.divides();
+  const auto kernel = vectors
+                          ? vector_tile_kernel(source.in.dtype, source.in.rows <= kShortTileRows)
+                          : general_tile_kernel();
+  const unsigned blocks = std::min(tiles, amaxes.capacity);
+  launch_kernel(kernel, {blocks, kTileThreads, stream_}, params);
+  return blocks;
+}
+
+void Launcher::fold(const Fold& first, const Fold& second) {
+  const dim3 grid(ceil_div(std::max(first.count, second.count), kFoldWidth), second.count ? 2 : 1);
+  const int64_t threads_for_one = round_up(ceil_div(first.parts + 1, kChunk), kWarpSize);
+  const unsigned threads = grid.x * grid.y == 1 && first.count == 1
+                               ? std::min<int64_t>(threads_for_one, kMaxThreads)
+                               : kMaxThreads / 2;
+  launch_kernel(fold_kernel(), {grid, threads, stream_}, FoldParams{{first, second}});
+}
+
+void Launcher::settle_empty(const Target& target, int64_t count) {
+  launch_kernel(empty_kernel(), {grid_for(ceil_div(count, kBlockThreads)), kBlockThreads, stream_},
+                EmptyParams{target, count});
+}
+
+void Launcher::dequantize(const Source& source, const fp8_matrix& out) {
+  const RowPass pass = plan_row_pass(source, Target{out}, INT32_MAX, stream_);
+  launch_kernel(dequantize_kernel(pass.holding), pass.launch, pass.params);
+}
+
+void Launcher::count_codes(const fp8_matrix& codes, uint64_t* counts) {
+  CountParams params{{}, reinterpret_cast<unsigned long long*>(counts)};
+  launch_kernel(clear_counts_kernel(), {1, 2, stream_}, params);
+  if (is_empty(codes)) return;
+  const RowPass pass = plan_row_pass(Source{codes}, {}, kMaxCountingBlocks, stream_);
+  params.rows = pass.params;
+  launch_kernel(count_kernel(pass.holding), pass.launch, params);
+}
+
+void Launcher::update_scales(const fp8_update_scales_args& args, const Rule& rule) {
+  const unsigned threads = std::min<int64_t>(round_up(args.history.cols, kWarpSize), kMaxThreads);
+  launch_kernel(update_kernel(), {grid_for(args.history.rows), threads, stream_},
+                UpdateParams{args, rule});
+}
+
+void load_kernels() {
+  constexpr Holding kHoldings[] = {Holding::kOneChunk, Holding::kManyChunks, Holding::kStreamed};
+  for (const fp8_dtype dtype : {FP8_DTYPE_F32, FP8_DTYPE_F16, FP8_DTYPE_BF16, FP8_DTYPE_E4M3}) {
+    for (fp8_producer producer = 0; producer <= FP8_PRODUCER_SILU_MUL; ++producer) {
+      for (const Holding holding : kHoldings) load_kernel(row_kernel(dtype, producer, holding));
+    }
+    for (const bool is_short : {false, true}) load_kernel(vector_tile_kernel(dtype, is_short));
+  }
+  for (const Holding holding : kHoldings) {
+    load_kernel(dequantize_kernel(holding));
+    load_kernel(count_kernel(holding));
+  }
+  load_kernel(general_tile_kernel());
+  load_kernel(clear_counts_kernel());
+  load_kernel(fold_kernel());
+  load_kernel(empty_kernel());
+  load_kernel(update_kernel());
+}
+
+}  // namespace fp8::quantize
