@@ -5,6 +5,7 @@
 
 mod call;
 mod matmul;
+mod quantize;
 mod tensor;
 
 use pyo3::prelude::*;
@@ -12,5 +13,6 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     call::register(module)?;
+    quantize::register(module)?;
     matmul::register(module)
 }

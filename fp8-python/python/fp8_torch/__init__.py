@@ -5,6 +5,21 @@ record no gradients. Bad input raises ValueError, and a GPU that cannot serve ra
 """
 
 from ._matmul import list_plans, scaled_mm
+from ._quantize import amax, cast, dequantize, quantize, quantize_both
 from ._raw import warm_up
+from ._sources import LayerNorm, RmsNorm, Scaled, SiluMul
 
-__all__ = ["list_plans", "scaled_mm", "warm_up"]
+__all__ = [
+    "LayerNorm",
+    "RmsNorm",
+    "Scaled",
+    "SiluMul",
+    "amax",
+    "cast",
+    "dequantize",
+    "list_plans",
+    "quantize",
+    "quantize_both",
+    "scaled_mm",
+    "warm_up",
+]

@@ -1,6 +1,9 @@
+from collections.abc import Sequence
 from typing import TypeAlias
 
+from ._quantize import RawOutput
 from ._raw import RawStream, RawTensor
+from ._sources import RawSource
 
 # str(out_dtype), use_fast_accum, plan, overlap, batch_invariant, sm_limit
 GemmSettings: TypeAlias = tuple[str, bool, str | None, bool, bool, int | None]
@@ -20,3 +23,20 @@ def scaled_mm(
 def list_plans(
     stream: RawStream, input: RawTensor, mat2: RawTensor, settings: GemmSettings
 ) -> list[str]: ...
+def scales_shape(
+    stream: RawStream, op: str, granularity: str, shape: Sequence[int]
+) -> list[int]: ...
+def cast(stream: RawStream, x: RawTensor, out: RawTensor, saturate: bool) -> None: ...
+def amax(
+    stream: RawStream, x: RawTensor, granularity: str, out: RawTensor, workspace: RawTensor | None
+) -> int: ...
+def quantize(
+    stream: RawStream,
+    source: RawSource,
+    outputs: Sequence[RawOutput | None],
+    extras: tuple[RawTensor | None, RawTensor | None],
+    workspace: RawTensor | None,
+) -> int: ...
+def dequantize(
+    stream: RawStream, codes: RawTensor, scales: RawTensor, granularity: str, out: RawTensor
+) -> None: ...
