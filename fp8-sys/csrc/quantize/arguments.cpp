@@ -93,7 +93,7 @@ Source read_source(const fp8_quantize_args& args, QuantizeRegions& regions) {
             "; only FP8 input has scales");
   }
   const bool is_silu = args.producer == FP8_PRODUCER_SILU_MUL;
-  source.producer = args.producer;
+  source.producer = is_given(args.residual) ? kAddRmsNorm : args.producer;
   source.epsilon = args.epsilon == 0 ? kDefaultEpsilon : args.epsilon;
   source.per_element = 1.0 / std::max<int64_t>(in.cols, 1);
   source.second = is_silu ? args.up : args.residual;

@@ -14,6 +14,8 @@ constexpr int kBlockThreads = 128;
 // Up to this many chunks, time is latency rather than bandwidth, and each gets its own thread.
 constexpr int kFewChunks = 128 * 1024;
 constexpr int kForceChunks = 0;
+// About as many threads as a GPU runs at once.
+constexpr int kKnobE = 128 * 1024;
 // Every block of the counting kernel ends with atomics on the same two words.
 constexpr int kMaxCountingBlocks = 2048;
 
@@ -99,11 +101,12 @@ RowPass plan_row_pass(Source source, Target target, int64_t max_blocks, cudaStre
 
   RowParams params{};
   params.segment_cols = segments == 1 ? cols : team * thread_cols;
-  params.segments = ceil_div(cols, params.segment_cols);
+  params.segments = ceil_div(cols, int64_t(params.segment_cols));
   params.items = ceil_div(source.in.rows, teams) * params.segments;
+  params.early_blocks = kKnobE / (team * teams);
   params.source = source;
   params.target = target;
-  const unsigned blocks = std::min(params.items, max_blocks);
+  const unsigned blocks = std::min<int64_t>(params.items, max_blocks);
   return {params, holding, {blocks, {team, teams}, stream}};
 }
 
@@ -131,7 +134,7 @@ int Launcher::rows(const Source& source, const Target& target, BlockAmaxes amaxe
 int Launcher::tiles(const Source& source, const Target (&targets)[2], BlockAmaxes amaxes) {
   const int64_t across = ceil_div(source.in.cols, kGroup);
   const int64_t tiles = ceil_div(source.in.rows, kGroup) * across;
-  const TileParams params{across,      tiles,  turn_around(),
+  const TileParams params{across,      tiles,  uint32_t(kKnobE / kTileThreads), turn_around(),
                           amaxes.data, source, {targets[0], targets[1]}};
 
   // Transposed codes may have any alignment in both kernels.
@@ -182,7 +185,7 @@ void Launcher::update_scales(const fp8_update_scales_args& args, const Rule& rul
 void load_kernels() {
   constexpr Holding kHoldings[] = {Holding::kOneChunk, Holding::kManyChunks, Holding::kStreamed};
   for (const fp8_dtype dtype : {FP8_DTYPE_F32, FP8_DTYPE_F16, FP8_DTYPE_BF16, FP8_DTYPE_E4M3}) {
-    for (fp8_producer producer = 0; producer <= FP8_PRODUCER_SILU_MUL; ++producer) {
+    for (fp8_producer producer = 0; producer <= kAddRmsNorm; ++producer) {
       for (const Holding holding : kHoldings) load_kernel(row_kernel(dtype, producer, holding));
     }
     for (const bool is_short : {false, true}) load_kernel(vector_tile_kernel(dtype, is_short));

@@ -18,8 +18,15 @@ FP8_HOST_DEVICE constexpr float largest_of(fp8_dtype format) {
   return format == FP8_DTYPE_E4M3 ? 448.0f : format == FP8_DTYPE_E4M3FNUZ ? 240.0f : 57344.0f;
 }
 
+// RMSNorm with a residual, which the kernels treat as a producer of its own.
+constexpr fp8_producer kAddRmsNorm = FP8_PRODUCER_SILU_MUL + 1;
+
 FP8_HOST_DEVICE constexpr bool is_norm(fp8_producer producer) {
-  return producer == FP8_PRODUCER_LAYER_NORM || producer == FP8_PRODUCER_RMS_NORM;
+  return producer != FP8_PRODUCER_NONE && producer != FP8_PRODUCER_SILU_MUL;
+}
+
+FP8_HOST_DEVICE constexpr bool has_second(fp8_producer producer) {
+  return producer == FP8_PRODUCER_SILU_MUL || producer == kAddRmsNorm;
 }
 
 // How far a block reaches along an axis, as the shift that takes an index to its block.
@@ -92,7 +99,9 @@ struct Target {
 // The row kernels give a segment of one row to a team of blockDim.x threads: 16, or whole warps.
 // A block's item is one segment of blockDim.y rows. A team of several warps is alone in its block.
 struct RowParams {
-  int64_t segment_cols, segments, items;
+  uint64_t segment_cols, segments, items;
+  // The first blocks, which may start before the previous kernel ends, prefetch their input.
+  uint32_t early_blocks;
   // Starts with the last item, which an earlier pass has just left in L2.
   bool backward;
   // Optional: receives the amax of what each block of threads saw.
@@ -107,6 +116,7 @@ constexpr int kShortTileRows = 32;
 
 struct TileParams {
   int64_t tiles_across, tiles;
+  uint32_t early_blocks;
   bool backward;
   float* block_amaxes;
   Source source;

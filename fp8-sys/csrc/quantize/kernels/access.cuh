@@ -1,14 +1,14 @@
 // The two ways to move chunks through global memory: whole aligned vectors, or anything at all.
 //
 // Reading takes two steps, so that a thread can `fetch` all its chunks before it waits to `unpack`
-// the first. No load is marked read-only: the compiler could move such a load above the wait for
-// the previous kernel.
+// the first.
 #pragma once
 
 #include <type_traits>
 
 #include "quantize/kernels.h"
 #include "quantize/kernels/codes.cuh"
+#include "quantize/kernels/memory.cuh"
 
 namespace fp8::quantize {
 
@@ -30,15 +30,16 @@ struct Vector {
   static constexpr bool kRagged = false;
   using Element =
       std::conditional_t<kBytes == 4, float, std::conditional_t<kBytes == 2, uint16_t, uint8_t>>;
-  struct alignas(kBytes == 1 ? 8 : 16) Raw {
-    uint32_t words[kBytes * kChunk / 4];
+  static constexpr int kWords = kBytes * kChunk / 4, kAlignment = kBytes == 1 ? 8 : 16;
+  struct Raw {
+    uint32_t words[kWords];
   };
 
   static FP8_DEVICE fp8_dtype dtype_of(const fp8_matrix&) { return kDtype; }
 
   static FP8_DEVICE Raw fetch(const fp8_matrix& matrix, Place place) {
     Raw raw{};
-    if (place.count) raw = *reinterpret_cast<const Raw*>(address_of<Element>(matrix, place));
+    load_if<kWords>(place.count, address_of<Element>(matrix, place), raw.words);
     return raw;
   }
 
@@ -65,22 +66,29 @@ struct Vector {
   // Rounds to f32, f16 or bf16.
   static FP8_DEVICE void store(const fp8_matrix& matrix, Place place, const Chunk& chunk) {
     Raw raw;
-    FP8_UNROLL for (int i = 0; i < kBytes * kChunk / 4; ++i) {
+    FP8_UNROLL for (int i = 0; i < kWords; ++i) {
       if constexpr (kBytes == 4) {
         raw.words[i] = __float_as_uint(chunk[i]);
       } else {
         raw.words[i] = pack_halves(chunk[2 * i], chunk[2 * i + 1], kDtype);
       }
     }
-    if (place.count) *reinterpret_cast<Raw*>(address_of<Element>(matrix, place)) = raw;
+    store_if<kWords>(place.count, address_of<Element>(matrix, place), raw.words);
   }
 
-  static FP8_DEVICE Codes encode(const Chunk& chunk, const Target& target) {
-    return encode_natively(chunk, target.codes.dtype);
+  // Calls visit(encode), where encode(chunk) gives its codes with no further branch.
+  template <class Visit>
+  static FP8_DEVICE void with_encoder(const Target& target, Visit visit) {
+    if (target.codes.dtype == FP8_DTYPE_E4M3) {
+      visit([](const Chunk& chunk) { return encode_natively<FP8_DTYPE_E4M3>(chunk); });
+    } else {
+      visit([](const Chunk& chunk) { return encode_natively<FP8_DTYPE_E5M2>(chunk); });
+    }
   }
 
   static FP8_DEVICE void store_codes(const fp8_matrix& matrix, Place place, Codes codes) {
-    if (place.count) *reinterpret_cast<Codes*>(address_of<uint8_t>(matrix, place)) = codes;
+    const uint32_t words[] = {codes.x, codes.y};
+    store_if<2>(place.count, address_of<uint8_t>(matrix, place), words);
   }
 };
 
@@ -95,7 +103,7 @@ struct General {
   static FP8_DEVICE Chunk load(const fp8_matrix& matrix, Place place) {
     using Whole = Vector<kDtype>;
     const auto* elements = address_of<typename Whole::Element>(matrix, place);
-    if (place.count == kChunk && is_aligned(elements, alignof(typename Whole::Raw))) {
+    if (place.count == kChunk && is_aligned(elements, Whole::kAlignment)) {
       return Whole::load(matrix, place);
     }
     typename Whole::Raw raw{};
@@ -128,12 +136,14 @@ struct General {
   }
 
   static __device__ __noinline__ Codes encode(Chunk chunk, fp8_dtype format, bool saturates) {
-    if (saturates && !is_fnuz(format)) return encode_natively(chunk, format);
+    if (saturates && format == FP8_DTYPE_E4M3) return encode_natively<FP8_DTYPE_E4M3>(chunk);
+    if (saturates && format == FP8_DTYPE_E5M2) return encode_natively<FP8_DTYPE_E5M2>(chunk);
     return encode_by_bits(chunk, format, saturates);
   }
 
-  static FP8_DEVICE Codes encode(const Chunk& chunk, const Target& target) {
-    return encode(chunk, target.codes.dtype, target.saturates);
+  template <class Visit>
+  static FP8_DEVICE void with_encoder(const Target& target, Visit visit) {
+    visit([&](const Chunk& chunk) { return encode(chunk, target.codes.dtype, target.saturates); });
   }
 
   static FP8_DEVICE void store_codes(const fp8_matrix& matrix, Place place, Codes codes) {
@@ -161,21 +171,43 @@ FP8_DEVICE bool holds(Place place, int i) {
   return !Access::kRagged || i < place.count;
 }
 
-// Reads f32, f16 or bf16, whatever the dtype that `Access` is specialized on.
-template <class Access>
-FP8_DEVICE Chunk load_any_wide(const fp8_matrix& matrix, Place place) {
-  if constexpr (Access::kRagged) return General::fetch(matrix, place);
-  if (matrix.dtype == FP8_DTYPE_BF16) return Vector<FP8_DTYPE_BF16>::load(matrix, place);
-  if (matrix.dtype == FP8_DTYPE_F16) return Vector<FP8_DTYPE_F16>::load(matrix, place);
-  return Vector<FP8_DTYPE_F32>::load(matrix, place);
+// Calls visit(access) with the way to reach another matrix of f32, f16 or bf16.
+template <class Access, class Visit>
+FP8_DEVICE void with_wide_access(const fp8_matrix& matrix, Visit visit) {
+  if constexpr (Access::kRagged) {
+    visit(General{});
+  } else if (matrix.dtype == FP8_DTYPE_BF16) {
+    visit(Vector<FP8_DTYPE_BF16>{});
+  } else if (matrix.dtype == FP8_DTYPE_F16) {
+    visit(Vector<FP8_DTYPE_F16>{});
+  } else {
+    visit(Vector<FP8_DTYPE_F32>{});
+  }
 }
 
-template <class Access>
-FP8_DEVICE void store_any_wide(const fp8_matrix& matrix, Place place, const Chunk& chunk) {
-  if constexpr (Access::kRagged) return General::store(matrix, place, chunk);
-  if (matrix.dtype == FP8_DTYPE_BF16) return Vector<FP8_DTYPE_BF16>::store(matrix, place, chunk);
-  if (matrix.dtype == FP8_DTYPE_F16) return Vector<FP8_DTYPE_F16>::store(matrix, place, chunk);
-  Vector<FP8_DTYPE_F32>::store(matrix, place, chunk);
-}
+// The values that a thread has at one time: its chunk in each of `kChunks` neighbouring groups of
+// a row. So half a warp covers whole groups, and the distances between addresses are constants.
+template <class AccessType, int kCount>
+struct Batch {
+  using Access = AccessType;
+  static constexpr int kChunks = kCount;
+
+  FP8_DEVICE Batch(int64_t row, int64_t col, int64_t remaining)
+      : row(row), col(col), reach(max(min(remaining, int64_t{kChunks * kGroup}), int64_t{0})) {}
+
+  FP8_DEVICE Place place(int i) const {
+    return place_at<Access>(row, col + i * kGroup, reach - i * kGroup);
+  }
+
+  // Calls visit(chunk, place) for each.
+  template <class Visit>
+  FP8_DEVICE void for_each(Visit visit) {
+    FP8_UNROLL for (int i = 0; i < kChunks; ++i) visit(chunks[i], place(i));
+  }
+
+  int64_t row, col;
+  int reach;
+  Chunk chunks[kChunks];
+};
 
 }  // namespace fp8::quantize

@@ -22,6 +22,7 @@ using Codes = uint2;
 
 FP8_DEVICE uint8_t code_at(Codes codes, int i) { return (i < 4 ? codes.x : codes.y) >> i % 4 * 8; }
 
+// The hardware's cast, which saturates to E4M3 or E5M2.
 template <fp8_dtype kFormat>
 FP8_DEVICE Codes encode_natively(const Chunk& chunk) {
   const auto four = [&](int i) {
@@ -29,12 +30,6 @@ FP8_DEVICE Codes encode_natively(const Chunk& chunk) {
                        pack_codes(chunk[i + 2], chunk[i + 3], kFormat), 0x5410);
   };
   return {four(0), four(4)};
-}
-
-// The hardware's cast, which saturates to E4M3 or E5M2.
-FP8_DEVICE Codes encode_natively(const Chunk& chunk, fp8_dtype format) {
-  if (format == FP8_DTYPE_E4M3) return encode_natively<FP8_DTYPE_E4M3>(chunk);
-  return encode_natively<FP8_DTYPE_E5M2>(chunk);
 }
 
 // Any cast, with integer arithmetic.

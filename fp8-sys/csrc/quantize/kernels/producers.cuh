@@ -20,19 +20,29 @@ FP8_DEVICE bool has_scales(const Source& source) {
   return is_fp8(Access::dtype_of(source.in)) && source.scales;
 }
 
-FP8_DEVICE bool has_second(const Source& source, fp8_producer producer) {
-  return producer == FP8_PRODUCER_SILU_MUL ||
-         (producer == FP8_PRODUCER_RMS_NORM && is_present(source.second));
-}
-
 template <class Access>
 FP8_DEVICE Inputs<Access> fetch_inputs(const Source& source, fp8_producer producer, Place place) {
   Inputs<Access> inputs{Access::fetch(source.in, place)};
-  if (has_second(source, producer)) inputs.second = Access::fetch(source.second, place);
+  if (has_second(producer)) inputs.second = Access::fetch(source.second, place);
   if (has_scales<Access>(source) && place.count) {
     inputs.scale = source.scales[source.blocks.index(place.row, place.col)];
   }
   return inputs;
+}
+
+template <class Access>
+FP8_DEVICE void prefetch_inputs(const Source& source, fp8_producer producer, Place place) {
+  using Element = typename Access::Element;
+  prefetch_if(place.count, address_of<Element>(source.in, place));
+  if (has_second(producer)) {
+    prefetch_if(place.count, address_of<Element>(source.second, place));
+  }
+  const auto prefetch_vector = [&](const fp8_matrix& vector) {
+    const char* start = static_cast<const char*>(vector.data);
+    prefetch_if(place.count && start, start + place.col * size_of(vector.dtype));
+  };
+  if (is_norm(producer)) prefetch_vector(source.weight);
+  if (producer == FP8_PRODUCER_LAYER_NORM) prefetch_vector(source.bias);
 }
 
 template <class Access>
@@ -69,28 +79,47 @@ FP8_DEVICE float silu(float x) {
   return x * sigmoid;
 }
 
-// The part of a producer that needs no other chunk of the row.
 template <class Access>
-FP8_DEVICE Chunk combine_inputs(const Inputs<Access>& inputs, const Source& source,
-                                fp8_producer producer, Place place) {
+FP8_DEVICE Chunk unpack_first(const Inputs<Access>& inputs, const Source& source, Place place) {
   Chunk chunk = Access::unpack(inputs.first, source.in);
   if (has_scales<Access>(source)) apply_scales<Access>(chunk, source, inputs.scale, place);
-  if (!has_second(source, producer)) return chunk;
-  const Chunk second = Access::unpack(inputs.second, source.second);
-  if (producer == FP8_PRODUCER_SILU_MUL) {
-    FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] = silu(chunk[i]) * second[i];
-  } else {
-    add_residual(chunk, second, Access::dtype_of(source.in));
-  }
   return chunk;
 }
 
-template <class Access>
-FP8_DEVICE void write_residual(const Chunk& chunk, const Source& source, fp8_producer producer,
-                               Place place) {
-  if (producer == FP8_PRODUCER_RMS_NORM && is_present(source.residual_out)) {
-    Access::store(source.residual_out, place, chunk);
+// The part of a producer that needs no other part of the row.
+template <class Access, int kChunks>
+FP8_DEVICE void combine_inputs(Batch<Access, kChunks>& batch,
+                               const Inputs<Access> (&inputs)[kChunks], const Source& source,
+                               fp8_producer producer) {
+  if (!has_second(producer)) {
+    FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
+      batch.chunks[c] = unpack_first(inputs[c], source, batch.place(c));
+    }
+    return;
   }
+  FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
+    Chunk& chunk = batch.chunks[c] = Access::unpack(inputs[c].first, source.in);
+    const Chunk second = Access::unpack(inputs[c].second, source.second);
+    if (producer == FP8_PRODUCER_SILU_MUL) {
+      FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] = silu(chunk[i]) * second[i];
+    } else {
+      add_residual(chunk, second, Access::dtype_of(source.in));
+    }
+  }
+}
+
+template <class Access, int kChunks>
+FP8_DEVICE void write_residual(Batch<Access, kChunks>& batch, const Source& source,
+                               fp8_producer producer) {
+  if (producer != kAddRmsNorm || !is_present(source.residual_out)) return;
+  batch.for_each(
+      [&](const Chunk& chunk, Place place) { Access::store(source.residual_out, place, chunk); });
+}
+
+// Calls visit(chunk, place) for each of the thread's chunks of a row.
+template <class Row, class Visit>
+FP8_DEVICE void for_each_chunk(Row& row, Visit visit) {
+  row.for_each([&](auto& batch) { batch.for_each(visit); });
 }
 
 // A row is normalized as (x - mean) * gain + offset.
@@ -101,7 +130,7 @@ struct Norm {
 template <class Row>
 FP8_DEVICE Norm measure_rms_norm(Row& row, Team& team, float per_element, float epsilon) {
   float squares = 0;
-  row.for_each([&](const Chunk& chunk, Place) {
+  for_each_chunk(row, [&](const Chunk& chunk, Place) {
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) squares = fmaf(chunk[i], chunk[i], squares);
   });
   return {0, rsqrtf(fmaf(team.sum(squares), per_element, epsilon)), 0};
@@ -112,13 +141,13 @@ FP8_DEVICE Norm measure_rms_norm(Row& row, Team& team, float per_element, float 
 template <class Row>
 FP8_DEVICE Norm measure_layer_norm(Row& row, Team& team, float per_element, float epsilon) {
   float total = 0;
-  row.for_each([&](const Chunk& chunk, Place) {
+  for_each_chunk(row, [&](const Chunk& chunk, Place) {
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) total += chunk[i];
   });
   const float mean = __fmul_rn(team.sum(total), per_element);
 
   float2 moments{};
-  row.for_each([&](const Chunk& chunk, Place place) {
+  for_each_chunk(row, [&](const Chunk& chunk, Place place) {
     if (!place.count) return;
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
       const float centered = holds<typename Row::Access>(place, i) ? chunk[i] - mean : 0;
@@ -135,30 +164,39 @@ FP8_DEVICE Norm measure_layer_norm(Row& row, Team& team, float per_element, floa
 template <class Row>
 FP8_DEVICE Norm measure_norm(Row& row, Team& team, const Source& source, fp8_producer producer) {
   const float per_element = source.per_element;
-  return producer == FP8_PRODUCER_RMS_NORM
+  return producer != FP8_PRODUCER_LAYER_NORM
              ? measure_rms_norm(row, team, per_element, source.epsilon)
              : measure_layer_norm(row, team, per_element, source.epsilon);
 }
 
-template <class Access>
-FP8_DEVICE void apply_norm(Chunk& chunk, Norm norm, const Source& source, fp8_producer producer,
-                           Place place) {
-  if (!place.count) return;
+// Sets each value to combine(value, its column's element of `vector`).
+template <class Access, int kChunks, class Combine>
+FP8_DEVICE void apply_vector(Batch<Access, kChunks>& batch, const fp8_matrix& vector,
+                             Combine combine) {
+  if (!is_present(vector)) return;
+  with_wide_access<Access>(vector, [&](auto access) {
+    batch.for_each([&](Chunk& chunk, Place place) {
+      const Chunk other = access.unpack(access.fetch(vector, {0, place.col, place.count}), vector);
+      FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] = combine(chunk[i], other[i]);
+    });
+  });
+}
+
+template <class Access, int kChunks>
+FP8_DEVICE void apply_norm(Batch<Access, kChunks>& batch, Norm norm, const Source& source,
+                           fp8_producer producer) {
   const bool centers = producer == FP8_PRODUCER_LAYER_NORM;
-  FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-    const float value =
-        centers ? fmaf(chunk[i] - norm.mean, norm.gain, norm.offset) : chunk[i] * norm.gain;
-    if (holds<Access>(place, i)) chunk[i] = value;
-  }
-  const Place column{0, place.col, place.count};
-  if (is_present(source.weight)) {
-    const Chunk weight = load_any_wide<Access>(source.weight, column);
-    FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] *= weight[i];
-  }
-  if (centers && is_present(source.bias)) {
-    const Chunk bias = load_any_wide<Access>(source.bias, column);
-    FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] += bias[i];
-  }
+  batch.for_each([&](Chunk& chunk, Place place) {
+    // What lies outside the matrix has to stay zero.
+    const float gain = place.count ? norm.gain : 0, offset = place.count ? norm.offset : 0;
+    FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+      const float value = centers ? fmaf(chunk[i] - norm.mean, gain, offset) : chunk[i] * gain;
+      if (holds<Access>(place, i)) chunk[i] = value;
+    }
+  });
+  apply_vector(batch, source.weight, [](float value, float weight) { return value * weight; });
+  if (centers)
+    apply_vector(batch, source.bias, [](float value, float bias) { return value + bias; });
 }
 
 }  // namespace fp8::quantize

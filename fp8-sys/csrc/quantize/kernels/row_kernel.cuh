@@ -1,33 +1,52 @@
 // The row kernel: any producer, then scales for the tensor, for rows or for groups along a row.
 #pragma once
 
-#include "common/overlap.cuh"
 #include "quantize/kernels/rows.cuh"
 #include "quantize/kernels/scaling.cuh"
 
 namespace fp8::quantize {
 
-template <class Access>
-FP8_DEVICE void cast_chunk(const Chunk& chunk, float factor, const Target& target, Place place) {
-  if (!is_present(target.codes)) return;
-  const Chunk scaled = apply_factors(chunk, target, [&](int) { return factor; });
-  Access::store_codes(target.codes, place, Access::encode(scaled, target));
+// Scales chunk c by factor_of(c), and writes its codes.
+template <class Access, int kChunks, class Factors>
+FP8_DEVICE void cast_batch(Batch<Access, kChunks>& batch, const Target& target, Factors factor_of) {
+  if (target.divides()) {
+    FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
+      const Divisor divisor(factor_of(c));
+      FP8_UNROLL for (float& value : batch.chunks[c].values) value = divisor.divide(value);
+    }
+  } else {
+    FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
+      const float multiplier = factor_of(c);
+      FP8_UNROLL for (float& value : batch.chunks[c].values) value *= multiplier;
+    }
+  }
+  Access::with_encoder(target, [&](auto encode) {
+    batch.for_each([&](const Chunk& chunk, Place place) {
+      Access::store_codes(target.codes, place, encode(chunk));
+    });
+  });
 }
 
-template <class Row>
-FP8_DEVICE void quantize_groups(const Row& row, const Target& target) {
-  row.for_each_last([&](const Chunk& chunk, Place place) {
-    const int64_t index = place.row * target.blocks.row_stride + (place.col >> kGrouped);
-    float basis = 1;
-    if (target.is_dynamic()) {
-      basis = group_amax(chunk_amax(chunk));
-    } else if (place.count) {
-      basis = target.given[index];
+// Half a warp covers `kChunks` groups, and its lane c settles the scale of group c.
+template <class Access, int kChunks>
+FP8_DEVICE void quantize_groups(Batch<Access, kChunks>& batch, const Target& target) {
+  const int lane = threadIdx.x % kChunksPerGroup;
+  // `reach` counts from this lane's own chunk in the first group.
+  const bool owns = lane < kChunks && lane * (kGroup - kChunk) < batch.reach;
+  const int64_t index = batch.row * target.blocks.row_stride + (batch.col >> kGrouped) + lane;
+  float basis = 1;
+  if (target.is_dynamic()) {
+    FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
+      const float amax = group_amax(chunk_amax(batch.chunks[c]));
+      if (c == 0 || lane == c) basis = amax;
     }
-    const bool owns = place.count && threadIdx.x % kChunksPerGroup == 0;
-    cast_chunk<typename Row::Access>(chunk, settle_block(target, basis, index, owns), target,
-                                     place);
-  });
+  } else if (owns) {
+    basis = target.given[index];
+  }
+  const float factor = settle_block(target, basis, index, owns);
+  if (!is_present(target.codes)) return;
+  cast_batch(batch, target,
+             [&](int c) { return __shfl_sync(kAllLanes, factor, c, kChunksPerGroup); });
 }
 
 // Returns the amax of the thread's values, if the launch has a use for it.
@@ -36,6 +55,7 @@ FP8_DEVICE float quantize_share(const RowParams& params, Share share, Team& team
   const Target& target = params.target;
   const bool grouped = target.blocks.cols == kGrouped, inside = share.remaining > 0;
   const bool per_row = target.blocks.rows == kOne;
+  const bool owns = inside && share.col == 0 && (per_row || share.row == 0);
   const int64_t index = per_row ? share.row : 0;
 
   Row row(params, share);
@@ -46,20 +66,18 @@ FP8_DEVICE float quantize_share(const RowParams& params, Share share, Team& team
 
   float amax = 0;
   if (params.block_amaxes || (target.is_dynamic() && !grouped)) {
-    row.for_each([&](const Chunk& chunk, Place) { amax = join_amax(amax, chunk_amax(chunk)); });
+    for_each_chunk(row,
+                   [&](const Chunk& chunk, Place) { amax = join_amax(amax, chunk_amax(chunk)); });
   }
   if (grouped) {
-    quantize_groups(row, target);
+    row.for_each_last([&](auto& batch) { quantize_groups(batch, target); });
     return amax;
   }
 
   if (target.is_dynamic()) basis = team.amax(amax);
-  const bool owns = inside && share.col == 0 && (per_row || share.row == 0);
   const float factor = settle_block(target, basis, index, owns);
   if (is_present(target.codes)) {
-    row.for_each_last([&](const Chunk& chunk, Place place) {
-      cast_chunk<typename Row::Access>(chunk, factor, target, place);
-    });
+    row.for_each_last([&](auto& batch) { cast_batch(batch, target, [&](int) { return factor; }); });
   }
   return amax;
 }
@@ -67,11 +85,9 @@ FP8_DEVICE float quantize_share(const RowParams& params, Share share, Team& team
 template <class Row>
 __global__ void __launch_bounds__(Row::kThreads, 1)
     quantize_rows(const __grid_constant__ RowParams params) {
-  wait_for_previous_kernel();
-  release_next_kernel();
   Team team;
   float amax = 0;
-  for_each_share(params, [&](Share share) {
+  for_each_share<Row::kChunks>(params, [&](Share share) {
     amax = join_amax(amax, quantize_share<Row>(params, share, team));
   });
   if (!params.block_amaxes) return;
@@ -94,6 +110,8 @@ Kernel<RowParams> held_row_kernel(fp8_producer producer, Holding holding) {
         return held_row_kernel_for<kDtype, FP8_PRODUCER_LAYER_NORM>(holding);
       case FP8_PRODUCER_RMS_NORM:
         return held_row_kernel_for<kDtype, FP8_PRODUCER_RMS_NORM>(holding);
+      case kAddRmsNorm:
+        return held_row_kernel_for<kDtype, kAddRmsNorm>(holding);
       case FP8_PRODUCER_SILU_MUL:
         return held_row_kernel_for<kDtype, FP8_PRODUCER_SILU_MUL>(holding);
     }

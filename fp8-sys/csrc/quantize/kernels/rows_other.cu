@@ -8,10 +8,8 @@ using HeldCodes = HeldRow<kAnyFp8, FP8_PRODUCER_NONE, many_chunks(kAnyFp8)>;
 using OneChunkOfCodes = HeldRow<kAnyFp8, FP8_PRODUCER_NONE, 1>;
 
 template <class Row, class Visit>
-FP8_DEVICE void for_each_decoded_chunk(const RowParams& params, Visit visit) {
-  wait_for_previous_kernel();
-  release_next_kernel();
-  for_each_share(params, [&](Share share) {
+FP8_DEVICE void for_each_decoded_batch(const RowParams& params, Visit visit) {
+  for_each_share<Row::kChunks>(params, [&](Share share) {
     Row row(params, share);
     row.combine();
     row.for_each(visit);
@@ -22,14 +20,16 @@ FP8_DEVICE void for_each_decoded_chunk(const RowParams& params, Visit visit) {
 template <class Row>
 __global__ void __launch_bounds__(Row::kThreads, 1)
     dequantize_rows(const __grid_constant__ RowParams params) {
-  for_each_decoded_chunk<Row>(params, [&](const Chunk& chunk, Place place) {
-    store_any_wide<typename Row::Access>(params.target.codes, place, chunk);
+  const fp8_matrix& out = params.target.codes;
+  for_each_decoded_batch<Row>(params, [&](auto& batch) {
+    with_wide_access<typename Row::Access>(out, [&](auto access) {
+      batch.for_each([&](const Chunk& chunk, Place place) { access.store(out, place, chunk); });
+    });
   });
 }
 
 __global__ void clear_counts(const __grid_constant__ CountParams params) {
-  wait_for_previous_kernel();
-  release_next_kernel();
+  wait_then_release();
   params.counts[threadIdx.x] = 0;
 }
 
@@ -44,13 +44,14 @@ __global__ void __launch_bounds__(Row::kThreads, 1)
 
   const float largest = largest_of(params.rows.source.in.dtype);
   uint32_t counts[2] = {};
-  for_each_decoded_chunk<Row>(params.rows, [&](const Chunk& chunk, Place place) {
+  const auto tally = [&](const Chunk& chunk, Place place) {
     if (!place.count) return;
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
       counts[0] += holds<typename Row::Access>(place, i) && chunk[i] == 0;
       counts[1] += fabsf(chunk[i]) == largest;
     }
-  });
+  };
+  for_each_decoded_batch<Row>(params.rows, [&](auto& batch) { batch.for_each(tally); });
 
   FP8_UNROLL for (int i = 0; i < 2; ++i) {
     const uint32_t count = __reduce_add_sync(kAllLanes, counts[i]);
@@ -73,7 +74,9 @@ Kernel<RowParams> dequantize_kernel(Holding holding) {
 }
 
 Kernel<CountParams> count_kernel(Holding holding) {
-  return holding == Holding::kStreamed ? count_codes<StreamedRow> : count_codes<HeldCodes>;
+  if (holding == Holding::kStreamed) return count_codes<StreamedRow>;
+  if (holding == Holding::kOneChunk) return count_codes<OneChunkOfCodes>;
+  return count_codes<HeldCodes>;
 }
 
 Kernel<CountParams> clear_counts_kernel() { return clear_counts; }

@@ -1,6 +1,7 @@
 // The small kernels that read amaxes rather than values.
-#include "common/overlap.cuh"
+
 #include "quantize/kernels.h"
+#include "quantize/kernels/memory.cuh"
 #include "quantize/kernels/scaling.cuh"
 
 namespace fp8::quantize {
@@ -17,8 +18,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int step = lone ? blockDim.x : blockDim.x / kFoldWidth;
   if (threadIdx.x < kFoldWidth) results[lane] = 0;
   __syncthreads();
-  wait_for_previous_kernel();
-  release_next_kernel();
+  wait_then_release();
 
   const int64_t index = int64_t{blockIdx.x} * kFoldWidth + (lone ? 0 : lane);
   const bool inside = index < fold.count;
@@ -33,8 +33,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 __global__ void settle_empty_blocks(const __grid_constant__ EmptyParams params) {
-  wait_for_previous_kernel();
-  release_next_kernel();
+  wait_then_release();
   const Target& target = params.target;
   const int64_t step = int64_t{gridDim.x} * blockDim.x;
   for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < params.count; i += step) {
@@ -58,8 +57,7 @@ FP8_DEVICE float push_amax(float* history, int64_t length, float newest) {
 
 __global__ void __launch_bounds__(kMaxThreads)
     update_scales(const __grid_constant__ UpdateParams params) {
-  wait_for_previous_kernel();
-  release_next_kernel();
+  wait_then_release();
   const fp8_update_scales_args& args = params.args;
   Team team;
   for (int64_t tensor = blockIdx.x; tensor < args.history.rows; tensor += gridDim.x) {

@@ -50,15 +50,30 @@ FP8_DEVICE float settle_block(const Target& target, float basis, int64_t index, 
   return factor;
 }
 
-// Element i is multiplied or divided by factor_of(i).
-template <class Factors>
-FP8_DEVICE Chunk apply_factors(Chunk chunk, const Target& target, Factors factor_of) {
-  if (target.divides()) {
-    FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] = __fdiv_rn(chunk[i], factor_of(i));
-  } else {
-    FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] *= factor_of(i);
+// Division that rounds correctly wherever an FP8 code could tell, and shares its reciprocal. It
+// has the steps of the hardware's own sequence, without the branch for each quotient.
+class Divisor {
+ public:
+  // Both sides move by a power of two that makes the divisor positive and of moderate size, so that
+  // the remainder of a quotient in FP8's range is exact.
+  explicit FP8_DEVICE Divisor(float divisor) {
+    const float size = fabsf(divisor);
+    shift_ = copysignf(size < 0x1p-60f ? 0x1p80f : size > 0x1p60f ? 0x1p-80f : 1.0f, divisor);
+    divisor_ = __fmul_rn(divisor, shift_);
+    reciprocal_ = __frcp_rn(divisor_);
   }
-  return chunk;
-}
+
+  FP8_DEVICE float divide(float value) const {
+    const float dividend = __fmul_rn(value, shift_);
+    const float estimate = __fmul_rn(dividend, reciprocal_);
+    const float excess = fmaf(estimate, divisor_, -dividend);
+    const float quotient = fmaf(-excess, reciprocal_, estimate);
+    // An infinity on either side spoils the correction, but then the estimate is exact.
+    return isnan(quotient) ? estimate : quotient;
+  }
+
+ private:
+  float shift_, divisor_, reciprocal_;
+};
 
 }  // namespace fp8::quantize

@@ -15,12 +15,19 @@ FP8_DEVICE int thread_down() { return threadIdx.x / kTileSide; }
 template <class Access, int kRows>
 class Tile {
  public:
-  FP8_DEVICE Tile(const Source& source, int64_t top, int64_t left)
+  FP8_DEVICE Tile(const Source& source, int64_t top, int64_t left, bool is_early)
       : source_(source),
         row_(top + thread_down() * kRows),
         col_(left + thread_across() * kChunk),
         rows_inside_(min(source.in.rows - row_, int64_t{kRows})),
         cols_inside_(min(source.in.cols - col_, int64_t{kChunk})) {
+    if constexpr (!Access::kRagged) {
+      if (is_early) {
+        FP8_UNROLL for (int r = 0; r < kRows; ++r)
+            prefetch_inputs<Access>(source, FP8_PRODUCER_NONE, place(r));
+      }
+    }
+    wait_then_release();
     FP8_UNROLL for (int r = 0; r < kRows; ++r) {
       inputs_[r] = fetch_inputs<Access>(source, FP8_PRODUCER_NONE, place(r));
     }
@@ -36,7 +43,7 @@ class Tile {
     if constexpr (!Access::kRagged) {
       FP8_UNROLL for (uint32_t& word : inputs_[r].first.words) asm volatile("" : "+r"(word));
     }
-    return combine_inputs(inputs_[r], source_, FP8_PRODUCER_NONE, place(r));
+    return unpack_first(inputs_[r], source_, place(r));
   }
 
  private:

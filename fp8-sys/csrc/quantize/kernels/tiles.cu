@@ -1,5 +1,5 @@
 // The tile kernel: scales that run down columns, and transposed codes, for one target or two.
-#include "common/overlap.cuh"
+
 #include "quantize/kernels/scaling.cuh"
 #include "quantize/kernels/tile.cuh"
 
@@ -86,25 +86,27 @@ FP8_DEVICE void encode_tile(Tile<Access, kRows>& tile, const Target& target, con
   const int first = by_column(target) ? thread_across() * kChunk : thread_down() * kRows;
   Chunk own;
   FP8_UNROLL for (int i = 0; i < kChunk; ++i) own[i] = factors[first + i];
-  FP8_UNROLL for (int r = 0; r < kRows; ++r) {
-    const auto factor_of = [&](int i) { return by_column(target) ? own[i] : own[r]; };
-    Chunk chunk = tile.chunk(r);
-    if constexpr (Access::kRagged) {
-      chunk = apply_factors(chunk, target, factor_of);
-    } else {
-      FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] *= factor_of(i);
+  Access::with_encoder(target, [&](auto encode) {
+    FP8_UNROLL for (int r = 0; r < kRows; ++r) {
+      Chunk chunk = tile.chunk(r);
+      FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+        const float factor = by_column(target) ? own[i] : own[r];
+        // The launcher leaves division to the general kernel.
+        const bool divides = Access::kRagged && target.divides();
+        chunk[i] = divides ? Divisor(factor).divide(chunk[i]) : chunk[i] * factor;
+      }
+      codes[r] = encode(chunk);
     }
-    codes[r] = Access::encode(chunk, target);
-  }
+  });
 }
 
 // Returns the amax of the warp's values, if the launch has a use for it.
 template <class Access, int kRows>
-FP8_DEVICE float quantize_tile(const TileParams& params, int64_t top, int64_t left) {
+FP8_DEVICE float quantize_tile(const TileParams& params, int64_t top, int64_t left, bool is_early) {
   __shared__ TileAmaxes amaxes;
   __shared__ __align__(16) float factors[2][kGroup];
 
-  Tile<Access, kRows> tile(params.source, top, left);
+  Tile<Access, kRows> tile(params.source, top, left, is_early);
   const Target& served = params.targets[threadIdx.x / kGroup];
   const Line line = find_line(served, params.source.in, top, left);
   float basis = served.parts > 1 && !served.blocks.is_tensor()
@@ -140,14 +142,14 @@ FP8_DEVICE float quantize_tile(const TileParams& params, int64_t top, int64_t le
 template <class Access, int kRows, int kBlocksPerSm>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm)
     quantize_tiles(const __grid_constant__ TileParams params) {
-  wait_for_previous_kernel();
-  release_next_kernel();
   float amax = 0;
-  for (int64_t turn = blockIdx.x; turn < params.tiles; turn += gridDim.x) {
-    if (turn != blockIdx.x) __syncthreads();
+  for (int64_t turn = blockIdx.x;; turn += gridDim.x) {
     const int64_t tile = params.backward ? params.tiles - 1 - turn : turn;
     const int64_t down = tile / params.tiles_across, across = tile - down * params.tiles_across;
-    amax = join_amax(amax, quantize_tile<Access, kRows>(params, down * kGroup, across * kGroup));
+    amax = join_amax(amax, quantize_tile<Access, kRows>(params, down * kGroup, across * kGroup,
+                                                        turn < params.early_blocks));
+    if (turn + gridDim.x >= params.tiles) break;
+    __syncthreads();
   }
   if (!params.block_amaxes) return;
   amax = Team().block_amax(amax);

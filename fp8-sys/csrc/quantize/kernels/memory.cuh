@@ -1,0 +1,60 @@
+// Predicated vector accesses. Given an `if`, the compiler repeats the address arithmetic under each
+// condition; given these, it shares it. Being volatile, they also stay below the wait for the
+// previous kernel.
+#pragma once
+
+#include "common/overlap.cuh"
+
+namespace fp8::quantize {
+
+// No kernel here gains by holding the next one back. Calling this again costs nothing.
+FP8_DEVICE void wait_then_release() {
+  wait_for_previous_kernel();
+  release_next_kernel();
+}
+
+// `kWords` is 2, or a multiple of 4. The words are left alone unless `wanted`.
+template <int kWords>
+FP8_DEVICE void load_if(bool wanted, const void* address, uint32_t* words) {
+  if constexpr (kWords == 2) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2];}"
+                 : "+r"(words[0]), "+r"(words[1])
+                 : "l"(address), "r"(int{wanted})
+                 : "memory");
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];}"
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "l"(address), "r"(int{wanted})
+                 : "memory");
+  }
+  if constexpr (kWords > 4) {
+    load_if<kWords - 4>(wanted, static_cast<const uint4*>(address) + 1, words + 4);
+  }
+}
+
+template <int kWords>
+FP8_DEVICE void store_if(bool wanted, void* address, const uint32_t* words) {
+  if constexpr (kWords == 2) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.v2.b32 [%0], {%2, %3};}" ::"l"(address),
+        "r"(int{wanted}), "r"(words[0]), "r"(words[1])
+        : "memory");
+  } else {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.v4.b32 [%0], {%2, %3, %4, %5};}" ::"l"(
+            address),
+        "r"(int{wanted}), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+        : "memory");
+  }
+  if constexpr (kWords > 4) {
+    store_if<kWords - 4>(wanted, static_cast<uint4*>(address) + 1, words + 4);
+  }
+}
+
+// L2 is coherent, so this is safe while the previous kernel is still writing.
+FP8_DEVICE void prefetch_if(bool wanted, const void* address) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(address),
+               "r"(int{wanted}));
+}
+
+}  // namespace fp8::quantize
