@@ -3,7 +3,7 @@
 use std::ptr;
 
 use fp8_core::plumbing::{
-    Launch, OPERAND_ALIGNMENT, check_placement, ensure, error, raw_dtype, sys,
+    Launch, OPERAND_ALIGNMENT, check_placement, ensure, error, ffi, raw_dtype, sys,
 };
 use fp8_core::{
     DType, Format, Granularity, Result, ScaledTensorRef, Shape, Stream, TensorMut, TensorRef,
@@ -22,6 +22,8 @@ pub struct MatmulWeight<'a> {
     pub format: Format,
     pub scales: TensorRef<'a>,
     pub granularity: Granularity,
+    /// Whether `storage` is in the packed 2:4 layout.
+    pub sparse: bool,
 }
 
 impl<'a> From<ScaledTensorRef<'a>> for MatmulWeight<'a> {
@@ -33,11 +35,12 @@ impl<'a> From<ScaledTensorRef<'a>> for MatmulWeight<'a> {
             format: b.format(),
             scales: b.scales(),
             granularity: b.granularity(),
+            sparse: false,
         }
     }
 }
 
-/// The arguments of a dense or a sparse GEMM. Call `check`, then `raw_args` or `emulate`.
+/// The arguments of a dense or a sparse GEMM. Call `check`, then `launch` or `emulate`.
 #[derive(Debug)]
 #[doc(hidden)]
 pub struct MatmulCall<'a> {
@@ -162,7 +165,34 @@ impl MatmulCall<'_> {
         Ok(())
     }
 
-    pub fn raw_args(&self, gpu: Launch) -> sys::fp8_gemm_args {
+    /// Queues the GEMM.
+    ///
+    /// # Safety
+    ///
+    /// `check` has passed on `gpu`'s stream, and `b` describes its storage and scales truly.
+    #[inline]
+    pub unsafe fn launch(&self, gpu: Launch) -> Result<()> {
+        // SAFETY: every pointer is a checked view on this GPU, which `gpu` keeps alive.
+        unsafe { self.launch_raw(gpu, &self.raw_args(gpu)) }
+    }
+
+    /// # Safety
+    ///
+    /// `args` is valid until the work has run, and its `b` is stored as this call's is.
+    #[inline]
+    pub(crate) unsafe fn launch_raw(&self, gpu: Launch, args: &sys::fp8_gemm_args) -> Result<()> {
+        let (context, stream) = (gpu.context(), gpu.stream());
+        // SAFETY: the caller vouches for `args`.
+        unsafe {
+            match (self.b.sparse, self.options.settings.backend) {
+                (false, Backend::Cutlass) => ffi!(fp8_gemm(context, args, stream)),
+                (false, Backend::Reference) => ffi!(fp8_gemm_reference(context, args, stream)),
+                (true, _) => ffi!(fp8_sparse_gemm(context, args, self.b.storage.len(), stream)),
+            }
+        }
+    }
+
+    pub(crate) fn raw_args(&self, gpu: Launch) -> sys::fp8_gemm_args {
         let Self { a, b, options, .. } = self;
         let settings = &options.settings;
         sys::fp8_gemm_args {

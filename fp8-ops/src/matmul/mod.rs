@@ -5,7 +5,7 @@ mod cpu;
 mod options;
 mod plan;
 
-use fp8_core::plumbing::{Launch, ensure, ffi, new_output};
+use fp8_core::plumbing::{Launch, ensure, new_output};
 use fp8_core::{Result, ScaledTensorRef, Shape, Stream, Tensor, TensorMut, Workspace};
 
 pub use call::{MatmulCall, MatmulWeight};
@@ -180,12 +180,6 @@ fn run(
         call.emulate(cpu::row_decoder(b));
         return Ok(());
     };
-    let args = call.raw_args(gpu);
-    // SAFETY: every pointer is a checked view on this GPU, which `gpu` keeps alive for the stream.
-    unsafe {
-        match options.settings.backend {
-            Backend::Cutlass => ffi!(fp8_gemm(gpu.context(), &args, gpu.stream())),
-            Backend::Reference => ffi!(fp8_gemm_reference(gpu.context(), &args, gpu.stream())),
-        }
-    }
+    // SAFETY: the call has been checked on this stream, and `b` is a scaled tensor's own.
+    unsafe { call.launch(gpu) }
 }
