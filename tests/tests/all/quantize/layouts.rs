@@ -1,20 +1,18 @@
-//! Every op at the sizes, strides and alignments where kernels change their ways, and at random ones.
+//! Quantization at the sizes, strides and alignments where kernels change their ways, and at random ones.
 
 use fp8_ops::DType::{BF16, F16, F32};
 use fp8_ops::Format::{E4M3, E5M2};
-use fp8_ops::Granularity::{FirstAxis, PerRow, PerTensor};
-use fp8_ops::{
-    Device, Granularity, Overflow, Result, ScaledTensorRef, Tensor, Workspace, amax_into,
-    amax_workspace_size, cast_into, count_codes, dequantize_into, f16, quantize,
-};
+use fp8_ops::Granularity::{PerRow, PerTensor};
+use fp8_ops::{Device, Granularity, Result, quantize};
 use fp8_tests::{HIGH_PRECISION, Random, download, on_each_device, on_gpu, upload};
 
 use super::case::{Case, Mode, Producer, Residual, Target};
-use super::guarded::{Guarded, Placement};
-use super::model::{self, Blocks, Rule};
+use super::guarded::Placement;
+use super::model::Rule;
 use super::{FORMATS, GRANULARITIES, ROW_GRANULARITIES, assert_same};
 
-const PLACEMENTS: [Placement; 3] = [Placement::PACKED, Placement::STRIDED, Placement::MISALIGNED];
+pub(super) const PLACEMENTS: [Placement; 3] =
+    [Placement::PACKED, Placement::STRIDED, Placement::MISALIGNED];
 
 /// Each side of a vector, a group, a warp's share and a block's share of a row.
 const WIDTHS: [usize; 20] = [
@@ -23,7 +21,7 @@ const WIDTHS: [usize; 20] = [
 ];
 
 /// Each side of a tile, and many tiles along either axis.
-const MATRICES: [[usize; 2]; 12] = [
+pub(super) const MATRICES: [[usize; 2]; 12] = [
     [1, 1],
     [3, 15],
     [16, 4096],
@@ -38,7 +36,7 @@ const MATRICES: [[usize; 2]; 12] = [
     [2, 8201],
 ];
 
-const EMPTY: [&[usize]; 6] = [&[0, 16], &[16, 0], &[0, 0], &[0], &[3, 0, 5], &[0, 3, 5]];
+pub(super) const EMPTY: [&[usize]; 6] = [&[0, 16], &[16, 0], &[0, 0], &[0], &[3, 0, 5], &[0, 3, 5]];
 
 const PRODUCERS: [Producer; 6] = [
     Producer::LayerNorm,
@@ -53,14 +51,14 @@ on_each_device!(
     rows_of_every_width,
     producers_at_every_width,
     many_short_rows,
+    large_rows_in_each_dtype,
+    large_counts_of_partial_amax,
     every_granularity_of_every_matrix,
     transposes_of_every_matrix,
     every_pair_of_granularities,
     empty_tensors,
     random_quantizations,
     random_producers,
-    unfused_ops_on_every_layout,
-    large_tensors_pass_32_bit_indices,
 );
 on_gpu!(the_cpu_and_the_gpu_give_the_same_bytes);
 
@@ -168,6 +166,48 @@ fn many_short_rows(device: &Device) {
             with_producer(case, random.pick(&PRODUCERS), random).check(device);
         }
     }
+}
+
+/// Past a million values, a thread holds several vectors even where no norm makes it.
+fn large_rows_in_each_dtype(device: &Device) {
+    let random = &mut Random::new(24);
+    for (dtype, shape) in [(F32, [260, 4104]), (F16, [4100, 264]), (BF16, [150, 7168])] {
+        let requantize = Producer::Requantize(random.pick(&FORMATS), random.pick(&GRANULARITIES));
+        for producer in [Producer::Plain, Producer::SiluMul, requantize] {
+            for case in row_cases(&shape, random.pick(&PLACEMENTS[..2]), random) {
+                Case {
+                    dtype,
+                    producer,
+                    ..case
+                }
+                .check(device);
+            }
+        }
+    }
+}
+
+/// Here blocks of threads loop over several tiles or rows, and a kernel of its own folds their amax.
+fn large_counts_of_partial_amax(device: &Device) {
+    let (per_tensor, amax) = (Target::new(E4M3, PerTensor), Some(F32));
+    let tall = Case::new(&[530000, 8], F16, per_tensor.at(Placement::STRIDED));
+    Case {
+        amax,
+        ..tall.clone()
+    }
+    .check(device);
+    Case {
+        amax,
+        transposed: Some(Target::new(E5M2, PerRow)),
+        ..tall
+    }
+    .check(device);
+    let wide = Case::new(&[4200, 1032], BF16, per_tensor);
+    Case {
+        amax,
+        producer: Producer::RmsNorm(Residual::InPlace),
+        ..wide
+    }
+    .check(device);
 }
 
 fn every_granularity_of_every_matrix(device: &Device) {
@@ -328,165 +368,6 @@ fn random_producers(device: &Device) {
         )
         .check(device);
     }
-}
-
-fn unfused_ops_on_every_layout(device: &Device) {
-    let random = &mut Random::new(17);
-    let others: [&[usize]; 5] = [&[3, 5, 7], &[2, 3, 16], &[77], &[3, 131072], &[70001, 8]];
-    for shape in MATRICES
-        .iter()
-        .map(|shape| &shape[..])
-        .chain(EMPTY)
-        .chain(others)
-    {
-        for granularity in GRANULARITIES {
-            for at in [
-                [Placement::PACKED; 2],
-                [random.pick(&PLACEMENTS), random.pick(&PLACEMENTS)],
-            ] {
-                let what = format!("{shape:?} {granularity} at {at:?}");
-                let checked = check_unfused_ops(device, &what, shape, granularity, at, random);
-                checked.unwrap_or_else(|error| panic!("{what}: {error}"));
-            }
-        }
-    }
-}
-
-/// Takes amax, casts, counts, casts back and dequantizes. `at` places the wide tensors and the codes.
-fn check_unfused_ops(
-    device: &Device,
-    what: &str,
-    shape: &[usize],
-    granularity: Granularity,
-    at: [Placement; 2],
-    random: &mut Random,
-) -> Result<()> {
-    let (dtype, format) = (random.pick(&HIGH_PRECISION), random.pick(&FORMATS));
-    let (stream, blocks) = (device.default_stream(), Blocks::new(granularity, shape));
-    let check = |op: &str, got: &Guarded, exact: &[f32]| {
-        let what = format!(
-            "{op} of {what}, {dtype} and {format}, into {}",
-            got.view().dtype()
-        );
-        assert_same(
-            &what,
-            &got.read(&what),
-            &model::round_to(got.view().dtype(), exact),
-        );
-    };
-    let spread = random
-        .normal(shape.iter().product())
-        .into_iter()
-        .map(|value| value.powi(7) * 4.0);
-    let values = model::round_to(dtype, &Vec::from_iter(spread));
-    let x = Guarded::input(device, &values, dtype, shape, at[0]);
-
-    let mut amax = Guarded::output(
-        device,
-        random.pick(&HIGH_PRECISION),
-        &[blocks.count()],
-        at[1],
-    );
-    let mut workspace = Workspace::new(device, amax_workspace_size(x.view(), granularity)?)?;
-    amax_into(
-        &stream,
-        x.view(),
-        granularity,
-        amax.view_mut(),
-        &mut workspace,
-    )?;
-    check("amax", &amax, &blocks.amax(&values));
-
-    let mut codes = Guarded::output(device, format.into(), shape, at[1]);
-    cast_into(&stream, x.view(), Overflow::Saturate, codes.view_mut())?;
-    check("cast", &codes, &values);
-
-    let values = model::round_to(format.into(), &values);
-    let count = |end: f32| values.iter().filter(|value| value.abs() == end).count() as u64;
-    let counts = count_codes(codes.view())?.to_vec::<u64>()?;
-    assert_eq!(
-        counts,
-        [0.0, model::largest(format)].map(count),
-        "counts of {what}, {format}"
-    );
-
-    let mut out = Guarded::output(device, dtype, shape, at[0]);
-    cast_into(&stream, codes.view(), Overflow::Saturate, out.view_mut())?;
-    check("cast back", &out, &values);
-
-    let factors = random.uniform(blocks.count(), 0.01, 4.0);
-    let scales = Guarded::input(device, &factors, F32, &[factors.len()], at[1]);
-    dequantize_into(
-        &stream,
-        ScaledTensorRef::from_parts(codes.view(), scales.view(), granularity, dtype)?,
-        out.view_mut(),
-    )?;
-    check(
-        "dequantize",
-        &out,
-        &blocks.apply(&values, &factors, |code, scale| code * scale),
-    );
-    Ok(())
-}
-
-/// All rows but the last are zeros, which cost the host no memory.
-fn large_tensors_pass_32_bit_indices(device: &Device) -> Result<()> {
-    const ROWS: usize = 524289;
-    const COLS: usize = 4096;
-    let last_row = model::round_to(F16, &Random::new(18).normal(COLS));
-    let mut x = Tensor::zeros(device, F16, [ROWS, COLS])?;
-    let halves = Vec::from_iter(last_row.iter().copied().map(f16::from_f32));
-    x.view_mut()
-        .slice_rows(ROWS - 1..)?
-        .copy_from_slice(&halves)?;
-
-    let granularities = if device.is_cpu() {
-        &[PerRow][..]
-    } else {
-        &GRANULARITIES
-    };
-    for &granularity in granularities {
-        let blocks = Blocks::new(granularity, &[1, COLS]);
-        let multipliers = Rule::default().multipliers(&blocks.amax(&last_row), E4M3);
-        let expected = model::round_to(
-            E4M3.into(),
-            &blocks.apply(&last_row, &multipliers, |value, by| value * by),
-        );
-
-        let xq = quantize(&x, E4M3, granularity)?;
-        let scales = download(xq.scales().slice_rows(xq.scales().rows() - 1..)?);
-        assert_same(
-            &format!("last row {granularity}"),
-            &download(xq.codes().slice_rows(ROWS - 1..)?),
-            &expected,
-        );
-        assert_same(
-            &format!("last scales {granularity}"),
-            &scales,
-            &Vec::from_iter(multipliers.iter().map(|by| 1.0 / by)),
-        );
-        if granularity == FirstAxis {
-            let zeros = ((ROWS - 1) * COLS) as u64;
-            assert_eq!(
-                count_codes(xq.codes())?.to_vec::<u64>()?,
-                [zeros, COLS as u64]
-            );
-            let transposing = fp8_ops::QuantizeOptions::new().transpose(true);
-            let transposed = fp8_ops::quantize_with(&x, E4M3, PerRow, transposing)?;
-            assert_same(
-                "last column",
-                &download(transposed.codes().slice_cols(ROWS - 1..)?),
-                &expected,
-            );
-            let back = fp8_ops::dequantize(&xq)?;
-            assert_same(
-                "dequantized",
-                &download(back.view().slice_rows(ROWS - 1..)?),
-                &last_row,
-            );
-        }
-    }
-    Ok(())
 }
 
 fn the_cpu_and_the_gpu_give_the_same_bytes(gpu: &Device) -> Result<()> {

@@ -4,12 +4,16 @@ mod case;
 mod guarded;
 mod model;
 
+mod bad_input;
+mod capture;
 mod casts;
 mod delayed;
 mod fused;
 mod layouts;
 mod scales;
 mod shards;
+mod unfused;
+mod wide_indices;
 
 use fp8_ops::{Format, Granularity};
 
