@@ -2,6 +2,7 @@
 
 use fp8_core::{DType, Element, Overflow, TensorMut, TensorRef, bf16, f16};
 use half::slice::HalfFloatSliceExt;
+use multiversion::multiversion;
 
 /// The most values in a run. Runs start at multiples of 128, so a group is never split.
 pub(super) const RUN: usize = 512;
@@ -11,14 +12,38 @@ pub(super) fn load(tensor: &TensorRef, row: usize, col: usize, run: &mut [f32]) 
     let cols = col..col + run.len();
     match (tensor.dtype(), tensor.dtype().format()) {
         (_, Some(format)) => format.decode_slice(&tensor.host_row(row)[cols], run),
-        (DType::F16, _) => tensor.host_row::<f16>(row)[cols].convert_to_f32_slice(run),
-        // `half` tests each value for NaN, which keeps its loop from vectorizing well.
-        (DType::BF16, _) => {
-            for (value, short) in run.iter_mut().zip(&tensor.host_row::<bf16>(row)[cols]) {
-                *value = f32::from_bits(u32::from(short.to_bits()) << 16);
-            }
-        }
+        (DType::F16, _) => widen_f16(&tensor.host_row(row)[cols], run),
+        (DType::BF16, _) => widen_bf16(&tensor.host_row(row)[cols], run),
         _ => run.copy_from_slice(&tensor.host_row(row)[cols]),
+    }
+}
+
+/// `half` converts eight values a call, which would make this the slowest step.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
+fn widen_f16(halves: &[f16], run: &mut [f32]) {
+    const SIGN: u32 = 0x8000;
+    const EXTRA_MANTISSA_BITS: u32 = 13;
+    const REBIAS: u32 = (127 - 15) << 23;
+    const SUBNORMAL_STEP: f32 = f16::MIN_POSITIVE_SUBNORMAL.to_f32_const();
+    for (value, half) in run.iter_mut().zip(halves) {
+        let bits = u32::from(half.to_bits());
+        let magnitude = bits & !SIGN;
+        let normal = (magnitude << EXTRA_MANTISSA_BITS).wrapping_add(REBIAS);
+        let wide = if magnitude < f16::MIN_POSITIVE.to_bits().into() {
+            (magnitude as f32 * SUBNORMAL_STEP).to_bits()
+        } else if magnitude < f16::INFINITY.to_bits().into() {
+            normal
+        } else {
+            normal | f32::INFINITY.to_bits()
+        };
+        *value = f32::from_bits(wide | (bits & SIGN) << 16);
+    }
+}
+
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
+fn widen_bf16(halves: &[bf16], run: &mut [f32]) {
+    for (value, half) in run.iter_mut().zip(halves) {
+        *value = f32::from_bits(u32::from(half.to_bits()) << 16);
     }
 }
 
@@ -69,6 +94,7 @@ pub(super) fn larger_magnitude(a: f32, b: f32) -> f32 {
 }
 
 /// The amax of `values`.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512vl", "x86_64+avx2"))]
 pub(in crate::quantize) fn largest_magnitude(values: &[f32]) -> f32 {
     let bits = values
         .iter()
