@@ -62,6 +62,7 @@ impl DelayedOptions {
 ///
 /// In each step, quantize every tensor once under its [`options`](Self::options), then call
 /// [`update`](Self::update). Both stay on the device and can be captured. Multipliers start at 1.
+/// A tensor that a step skips counts with its latest amax again.
 ///
 /// ```
 /// use fp8_ops::{DelayedOptions, DelayedScaling, Device, Format, Granularity, Tensor, quantize_with};

@@ -139,8 +139,8 @@ pub fn quantize_shape<'a>(x: impl Into<Source<'a>>, options: &QuantizeOptions) -
 
 /// The bytes of workspace that [`quantize_into`] needs for these arguments, or for fewer rows.
 ///
-/// It is 0 on the CPU. On a GPU it is 0 for one orientation scaled per row, group or block with no
-/// `amax_out`.
+/// It is 0 on the CPU. On a GPU it is 0 for scales per row, group or block, if there is no transpose
+/// and no `amax_out`.
 ///
 /// # Errors
 ///
