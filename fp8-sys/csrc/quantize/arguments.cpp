@@ -95,7 +95,8 @@ Source read_source(const fp8_quantize_args& args, QuantizeRegions& regions) {
   const bool is_silu = args.producer == FP8_PRODUCER_SILU_MUL;
   source.producer = is_given(args.residual) ? kAddRmsNorm : args.producer;
   source.epsilon = args.epsilon == 0 ? kDefaultEpsilon : args.epsilon;
-  source.per_element = 1.0 / std::max<int64_t>(in.cols, 1);
+  source.elements = std::max<int64_t>(in.cols, 1);
+  source.per_element = 1 / source.elements;
   source.second = is_silu ? args.up : args.residual;
   source.residual_out = args.residual_out;
   source.weight = args.weight;

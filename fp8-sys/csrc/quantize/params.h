@@ -67,8 +67,8 @@ struct Source {
   const float* scales = nullptr;
   Blocks blocks{};
   fp8_producer producer = FP8_PRODUCER_NONE;
-  // For the norms. `per_element` is 1 / cols.
-  float epsilon = 0, per_element = 0;
+  // For the norms. `elements` is the length of a row, and `per_element` its reciprocal.
+  float epsilon = 0, elements = 0, per_element = 0;
   // The residual of RMSNorm, or `up` of SiLU-multiply.
   fp8_matrix second{};
   fp8_matrix residual_out{}, weight{}, bias{};

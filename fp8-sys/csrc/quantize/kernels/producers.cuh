@@ -128,23 +128,23 @@ struct Norm {
 };
 
 template <class Row>
-FP8_DEVICE Norm measure_rms_norm(Row& row, Team& team, float per_element, float epsilon) {
+FP8_DEVICE Norm measure_rms_norm(Row& row, Team& team, const Source& source) {
   float squares = 0;
   for_each_chunk(row, [&](const Chunk& chunk, Place) {
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) squares = fmaf(chunk[i], chunk[i], squares);
   });
-  return {0, rsqrtf(fmaf(team.sum(squares), per_element, epsilon)), 0};
+  return {0, rsqrtf(fmaf(team.sum(squares), source.per_element, source.epsilon)), 0};
 }
 
 // The second pass also measures how far off the first one's mean was. With a large mean and a
 // small variance, that rounding error is a fair part of the standard deviation.
 template <class Row>
-FP8_DEVICE Norm measure_layer_norm(Row& row, Team& team, float per_element, float epsilon) {
+FP8_DEVICE Norm measure_layer_norm(Row& row, Team& team, const Source& source) {
   float total = 0;
   for_each_chunk(row, [&](const Chunk& chunk, Place) {
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) total += chunk[i];
   });
-  const float mean = __fmul_rn(team.sum(total), per_element);
+  const float mean = __fmul_rn(team.sum(total), source.per_element);
 
   float2 moments{};
   for_each_chunk(row, [&](const Chunk& chunk, Place place) {
@@ -155,18 +155,20 @@ FP8_DEVICE Norm measure_layer_norm(Row& row, Team& team, float per_element, floa
     }
   });
   moments = team.sum(moments);
-  const float error = moments.x * per_element;
-  const float variance = fmaf(-error, error, moments.y * per_element);
-  const float gain = rsqrtf((variance < 0 ? 0 : variance) + epsilon);
-  return {mean, gain, -error * gain};
+  // For a constant row, the refined quotient and the corrected mean are exact, so it becomes zero.
+  const float estimate = moments.x * source.per_element;
+  const float error =
+      fmaf(fmaf(-estimate, source.elements, moments.x), source.per_element, estimate);
+  const float corrected = mean + error;
+  const float variance = fmaf(-error, error, moments.y * source.per_element);
+  const float gain = rsqrtf((variance < 0 ? 0 : variance) + source.epsilon);
+  return {corrected, gain, (corrected - mean - error) * gain};
 }
 
 template <class Row>
 FP8_DEVICE Norm measure_norm(Row& row, Team& team, const Source& source, fp8_producer producer) {
-  const float per_element = source.per_element;
-  return producer != FP8_PRODUCER_LAYER_NORM
-             ? measure_rms_norm(row, team, per_element, source.epsilon)
-             : measure_layer_norm(row, team, per_element, source.epsilon);
+  return producer != FP8_PRODUCER_LAYER_NORM ? measure_rms_norm(row, team, source)
+                                             : measure_layer_norm(row, team, source);
 }
 
 // Sets each value to combine(value, its column's element of `vector`).
