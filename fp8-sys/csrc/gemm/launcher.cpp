@@ -11,7 +11,7 @@ namespace {
 // TMA's encodings of L2 eviction policies.
 constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
 // What device memory can deliver while one kernel hands over to the next.
-constexpr int kPrefetchBytes = 8 << 20;
+constexpr int kPrefetchBytes = 4 << 20;
 
 // A map from which TMA moves boxes of a matrix. It reads zeros past the edges, and writes nothing.
 CUtensorMap make_map(const fp8_matrix& matrix, uint32_t box_rows, uint32_t box_cols) {
@@ -26,7 +26,7 @@ CUtensorMap make_map(const fp8_matrix& matrix, uint32_t box_rows, uint32_t box_c
           &map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
           matrix.data, size, &pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
           box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-          fp8_knobs[4] ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+          CUtensorMapL2promotion(fp8_knobs[4] ? fp8_knobs[4] - 1 : 2),
           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
       "describe a matrix to TMA");
   return map;
@@ -38,9 +38,9 @@ bool has_runs_of(const fp8_matrix& matrix, int elements) {
          (matrix.rows == 1 || matrix.stride % elements == 0);
 }
 
-Store choose_store(const fp8_gemm_args& args, const KernelShape& shape, const Tiling& tiling) {
-  const bool plain = size_of(args.out.dtype) == 2 && !args.out_amax &&
-                     !(args.flags & FP8_GEMM_ADD_TO_OUTPUT) && tiling.splits == 1;
+Store choose_store(const fp8_gemm_args& args, const KernelShape& shape) {
+  const bool plain =
+      size_of(args.out.dtype) == 2 && !args.out_amax && !(args.flags & FP8_GEMM_ADD_TO_OUTPUT);
   if (plain && shape.has_tma_store() && has_runs_of(args.out, 8) && !fp8_knobs[5])
     return Store::kTma;
   return has_runs_of(args.out, 4) ? Store::kVectors : Store::kScalars;
@@ -108,7 +108,7 @@ void launch(const fp8_gemm_args& args, const Plan& plan, const Tiling& tiling,
   params.cols = plan.transposed ? a : b;
   params.out = make_output(args);
   params.tiling = tiling;
-  params.store = choose_store(args, shape, tiling);
+  params.store = choose_store(args, shape);
   params.prefetch_blocks = overlap ? count_prefetch_blocks(shape, params) : 0;
   params.release_early = fp8_knobs[1];
   map_operands(args, shape, params);

@@ -22,12 +22,11 @@ FP8_DEVICE float decode_or_zero(const fp8_matrix& matrix, int64_t row, int64_t c
   return decode(static_cast<const uint8_t*>(matrix.data)[row * matrix.stride + col], matrix.dtype);
 }
 
-FP8_DEVICE float finish(const ReferenceParams& params, int64_t m, int64_t n, float sum) {
+FP8_DEVICE float scale(const ReferenceParams& params, int64_t m, int64_t n, float sum) {
   const Output& out = params.out;
-  const float scale = params.a_scales.scales[m * params.a_scales.scale_step] *
-                      params.b_scales.scales[n * params.b_scales.scale_step];
-  const float value = fmaf(sum, scale, out.bias ? load_wide(out.bias, n, out.bias_dtype) : -0.0f);
-  return out.add ? value + load_wide(out.data, m * out.stride + n, out.dtype) : value;
+  const float a_scale = params.a_scales.scales[m * params.a_scales.scale_step];
+  const float b_scale = params.b_scales.scales[n * params.b_scales.scale_step];
+  return fmaf(sum, a_scale * b_scale, out.bias ? load_wide(out.bias, n, out.bias_dtype) : -0.0f);
 }
 
 __global__ __launch_bounds__(kSide* kSide) void reference_kernel(
@@ -53,7 +52,8 @@ __global__ __launch_bounds__(kSide* kSide) void reference_kernel(
     }
     const int64_t m = first_m + y, n = first_n + x;
     if (m < params.a.rows && n < params.b.rows) {
-      writer.write<1>(m * params.out.stride + n, {finish(params, m, n, sum)});
+      Run<float, 1> result[] = {{scale(params, m, n, sum)}};
+      writer.write(result, m * params.out.stride + n, 0, [](int) { return true; });
     }
   }
   writer.report_amax();

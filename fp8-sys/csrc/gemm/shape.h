@@ -40,7 +40,6 @@ enum class Sums {
   kFast,       // In the tensor cores, over all of K.
   kPromoted,   // In f32, from one partial sum, while the other group has the tensor cores.
   kPipelined,  // In f32, from one partial sum while the tensor cores fill a second.
-  kTurns,
 };
 
 struct KernelShape {
@@ -85,8 +84,10 @@ struct KernelShape {
   FP8_HOST_DEVICE constexpr int staging_bytes() const {
     return box_buffers() == 2 ? 2 * kBoxBytes : kChunkBytes;
   }
-  // The chunks of one group. Under split-K, all of them lie in the pipeline's stages at once.
-  FP8_HOST_DEVICE constexpr int chunks() const { return slabs() * ceil_div(cols, kChunkCols); }
+  // Under split-K, the sums that one group receives from the other blocks.
+  FP8_HOST_DEVICE constexpr int inbox_bytes(int splits) const {
+    return (splits - 1) * slabs() * kSlabRows * cols * int(sizeof(float));
+  }
 };
 
 // A compiled kernel.

@@ -3,6 +3,7 @@
 
 #include "common/overlap.cuh"
 #include "gemm/kernel/general_epilogue.cuh"
+#include "gemm/kernel/split_k.cuh"
 #include "gemm/kernel/tma_epilogue.cuh"
 
 namespace fp8::gemm {
@@ -42,7 +43,11 @@ FP8_DEVICE void consume(const Params& params, Shared<K>& shared, Group<K> group)
     mainloop.run(sums, blocks, [&] {
       if (kPingPong && group.lane() == 0) shared.turn[team ^ 1].arrive();
     });
-    if constexpr (kPingPong) mainloop.skip(blocks);
+    if constexpr (kPingPong) {
+      mainloop.skip(blocks);
+    } else if (tiling.splits > 1) {
+      if (!collect_splits(tiling.splits, shared, group, sums)) return;
+    }
 
     shared.facts_full[team].wait(phase);
     store_tile(params, shared, group, sums);

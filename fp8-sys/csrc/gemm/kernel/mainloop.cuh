@@ -20,9 +20,6 @@ class Mainloop {
     // Lane i of each warp reports to block i of the cluster. Under split-K, blocks share no stage.
     peer_ = tiling.splits == 1 ? group.lane() : cute::block_rank_in_cluster();
     reports_ = group.lane() < tiling.multicast_blocks();
-    if constexpr (K::kSums == Sums::kTurns) {
-      if (group.index == 1) cutlass::arch::NamedBarrier::arrive(256, 4);
-    }
   }
 
   // Passes over the stages of the other team's tile.
@@ -114,11 +111,7 @@ class Mainloop {
       wait_for_stage();
 #pragma unroll
       for (int slab = 0; slab < K::kSlabs; ++slab) {
-        if constexpr (K::kSums == Sums::kTurns)
-          cutlass::arch::NamedBarrier::sync(256, 4 + group_.index);
         start_step<1>(&partial, slab, false);
-        if constexpr (K::kSums == Sums::kTurns)
-          cutlass::arch::NamedBarrier::arrive(256, 5 - group_.index);
         cute::warpgroup_wait<0>();
         promote(partial, sums, slab);
       }

@@ -1,4 +1,4 @@
-// The last step of a GEMM, for a run of one or four neighbouring results in any output type.
+// The last step of a GEMM: adding to the output, tracking amax, rounding and storing.
 #pragma once
 
 #include "common/numbers.cuh"
@@ -6,61 +6,82 @@
 
 namespace fp8::gemm {
 
+// One or four neighbouring elements, moved by one instruction.
 template <class T, int Size>
 struct alignas(sizeof(T) * Size) Run {
   T values[Size];
 };
 
-// What the output holds at a run, not yet converted, so that several loads can be in flight.
+// How a run is stored in elements of `Bytes` bytes.
+template <int Bytes, int Size>
+struct Encoding;
+
 template <int Size>
-struct OldRun {
-  uint32_t words[Size];
+struct Encoding<4, Size> {
+  using Stored = Run<float, Size>;
+  FP8_DEVICE static Stored encode(Stored run, fp8_dtype, float) { return run; }
+  FP8_DEVICE static Stored decode(Stored run, fp8_dtype) { return run; }
+};
 
-  FP8_DEVICE void load(const Output& out, uint64_t index) {
-    if (out.dtype == FP8_DTYPE_F32) {
-      const auto run = static_cast<const Run<uint32_t, Size>*>(out.data)[index / Size];
-#pragma unroll
-      for (int i = 0; i < Size; ++i) words[i] = run.values[i];
-    } else if constexpr (Size == 1) {
-      words[0] = static_cast<const uint16_t*>(out.data)[index];
-    } else {
-      const uint2 pairs = static_cast<const uint2*>(out.data)[index / Size];
-      words[0] = pairs.x;
-      words[1] = pairs.y;
-    }
+template <>
+struct Encoding<2, 1> {
+  using Stored = uint16_t;
+  FP8_DEVICE static Stored encode(Run<float, 1> run, fp8_dtype dtype, float) {
+    return pack_halves(run.values[0], 0, dtype);
   }
-
-  FP8_DEVICE float value(const Output& out, int i) const {
-    if (out.dtype == FP8_DTYPE_F32) return __uint_as_float(words[i]);
-    const float2 pair = unpack_halves(words[i / 2], out.dtype);
-    return i % 2 == 0 ? pair.x : pair.y;
+  FP8_DEVICE static Run<float, 1> decode(Stored half, fp8_dtype dtype) {
+    return {unpack_halves(half, dtype).x};
   }
 };
 
-// Rounds and stores one thread's results, and tracks their amax.
+template <>
+struct Encoding<2, 4> {
+  using Stored = uint2;
+  FP8_DEVICE static Stored encode(Run<float, 4> run, fp8_dtype dtype, float) {
+    const float* v = run.values;
+    return {pack_halves(v[0], v[1], dtype), pack_halves(v[2], v[3], dtype)};
+  }
+  FP8_DEVICE static Run<float, 4> decode(Stored pairs, fp8_dtype dtype) {
+    const float2 low = unpack_halves(pairs.x, dtype), high = unpack_halves(pairs.y, dtype);
+    return {low.x, low.y, high.x, high.y};
+  }
+};
+
+template <>
+struct Encoding<1, 1> {
+  using Stored = uint8_t;
+  FP8_DEVICE static Stored encode(Run<float, 1> run, fp8_dtype format, float multiplier) {
+    return pack_codes(run.values[0] * multiplier, 0, format);
+  }
+};
+
+template <>
+struct Encoding<1, 4> {
+  using Stored = ushort2;
+  FP8_DEVICE static Stored encode(Run<float, 4> run, fp8_dtype format, float multiplier) {
+    const float* v = run.values;
+    return {pack_codes(v[0] * multiplier, v[1] * multiplier, format),
+            pack_codes(v[2] * multiplier, v[3] * multiplier, format)};
+  }
+};
+
+// Writes one thread's results.
 class Writer {
  public:
   FP8_DEVICE explicit Writer(const Output& out)
       : out_(out), multiplier_(out.multiplier ? *out.multiplier : 1.0f) {}
 
-  // `index` counts elements, and is a multiple of Size.
-  template <int Size>
-  FP8_DEVICE void write(int64_t index, const Run<float, Size>& run) {
-    const float* v = run.values;
-#pragma unroll
-    for (int i = 0; i < Size; ++i) amax_ = max(amax_, magnitude_bits(v[i]));
-    const auto halves = [&](int i) { return pack_halves(v[i], v[(i + 1) % Size], out_.dtype); };
-    const auto codes = [&](int i) {
-      return pack_codes(v[i] * multiplier_, v[(i + 1) % Size] * multiplier_, out_.dtype);
-    };
-    if (out_.dtype == FP8_DTYPE_F32) {
-      put<Size>(index, run);
-    } else if (out_.dtype == FP8_DTYPE_F16 || out_.dtype == FP8_DTYPE_BF16) {
-      if constexpr (Size == 1) put<1>(index, uint16_t(halves(0)));
-      if constexpr (Size == 4) put<4>(index, uint2{halves(0), halves(2)});
-    } else {
-      if constexpr (Size == 1) put<1>(index, uint8_t(codes(0)));
-      if constexpr (Size == 4) put<4>(index, ushort2{codes(0), codes(2)});
+  // Run b belongs at element `first + b * step`, if `inside(b)`. Both are multiples of Size.
+  template <int Size, int Count, class Inside>
+  FP8_DEVICE void write(Run<float, Size> (&runs)[Count], int64_t first, int64_t step,
+                        Inside inside) {
+    switch (size_of(out_.dtype)) {
+      case 2:
+        return write_as<2>(runs, first, step, inside);
+      case 4:
+        return write_as<4>(runs, first, step, inside);
+      default:
+        return write_as<1>(runs, first, step, inside);
     }
   }
 
@@ -72,9 +93,38 @@ class Writer {
   }
 
  private:
-  template <int Size, class Packed>
-  FP8_DEVICE void put(uint64_t index, const Packed& packed) const {
-    static_cast<Packed*>(out_.data)[index / Size] = packed;
+  template <int Bytes, int Size, int Count, class Inside>
+  FP8_DEVICE void write_as(Run<float, Size> (&runs)[Count], int64_t first, int64_t step,
+                           Inside inside) {
+    using Code = Encoding<Bytes, Size>;
+    const auto place = [&](int b) -> typename Code::Stored& {
+      uint8_t* bytes = static_cast<uint8_t*>(out_.data) + (first + b * step) * Bytes;
+      return *reinterpret_cast<typename Code::Stored*>(bytes);
+    };
+    if constexpr (Bytes > 1) {
+      if (out_.add) {
+        // All the loads start before any is used.
+        typename Code::Stored old[Count] = {};
+#pragma unroll
+        for (int b = 0; b < Count; ++b) {
+          if (inside(b)) old[b] = place(b);
+        }
+#pragma unroll
+        for (int i = 0; i < Count * Size; ++i) {
+          runs[i / Size].values[i % Size] +=
+              Code::decode(old[i / Size], out_.dtype).values[i % Size];
+        }
+      }
+    }
+#pragma unroll
+    for (int b = 0; b < Count; ++b) {
+      if (inside(b)) place(b) = Code::encode(runs[b], out_.dtype, multiplier_);
+    }
+    if (!out_.amax) return;
+#pragma unroll
+    for (int i = 0; i < Count * Size; ++i) {
+      if (inside(i / Size)) amax_ = max(amax_, magnitude_bits(runs[i / Size].values[i % Size]));
+    }
   }
 
   const Output& out_;

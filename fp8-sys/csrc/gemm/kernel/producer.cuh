@@ -9,7 +9,7 @@ namespace fp8::gemm {
 // The part of an operand that this block loads for all the blocks that need it.
 struct Share {
   int first, rows;
-  uint16_t receivers;  // A bit for each rank. Zero if only this block needs it.
+  uint16_t receivers;  // A bit for each rank.
 };
 
 template <class K>
@@ -24,8 +24,8 @@ class Producer {
     cols_.first = place_.row * cols_.rows;
     // The blocks in a row of the patch share its rows, and those in a column share its columns.
     const uint32_t row_of_blocks = height == 1 ? (1 << width) - 1 : 1 | 1 << height;
-    rows_.receivers = width == 1 ? 0 : row_of_blocks << place_.row;
-    cols_.receivers = height == 1 ? 0 : ((1 << height) - 1) << (place_.col * height);
+    rows_.receivers = row_of_blocks << place_.row;
+    cols_.receivers = ((1 << height) - 1) << (place_.col * height);
   }
 
   FP8_DEVICE void run() {
@@ -38,11 +38,13 @@ class Producer {
 
     Cursor cursor;
     while (true) {
-#pragma unroll 1
-      for (int block = k_.begin; block < k_.end; ++block) {
-        shared_.stage_empty[cursor.stage].wait(cursor.phase ^ 1);
-        fill(cursor.stage, tile, block);
-        cursor.advance(tiling.stages);
+      // Narrow tiles are bound by how fast this one thread issues loads, so its loop has no branch.
+      if (tiling.cluster_cols == 1) {
+        tiling.cluster_rows == 1 ? load_tile<false, false>(tile, cursor)
+                                 : load_tile<false, true>(tile, cursor);
+      } else {
+        tiling.cluster_rows == 1 ? load_tile<true, false>(tile, cursor)
+                                 : load_tile<true, true>(tile, cursor);
       }
       patch += tiling.clusters;
       if (patch >= tiling.patches()) break;
@@ -72,7 +74,7 @@ class Producer {
 #pragma unroll 1
     for (int block = k_.begin; block < end; ++block) {
       if constexpr (K::kSparse) {
-        for_each_panel(tile, block, [](const uint8_t* panel, int) {
+        for_each_panel<true>(tile, block, [](const uint8_t* panel, int) {
           cute::SM90_BULK_COPY_G2S::PREFETCH::copy(panel, sparse::kPanelBytes);
         });
       } else {
@@ -83,41 +85,50 @@ class Producer {
     }
   }
 
-  FP8_DEVICE void fill(int stage, TileOrigin tile, int block) const {
-    // The count includes what the peers send.
-    shared_.stage_full[stage].arrive_and_expect_tx(K::kStageBytes);
-    auto* barrier = reinterpret_cast<uint64_t*>(&shared_.stage_full[stage]);
-    uint8_t* slabs = shared_.stage(stage);
-    if constexpr (K::kSparse) {
-      for_each_panel(tile, block, [&](const uint8_t* panel, int slab) {
-        load_panel(panel, slabs + slab * sparse::kPanelBytes, barrier);
-      });
-    } else {
-      load_box(params_.row_map, params_.rows.cache_hint, rows_, tile.row, block, slabs, barrier);
+  template <bool MulticastRows, bool MulticastCols>
+  FP8_DEVICE void load_tile(TileOrigin tile, Cursor& cursor) const {
+#pragma unroll 1
+    for (int block = k_.begin; block < k_.end; ++block) {
+      TransactionBarrier& full = shared_.stage_full[cursor.stage];
+      auto* barrier = reinterpret_cast<uint64_t*>(&full);
+      uint8_t* slabs = shared_.stage(cursor.stage);
+      shared_.stage_empty[cursor.stage].wait(cursor.phase ^ 1);
+      if constexpr (K::kSparse) {
+        for_each_panel<MulticastRows>(tile, block, [&](const uint8_t* panel, int slab) {
+          load_panel<MulticastRows>(panel, slabs + slab * sparse::kPanelBytes, barrier);
+        });
+      } else {
+        load_box<MulticastRows>(params_.row_map, params_.rows.cache_hint, rows_, tile.row, block,
+                                slabs, barrier);
+      }
+      load_box<MulticastCols>(params_.col_map, params_.cols.cache_hint, cols_, tile.col, block,
+                              slabs + K::shape().row_bytes(), barrier);
+      // The count includes what the peers send. Bytes may arrive before they are expected.
+      full.arrive_and_expect_tx(K::kStageBytes);
+      cursor.advance(params_.tiling.stages);
     }
-    load_box(params_.col_map, params_.cols.cache_hint, cols_, tile.col, block,
-             slabs + K::shape().row_bytes(), barrier);
   }
 
+  template <bool Multicast>
   FP8_DEVICE static void load_box(const CUtensorMap& map, uint64_t hint, Share share, int origin,
                                   int block, uint8_t* lines, uint64_t* barrier) {
-    uint8_t* target = lines + share.first * kBlockK;
-    const int k = block * kBlockK, row = origin + share.first;
-    if (share.receivers == 0) {
-      cute::SM90_TMA_LOAD_2D::copy(&map, barrier, hint, target, k, row);
+    if constexpr (Multicast) {
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, share.receivers, hint,
+                                             lines + share.first * kBlockK, block * kBlockK,
+                                             origin + share.first);
     } else {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, share.receivers, hint, target, k, row);
+      cute::SM90_TMA_LOAD_2D::copy(&map, barrier, hint, lines, block * kBlockK, origin);
     }
   }
 
   // Visits the panels of this block's share. Past the matrix's edge, its last panel stands in.
-  template <class Visit>
+  template <bool Multicast, class Visit>
   FP8_DEVICE void for_each_panel(TileOrigin tile, int block, Visit visit) const {
     const uint32_t last = uint32_t(params_.rows.size - 1) / kSlabRows;
 #pragma unroll
     for (int row = 0; row < K::kRows; row += kSlabRows) {
-      if (row >= rows_.rows) break;
-      const uint32_t slab = uint32_t(rows_.first + row) / kSlabRows;
+      if (Multicast && row >= rows_.rows) break;
+      const uint32_t slab = uint32_t((Multicast ? rows_.first : 0) + row) / kSlabRows;
       const uint64_t panel_row = min(uint32_t(tile.row) / kSlabRows + slab, last);
       visit(params_.panels + (panel_row * params_.tiling.k_blocks + block) * sparse::kPanelBytes,
             slab);
@@ -125,10 +136,11 @@ class Producer {
   }
 
   // CuTe's bulk copy has neither a multicast form nor a cache hint.
+  template <bool Multicast>
   FP8_DEVICE void load_panel(const uint8_t* panel, uint8_t* target, uint64_t* barrier) const {
     const uint32_t to = cute::cast_smem_ptr_to_uint(target);
     const uint32_t signal = cute::cast_smem_ptr_to_uint(barrier);
-    if (rows_.receivers == 0) {
+    if constexpr (!Multicast) {
       asm volatile(
           "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
           " [%0], [%1], %2, [%3], %4;" ::"r"(to),

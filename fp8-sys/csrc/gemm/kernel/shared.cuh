@@ -37,6 +37,8 @@ struct alignas(kSwizzleBytes) Shared {
   Barrier facts_empty[K::kTeams];
   // A ping-pong team may start its mainloop.
   Barrier turn[K::kTeams];
+  // The other blocks' sums have arrived, under split-K.
+  TransactionBarrier inbox_full;
 
   FP8_DEVICE uint8_t* stage(int index) {
     return reinterpret_cast<uint8_t*>(this + 1) + index * K::kStageBytes;
@@ -55,6 +57,7 @@ struct alignas(kSwizzleBytes) Shared {
       facts_empty[lane].init(kTeamWarps);
       turn[lane].init(kTeamWarps);
     }
+    if (lane == 0) inbox_full.init(1);
     cutlass::arch::fence_barrier_init();
   }
 };
@@ -91,9 +94,6 @@ struct Group {
   FP8_DEVICE static int lane() { return threadIdx.x % kWarpSize; }
 
   FP8_DEVICE void sync() const { cutlass::arch::NamedBarrier::sync(kGroupThreads, index); }
-  FP8_DEVICE static void sync_all_groups() {
-    cutlass::arch::NamedBarrier::sync(K::kGroups * kGroupThreads, K::kGroups);
-  }
 };
 
 }  // namespace fp8::gemm

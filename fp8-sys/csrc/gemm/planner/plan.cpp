@@ -23,7 +23,7 @@ bool fits(const KernelShape& shape, Cluster cluster) {
 std::string name_plan(const Plan& plan) {
   using std::to_string;
   constexpr const char* kSchedules[] = {"solo", "coop", "pingpong"};
-  constexpr const char* kSums[] = {"fast", "precise1", "precise", "preciseT"};
+  constexpr const char* kSums[] = {"fast", "precise", "precise"};
   const KernelShape& shape = plan.shape();
   std::string name = shape.sparse ? "sparse_" : "dense_";
   name += std::string(name_of(plan.a_dtype())) + "_" + name_of(plan.b_dtype());

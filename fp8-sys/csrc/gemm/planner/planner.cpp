@@ -76,8 +76,7 @@ const char* find_objection(const Plan& plan, const Problem& problem,
   }
 
   const int stages = count_stages(plan, device);
-  const int split_bytes = plan.splits > 1 ? shape.groups() * shape.chunks() * kChunkBytes : 0;
-  if (stages < kMinStages || stages * shape.stage_bytes() < split_bytes) {
+  if (stages < kMinStages || stages * shape.stage_bytes() < shape.inbox_bytes(plan.splits)) {
     return "it needs more shared memory than the GPU has";
   }
 
