@@ -136,9 +136,14 @@ impl Drop for CapturingThread {
     }
 }
 
+/// Whether this thread is inside [`Device::capture`].
+pub(crate) fn thread_is_capturing() -> bool {
+    CAPTURING.get()
+}
+
 /// Guards what cannot be recorded. It would run at once, and silently be missing from replays.
 pub(crate) fn refuse_during_capture(op: &str) -> Result<()> {
-    if CAPTURING.get() {
+    if thread_is_capturing() {
         return Err(error!(
             Unsupported,
             "{op}: not allowed during capture; allocate and copy first, and record `_into` ops"

@@ -125,6 +125,12 @@ impl<'a> Launch<'a> {
         self.stream.as_raw()
     }
 
+    /// The stream that this launches on.
+    #[inline]
+    pub fn queue(self) -> &'a Stream {
+        self.stream
+    }
+
     /// The address of the first element, or null if there is none.
     #[inline]
     pub fn pointer<T>(self, view: &TensorRef) -> *mut T {

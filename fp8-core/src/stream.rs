@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::buffer::Buffer;
 use crate::gpu::RawStream;
-use crate::graph::Recording;
+use crate::graph::{Recording, thread_is_capturing};
 use crate::plumbing::{ensure, error};
 use crate::{Device, Result};
 
@@ -129,6 +129,30 @@ impl Stream {
             )),
             _ => Ok(()),
         }
+    }
+
+    /// Whether an op could allocate and wait for this stream now. It asks the driver.
+    #[doc(hidden)]
+    pub fn may_synchronize(&self) -> Result<bool> {
+        let Some(gpu) = self.device.gpu() else {
+            return Ok(true);
+        };
+        Ok(!thread_is_capturing() && !gpu.is_capturing(self.raw)?)
+    }
+
+    /// The microseconds that a GPU spends on what each of `queue(0)` to `queue(spans - 1)` puts on
+    /// this stream. It synchronizes once, at the end.
+    #[doc(hidden)]
+    pub fn time(
+        &self,
+        spans: usize,
+        mut queue: impl FnMut(usize) -> Result<()>,
+    ) -> Result<Vec<f32>> {
+        const OP: &str = "Stream::time";
+        let gpu = self.device.gpu();
+        let gpu = gpu.ok_or_else(|| error!(Unsupported, "{OP}: events need a GPU, not the cpu"))?;
+        self.refuse_if_capturing(OP)?;
+        gpu.time(self.raw, spans, &mut queue)
     }
 
     /// Keeps `buffer` from being freed before the work that is about to be queued has run.

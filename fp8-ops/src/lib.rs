@@ -2,9 +2,11 @@
 //!
 //! It re-exports `fp8-core`, so this one dependency is enough. The `cuda` feature adds the GPU.
 
+mod autotune;
 mod matmul;
 mod quantize;
 
+pub use autotune::Autotuner;
 pub use fp8_core::*;
 pub use matmul::*;
 pub use quantize::*;

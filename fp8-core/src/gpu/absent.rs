@@ -63,6 +63,7 @@ impl Gpu {
         take_back_stream(RawStream);
         synchronize(RawStream) -> Result<()>;
         order(RawStream, RawStream) -> Result<()>;
+        time(RawStream, usize, &mut dyn FnMut(usize) -> Result<()>) -> Result<Vec<f32>>;
         is_capturing(RawStream) -> Result<bool>;
         begin_capture() -> Result<RawStream>;
         end_capture(RawStream) -> Result<Executable>;

@@ -4,8 +4,8 @@ use std::{ptr, slice};
 
 use crate::gpu::RowCopy;
 use crate::graph::refuse_during_capture;
-use crate::plumbing::{ensure, error};
-use crate::{DType, Device, Element, Result, Tensor, TensorMut, TensorRef};
+use crate::plumbing::{check_placement, ensure, error, new_output};
+use crate::{DType, Device, Element, Result, Stream, Tensor, TensorMut, TensorRef};
 
 impl<'a> TensorRef<'a> {
     /// Copies the elements to the host, row by row. FP8 codes come as `u8`.
@@ -35,6 +35,27 @@ impl<'a> TensorRef<'a> {
             DType::U64 => self.copy_as::<u64>(device),
             _ => self.copy_as::<u8>(device),
         }
+    }
+
+    /// A copy within the device, made once `stream` is idle. It waits for no other stream.
+    #[doc(hidden)]
+    pub fn duplicate(&self, stream: &Stream) -> Result<Tensor> {
+        const OP: &str = "duplicate";
+        check_placement(OP, stream, &[("tensor", Some(self))], &[])?;
+        let Some(gpu) = self.device.gpu().filter(|_| !self.is_empty()) else {
+            return self.to_device(self.device);
+        };
+        stream.synchronize()?;
+        let tensor = new_output(OP, self.device, self.dtype(), self.shape())?;
+        let copy = RowCopy {
+            from: (self.data, self.layout.pitch()),
+            to: (tensor.view().data, tensor.layout().pitch()),
+            rows: self.rows(),
+            row_bytes: self.layout.row_bytes(),
+        };
+        // SAFETY: both ends have these rows, and the second is new.
+        unsafe { gpu.copy(&copy) }?;
+        Ok(tensor)
     }
 
     fn copy_as<T: Element>(&self, device: &Device) -> Result<Tensor> {

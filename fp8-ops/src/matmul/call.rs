@@ -10,7 +10,7 @@ use fp8_core::{
 };
 
 use super::options::Settings;
-use super::{Backend, MatmulOptions, Plan};
+use super::{Backend, MatmulOptions, MatmulProblem, Plan};
 
 /// The operand `b`, however its codes are stored.
 #[derive(Clone, Copy, Debug)]
@@ -165,15 +165,31 @@ impl MatmulCall<'_> {
         Ok(())
     }
 
-    /// Queues the GEMM.
+    pub(crate) fn problem(&self) -> MatmulProblem {
+        let Self { a, b, out, .. } = self;
+        MatmulProblem {
+            sizes: [out.rows(), out.cols(), a.codes().cols()],
+            formats: [a.format(), b.format],
+            settings: self.options.settings,
+            sparse: b.sparse,
+        }
+    }
+
+    /// Queues the GEMM, after any tuning that the options ask for.
     ///
     /// # Safety
     ///
     /// `check` has passed on `gpu`'s stream, and `b` describes its storage and scales truly.
     #[inline]
     pub unsafe fn launch(&self, gpu: Launch) -> Result<()> {
+        let mut args = self.raw_args(gpu);
+        if let Some(tuner) = self.options.autotuner {
+            // SAFETY: the caller's promise is passed on.
+            let tuned = unsafe { tuner.choose(gpu.queue(), self) }?;
+            args.plan = tuned.map_or(args.plan, Plan::as_raw);
+        }
         // SAFETY: every pointer is a checked view on this GPU, which `gpu` keeps alive.
-        unsafe { self.launch_raw(gpu, &self.raw_args(gpu)) }
+        unsafe { self.launch_raw(gpu, &args) }
     }
 
     /// # Safety

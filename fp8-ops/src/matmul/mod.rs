@@ -9,6 +9,7 @@ use fp8_core::plumbing::{Launch, ensure, new_output};
 use fp8_core::{Result, ScaledTensorRef, Shape, Stream, Tensor, TensorMut, Workspace};
 
 pub use call::{MatmulCall, MatmulWeight};
+pub(crate) use options::Settings;
 pub use options::{Accumulation, Backend, MatmulOptions};
 pub use plan::{MatmulProblem, Plan};
 
@@ -70,7 +71,9 @@ pub fn scaled_mm<'a>(
 /// [`scaled_mm`] on `stream`, into the caller's `out`.
 ///
 /// On a GPU it neither allocates nor synchronizes, and the kernel reads the scales, so it can be
-/// captured in a graph. `out` has `a`'s rows and N columns, at any stride. `workspace` has at least
+/// captured in a graph. An [`Autotuner`](crate::Autotuner) does both, when it tunes.
+///
+/// `out` has `a`'s rows and N columns, at any stride. `workspace` has at least
 /// [`MatmulProblem::workspace_size`] bytes.
 ///
 /// ```

@@ -4,6 +4,7 @@ use fp8_core::plumbing::sys;
 use fp8_core::{DType, TensorRef};
 
 use super::Plan;
+use crate::Autotuner;
 
 /// How the tensor cores add up products. The CPU and the reference back end always add in f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -42,12 +43,13 @@ pub enum Backend {
 pub struct MatmulOptions<'a> {
     pub(super) bias: Option<TensorRef<'a>>,
     pub(super) result_multiplier: Option<TensorRef<'a>>,
+    pub(super) autotuner: Option<&'a Autotuner>,
     pub(super) settings: Settings,
 }
 
-/// The options that are not tensors.
+/// The options that borrow nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Settings {
+pub(crate) struct Settings {
     pub out_dtype: DType,
     pub accumulation: Accumulation,
     pub backend: Backend,
@@ -76,6 +78,7 @@ impl<'a> MatmulOptions<'a> {
         Self {
             bias: None,
             result_multiplier: None,
+            autotuner: None,
             settings,
         }
     }
@@ -143,6 +146,14 @@ impl<'a> MatmulOptions<'a> {
     /// Overrides the planner's choice. The CPU and the reference back end have no use for it.
     pub fn plan(mut self, plan: Plan) -> Self {
         self.settings.plan = Some(plan);
+        self
+    }
+
+    /// Chooses the plan by timing, unless one is [forced](Self::plan).
+    ///
+    /// The CPU and the reference back end have no use for it.
+    pub fn autotuner(mut self, autotuner: &'a Autotuner) -> Self {
+        self.autotuner = Some(autotuner);
         self
     }
 

@@ -47,7 +47,7 @@ impl Plan {
         unsafe { plan_name(self.0) }
     }
 
-    pub(super) fn as_raw(self) -> *const sys::fp8_gemm_plan {
+    pub(crate) fn as_raw(self) -> *const sys::fp8_gemm_plan {
         self.0
     }
 }
@@ -79,10 +79,10 @@ impl fmt::Debug for Plan {
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MatmulProblem {
-    sizes: [usize; 3],
-    formats: [Format; 2],
-    settings: Settings,
-    sparse: bool,
+    pub(crate) sizes: [usize; 3],
+    pub(crate) formats: [Format; 2],
+    pub(crate) settings: Settings,
+    pub(crate) sparse: bool,
 }
 
 impl MatmulProblem {
@@ -138,7 +138,8 @@ impl MatmulProblem {
 
     /// The plan that the GEMM uses: the forced one, or else the first of [`plans`](Self::plans).
     ///
-    /// It is `None` on the CPU and for the reference back end.
+    /// It is `None` on the CPU and for the reference back end. Under an autotuner, ask
+    /// [`Autotuner::plan`](crate::Autotuner::plan) instead.
     ///
     /// # Errors
     ///

@@ -33,7 +33,7 @@ pub(super) fn check_one_per_block(
         || actual.len() == 1
         || (actual.len() == 2 && actual.last() == expected.last());
     ensure!(
-        actual == expected || (is_flat && values.len() == expected.iter().product()),
+        actual == expected || (is_flat && values.len() == expected.iter().product::<usize>()),
         "{op}: `{name}` must be {expected} for {shape} scaled {granularity}, but it is {actual}"
     );
     ensure!(

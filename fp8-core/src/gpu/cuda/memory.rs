@@ -144,7 +144,7 @@ impl Gpu {
         Ok(true)
     }
 
-    /// Copies between the host and the GPU, either way, and waits for the copy.
+    /// Copies to, from or within the GPU, and waits for the copy.
     ///
     /// # Safety
     ///
@@ -164,7 +164,7 @@ impl Gpu {
             }
         };
         self.synchronize(self.allocator.transfers.raw)?;
-        queued.map_err(failed("copy between the host and the GPU"))
+        queued.map_err(failed("copy memory"))
     }
 }
 

@@ -1,5 +1,6 @@
 //! An open GPU: its contexts and streams.
 
+mod event;
 mod graph;
 mod memory;
 
@@ -145,21 +146,6 @@ impl Gpu {
         let _current = self.primary.enter()?;
         // SAFETY: a `RawStream` is a live stream of this context.
         unsafe { cu::stream::synchronize(handle(stream)) }.map_err(failed("finish a stream's work"))
-    }
-
-    /// Makes the later work of `then` wait for what `first` holds now. Neither is being captured.
-    pub fn order(&self, first: RawStream, then: RawStream) -> Result<()> {
-        let _current = self.primary.enter()?;
-        let event = cu::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
-        let event = event.map_err(failed("create an event"))?;
-        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
-        // SAFETY: the streams and the event are live, and a wait outlasts its event's handle.
-        unsafe {
-            let waited = cu::event::record(event, handle(first))
-                .and_then(|()| cu::stream::wait_event(handle(then), event, flags));
-            waited.and(cu::event::destroy(event))
-        }
-        .map_err(failed("order two streams"))
     }
 
     pub fn is_capturing(&self, stream: RawStream) -> Result<bool> {

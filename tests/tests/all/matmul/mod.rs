@@ -1,6 +1,7 @@
 //! The dense GEMM.
 
 mod accuracy;
+mod autotune;
 mod bad_input;
 mod layout;
 mod options;

@@ -3,13 +3,19 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use fp8_ops::{DType, Device, Granularity, Result, ScaledTensorRef, Stream, TensorRef};
+use fp8_ops::{
+    Autotuner, DType, Device, Granularity, Result, ScaledTensorRef, Stream, TensorRef, Workspace,
+    scaled_mm_into,
+};
 use fp8_tests::{on_each_device, on_gpu};
 
 use super::Job;
 
 on_each_device!(wrapping_memory_allocates_nothing);
-on_gpu!(a_repeated_launch_allocates_nothing);
+on_gpu!(
+    a_repeated_launch_allocates_nothing,
+    large_tuning_allocates_only_once
+);
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -74,5 +80,29 @@ fn a_repeated_launch_allocates_nothing(device: &Device) -> Result<()> {
     job.queue(&stream)?;
     assert_eq!(allocations_in(|| job.queue(&stream))?, 0);
     job.assert_done();
+    Ok(())
+}
+
+fn large_tuning_allocates_only_once(device: &Device) -> Result<()> {
+    let (Job { case, mut out }, stream) = (Job::new(device)?, Stream::new(device)?);
+    let (tuner, idle) = (Autotuner::new(), Autotuner::new().frozen());
+    for tuner in [&tuner, &idle] {
+        let (options, mut workspace) = (
+            case.options(DType::F32).autotuner(tuner),
+            Workspace::default(),
+        );
+        let mut queue = || {
+            scaled_mm_into(
+                &stream,
+                &case.a,
+                &case.b,
+                &options,
+                &mut out,
+                &mut workspace,
+            )
+        };
+        queue()?;
+        assert_eq!(allocations_in(queue)?, 0);
+    }
     Ok(())
 }

@@ -1,0 +1,177 @@
+//! Buckets of M: the problems that share one choice.
+
+use std::fmt;
+
+use fp8_core::{Device, Result};
+
+use crate::matmul::Settings;
+use crate::{Accumulation, Backend, MatmulProblem, Plan};
+
+/// No tile is narrower, so all smaller M run alike.
+const FIRST_BUCKET: usize = 8;
+/// Buckets double until they are this wide.
+const MIN_STEP: usize = 32;
+/// From there on, this many share each doubling of M, since a few more rows can cost a whole wave.
+const BUCKETS_PER_DOUBLING: usize = 4;
+/// How many plans are timed.
+const MAX_CANDIDATES: usize = 32;
+
+/// Problems that differ only a little in M. It holds the largest.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
+pub(super) struct Bucket(MatmulProblem);
+
+impl Bucket {
+    /// `None` if there is no plan to choose.
+    pub fn of(problem: &MatmulProblem) -> Option<Self> {
+        let ([m, n, k], settings) = (problem.sizes, problem.settings);
+        if problem.sizes.contains(&0)
+            || settings.plan.is_some()
+            || settings.backend != Backend::Cutlass
+        {
+            return None;
+        }
+        Some(Self(MatmulProblem {
+            sizes: [largest_m(m)?, n, k],
+            settings: Settings {
+                pad_k: false,
+                ..settings
+            },
+            ..*problem
+        }))
+    }
+
+    /// The plans that serve every M of the bucket.
+    ///
+    /// Only a plan's count of tiles depends on M, and only too many can rule it out, as under an SM
+    /// limit. So those that serve the largest M serve all.
+    pub fn plans(self, device: &Device) -> Vec<Plan> {
+        self.0.plans(device).unwrap_or_default()
+    }
+
+    /// The planner's choice for `problem`, then the likeliest rivals that serve the whole bucket.
+    pub fn candidates(self, device: &Device, problem: &MatmulProblem) -> Result<Vec<Plan>> {
+        Ok(shortlist(problem.plans(device)?, &self.plans(device)))
+    }
+}
+
+fn shortlist<T: PartialEq>(ranked: Vec<T>, allowed: &[T]) -> Vec<T> {
+    let mut ranked = ranked.into_iter();
+    let planned = ranked.next().into_iter();
+    let rivals = ranked.filter(|plan| allowed.contains(plan));
+    planned.chain(rivals).take(MAX_CANDIDATES).collect()
+}
+
+fn largest_m(m: usize) -> Option<usize> {
+    let power = m.max(FIRST_BUCKET).checked_next_power_of_two()?;
+    let step = (power / 2 / BUCKETS_PER_DOUBLING).max(MIN_STEP);
+    Some(m.next_multiple_of(step).min(power))
+}
+
+/// The bucket's key in the cache file.
+impl fmt::Display for Bucket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ([m, n, k], [a, b]) = (self.0.sizes, self.0.formats);
+        let Settings {
+            out_dtype,
+            accumulation,
+            add_to_output,
+            batch_invariant,
+            overlap,
+            sm_limit,
+            // These are the same in every bucket.
+            backend: _,
+            pad_k: _,
+            plan: _,
+        } = self.0.settings;
+        write!(f, "n={n} k={k} m<={m} a={a} b={b} out={out_dtype}")?;
+        let flags = [
+            (self.0.sparse, "sparse"),
+            (accumulation == Accumulation::Fast, "fast"),
+            (add_to_output, "add_to_output"),
+            (batch_invariant, "batch_invariant"),
+            (!overlap, "no_overlap"),
+        ];
+        for (_, flag) in flags.iter().filter(|(set, _)| *set) {
+            write!(f, " {flag}")?;
+        }
+        if sm_limit > 0 {
+            write!(f, " sm_limit={sm_limit}")?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeSet, HashSet};
+
+    use fp8_core::{DType, Format};
+
+    use super::*;
+    use crate::MatmulOptions;
+
+    fn problem(sizes: [usize; 3], options: MatmulOptions) -> MatmulProblem {
+        MatmulProblem::new(sizes, [Format::E4M3; 2], &options)
+    }
+
+    #[test]
+    fn buckets_double_and_then_grow_by_quarters() {
+        let tops: BTreeSet<usize> = (1..=1024).filter_map(largest_m).collect();
+        let expected = [
+            8, 16, 32, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024,
+        ];
+        assert_eq!(tops, expected.into());
+    }
+
+    #[test]
+    fn every_m_lies_in_its_bucket() {
+        for m in (1..20_000).chain([(1 << 31) - 1, usize::MAX / 2]) {
+            let top = largest_m(m).unwrap();
+            assert!(top >= m && largest_m(top) == Some(top), "{m}: {top}");
+        }
+        assert_eq!(largest_m(usize::MAX), None);
+    }
+
+    #[test]
+    fn each_option_that_bears_on_speed_has_its_own_key() {
+        let (sizes, options) = ([12, 48, 64], MatmulOptions::new(DType::BF16));
+        let problems = [
+            problem(sizes, options),
+            problem(sizes, options).sparse(),
+            problem([17, 48, 64], options),
+            problem([12, 64, 48], options),
+            problem(sizes, MatmulOptions::new(DType::F32)),
+            problem(sizes, options.accumulation(Accumulation::Fast)),
+            problem(sizes, options.add_to_output(true)),
+            problem(sizes, options.batch_invariant(true)),
+            problem(sizes, options.overlap(false)),
+            problem(sizes, options.sm_limit(4)),
+            problem(sizes, options.sm_limit(5)),
+            MatmulProblem::new(sizes, [Format::E4M3, Format::E5M2], &options),
+            MatmulProblem::new(sizes, [Format::E5M2, Format::E4M3], &options),
+        ];
+        let keys = problems.map(|problem| Bucket::of(&problem).unwrap().to_string());
+        assert_eq!(keys[0], "n=48 k=64 m<=16 a=E4M3 b=E4M3 out=bf16");
+        assert_eq!(HashSet::from(keys).len(), problems.len());
+
+        let neighbour = problem([9, 48, 64], options.pad_k(true));
+        assert_eq!(Bucket::of(&neighbour), Bucket::of(&problems[0]));
+    }
+
+    #[test]
+    fn what_runs_no_plan_has_no_bucket() {
+        let options = MatmulOptions::new(DType::BF16);
+        for sizes in [[0, 16, 16], [16, 0, 16], [16, 16, 0]] {
+            assert_eq!(Bucket::of(&problem(sizes, options)), None);
+        }
+        let reference = options.backend(Backend::Reference);
+        assert_eq!(Bucket::of(&problem([16; 3], reference)), None);
+    }
+
+    #[test]
+    fn the_planners_choice_races_against_plans_that_serve_the_whole_bucket() {
+        let odd: Vec<usize> = (1..200).step_by(2).collect();
+        let list = shortlist((0..200).collect(), &odd);
+        assert_eq!((&list[..3], list.len()), (&[0, 1, 3][..], MAX_CANDIDATES));
+    }
+}

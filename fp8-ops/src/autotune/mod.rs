@@ -1,0 +1,244 @@
+//! The autotuner, which chooses plans by timing them.
+
+mod bucket;
+mod cache;
+mod race;
+mod report;
+mod trial;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::time::Instant;
+
+use fp8_core::{Device, ErrorKind, Result, Stream};
+
+use self::bucket::Bucket;
+use self::cache::CacheFile;
+use self::report::Reporter;
+use self::trial::Trial;
+use crate::{MatmulCall, MatmulProblem, Plan};
+
+/// What the cache file says of a bucket in which no plan beat the planner's choice.
+const PLANNER: &str = "planner";
+
+/// Chooses the plans of GEMMs by timing them. Pass it to
+/// [`MatmulOptions::autotuner`](crate::MatmulOptions::autotuner).
+///
+/// The first GEMM in each bucket of M times the most promising plans on scratch output, which
+/// allocates and synchronizes. Later ones cost a look-up. A GEMM that is being captured never
+/// tunes: it takes the choice that is known, or else the planner's.
+///
+/// Clones share their choices, and any thread or device may use one. Progress and warnings go to
+/// the `log` crate. With no logger, warnings go to stderr, as does progress if that is a terminal.
+///
+/// ```
+/// # use fp8_ops::*;
+/// # let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+/// # let (e4m3, per_row) = (Format::E4M3, Granularity::PerRow);
+/// # let zeros = |rows| ScaledTensor::zeros(&device, e4m3, [rows, 64], per_row, DType::BF16);
+/// # let (x, weight) = (zeros(8)?, zeros(32)?);
+/// let tuner = Autotuner::new();
+/// let options = MatmulOptions::new(DType::BF16).autotuner(&tuner);
+/// let tuned_now = scaled_mm(&x, &weight, &options)?;
+/// let looked_up = scaled_mm(&x, &weight, &options)?;
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct Autotuner {
+    shared: Arc<Shared>,
+    frozen: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    /// By CUDA ordinal and bucket.
+    choices: RwLock<HashMap<(Option<usize>, Bucket), Choice>>,
+    /// Held while timing, since two races at once would disturb each other.
+    racing: Mutex<()>,
+    cache: Option<PathBuf>,
+    reporter: Reporter,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Choice {
+    /// Not tuned, and not in the cache file when that was last read.
+    Open,
+    /// The planner chooses afresh for each M of the bucket.
+    Planner,
+    Plan(Plan),
+}
+
+impl Autotuner {
+    /// A tuner that keeps its choices in memory alone.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A tuner that takes choices from the JSON file at `path`, and adds each new one to it.
+    ///
+    /// Processes may share the file, which need not exist. One that is damaged, or is from another
+    /// model of GPU or version of the library, is ignored with a warning, and moves to `PATH.old`
+    /// once there is a choice to save. A failure to save is a warning too.
+    pub fn with_cache(path: impl AsRef<Path>) -> Self {
+        // The process may change its directory before the first GEMM.
+        let path = std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().into());
+        let shared = Shared {
+            cache: Some(path),
+            ..Shared::default()
+        };
+        Self {
+            shared: Arc::new(shared),
+            frozen: false,
+        }
+    }
+
+    /// A clone that uses this tuner's choices and never tunes, for calls that must not stall.
+    #[must_use]
+    pub fn frozen(&self) -> Self {
+        Self {
+            frozen: true,
+            ..self.clone()
+        }
+    }
+
+    /// [`MatmulProblem::plan`], given what has been tuned so far. It times nothing.
+    ///
+    /// # Errors
+    ///
+    /// As for [`MatmulProblem::plan`].
+    pub fn plan(&self, device: &Device, problem: &MatmulProblem) -> Result<Option<Plan>> {
+        let Some(planned) = problem.plan(device)? else {
+            return Ok(None);
+        };
+        let tuned = Bucket::of(problem).and_then(|bucket| self.recall(device, bucket).plan());
+        Ok(tuned.or(Some(planned)))
+    }
+
+    /// The plan to force on a call, which is tuned first if need be.
+    ///
+    /// # Safety
+    ///
+    /// As for [`MatmulCall::launch`].
+    pub(crate) unsafe fn choose(&self, stream: &Stream, call: &MatmulCall) -> Result<Option<Plan>> {
+        let Some(bucket) = Bucket::of(&call.problem()) else {
+            return Ok(None);
+        };
+        let device = stream.device();
+        let choice = self.recall(device, bucket);
+        if choice != Choice::Open || self.frozen || !stream.may_synchronize()? {
+            return Ok(choice.plan());
+        }
+
+        let _racing = (self.shared.racing.lock()).unwrap_or_else(PoisonError::into_inner);
+        // Another thread or process may have tuned the bucket meanwhile.
+        let choice = match self.remember(device, bucket, self.read_cache(device, bucket)) {
+            // SAFETY: the caller's promise is passed on.
+            Choice::Open => unsafe { self.tune(stream, call, bucket) }?,
+            known => known,
+        };
+        Ok(self.remember(device, bucket, choice).plan())
+    }
+
+    fn recall(&self, device: &Device, bucket: Bucket) -> Choice {
+        let choices = (self.shared.choices.read()).unwrap_or_else(PoisonError::into_inner);
+        let known = choices.get(&(device.ordinal(), bucket)).copied();
+        drop(choices);
+        known.unwrap_or_else(|| self.remember(device, bucket, self.read_cache(device, bucket)))
+    }
+
+    /// Returns the choice that stands. The first is final, so that a call's bits stay the same.
+    fn remember(&self, device: &Device, bucket: Bucket, choice: Choice) -> Choice {
+        let mut choices = (self.shared.choices.write()).unwrap_or_else(PoisonError::into_inner);
+        let standing = choices.entry((device.ordinal(), bucket)).or_insert(choice);
+        if *standing == Choice::Open {
+            *standing = choice;
+        }
+        *standing
+    }
+
+    /// # Safety
+    ///
+    /// As for [`MatmulCall::launch`].
+    unsafe fn tune(&self, stream: &Stream, call: &MatmulCall, bucket: Bucket) -> Result<Choice> {
+        let (started, reporter) = (Instant::now(), &self.shared.reporter);
+        let plans = bucket.candidates(stream.device(), &call.problem())?;
+        reporter.progress(format_args!("timing {} plans for {bucket}", plans.len()));
+        // SAFETY: the caller's promise is passed on.
+        let winner = match unsafe { Trial::run(stream, call, &plans) } {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                reporter.warn(format!("leaving {bucket} to the planner: {error}"));
+                return Ok(Choice::Planner);
+            }
+            outcome => outcome?,
+        };
+        let choice = match winner.index {
+            race::INCUMBENT => Choice::Planner,
+            index => Choice::Plan(plans[index]),
+        };
+        reporter.progress(format_args!(
+            "chose {} in {:.0?}, at {:.2}× the speed of the planner's choice",
+            plans[winner.index],
+            started.elapsed(),
+            winner.speedup
+        ));
+        self.write_cache(stream.device(), bucket, choice);
+        Ok(choice)
+    }
+
+    fn read_cache(&self, device: &Device, bucket: Bucket) -> Choice {
+        let Some(path) = &self.shared.cache else {
+            return Choice::Open;
+        };
+        let choice = CacheFile::new(path, device).read().and_then(|plans| {
+            let name = plans.get(&bucket.to_string());
+            name.map_or(Ok(Choice::Open), |name| Choice::named(name, device, bucket))
+        });
+        choice.unwrap_or_else(|reason| {
+            let warning = format!("ignoring the cache {}: {reason}", path.display());
+            self.shared.reporter.warn(warning);
+            Choice::Open
+        })
+    }
+
+    fn write_cache(&self, device: &Device, bucket: Bucket, choice: Choice) {
+        let Some(path) = &self.shared.cache else {
+            return;
+        };
+        let name = choice.plan().map_or(PLANNER, Plan::name);
+        if let Err(error) = CacheFile::new(path, device).add(&bucket.to_string(), name) {
+            let warning = format!("cannot save to the cache {}: {error}", path.display());
+            self.shared.reporter.warn(warning);
+        }
+    }
+}
+
+impl fmt::Debug for Autotuner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Autotuner")
+            .field("cache", &self.shared.cache)
+            .field("frozen", &self.frozen)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Choice {
+    /// A name from the cache file may have been edited, so it counts only if it serves the bucket.
+    fn named(name: &str, device: &Device, bucket: Bucket) -> Result<Self, String> {
+        if name == PLANNER {
+            return Ok(Self::Planner);
+        }
+        let mut plans = bucket.plans(device).into_iter();
+        let plan = plans.find(|plan| plan.name() == name);
+        plan.map(Self::Plan)
+            .ok_or_else(|| format!("it gives {name:?} for \"{bucket}\", which has no such plan"))
+    }
+
+    fn plan(self) -> Option<Plan> {
+        match self {
+            Self::Plan(plan) => Some(plan),
+            Self::Open | Self::Planner => None,
+        }
+    }
+}

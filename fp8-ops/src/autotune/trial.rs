@@ -1,0 +1,109 @@
+//! Times the plans of one call as a model would run them: back to back, from a graph, with weights
+//! that are not in L2.
+
+use fp8_core::plumbing::{Launch, device_info};
+use fp8_core::{ErrorKind, Graph, Result, Stream, Tensor};
+
+use super::race::{self, Stage, Winner};
+use crate::{MatmulCall, Plan};
+
+/// A graph runs about this long, so that its own launch hardly counts.
+const GRAPH_MICROSECONDS: f32 = 400.0;
+/// A turn in the final replays its graph for about this long.
+const FINAL_TURN_MICROSECONDS: f32 = 1200.0;
+/// Bounds the cost of capturing a graph of the smallest GEMMs.
+const MAX_LAUNCHES: usize = 64;
+/// Weights are cold once this many times the size of L2 has been read since their last use.
+const COLD_L2_MULTIPLE: usize = 3;
+/// The median of this many single launches sizes the graphs.
+const PROBES: usize = 3;
+
+/// A checked call, and the scratch memory that stands in for its output and its weights.
+pub(super) struct Trial<'a> {
+    stream: &'a Stream,
+    call: &'a MatmulCall<'a>,
+    out: Tensor,
+    copies_of_b: Vec<Tensor>,
+}
+
+impl<'a> Trial<'a> {
+    /// Races `plans`, of which the first is the incumbent. The call's outputs are not touched.
+    ///
+    /// # Safety
+    ///
+    /// As for [`MatmulCall::launch`].
+    pub unsafe fn run(
+        stream: &'a Stream,
+        call: &'a MatmulCall<'a>,
+        plans: &[Plan],
+    ) -> Result<Winner> {
+        let mut trial = Self {
+            stream,
+            call,
+            out: Tensor::zeros(stream.device(), call.out.dtype(), call.out.shape())?,
+            copies_of_b: Vec::new(),
+        };
+        let launch_microseconds = trial.probe(plans[race::INCUMBENT])?;
+        let repeats_within = |microseconds: f32, each: f32| {
+            ((microseconds / each).round() as usize).clamp(1, MAX_LAUNCHES)
+        };
+        let launches = repeats_within(GRAPH_MICROSECONDS, launch_microseconds);
+        trial.copy_b(launches)?;
+        // Whole laps, or a replay would begin on weights that the one before it has just read.
+        let launches = launches.next_multiple_of(trial.copies_of_b.len() + 1);
+        let graph_microseconds = launch_microseconds * launches as f32;
+        let final_replays = repeats_within(FINAL_TURN_MICROSECONDS, graph_microseconds);
+
+        let graphs = plans.iter().map(|&plan| trial.capture(plan, launches));
+        let graphs = graphs.collect::<Result<Vec<_>>>()?;
+        race::run(plans.len(), |stage, turns| {
+            let replays = match stage {
+                Stage::Heat => 1,
+                Stage::Final => final_replays,
+            };
+            stream.time(turns.len(), |turn| {
+                (0..replays).try_for_each(|_| graphs[turns[turn]].launch(stream))
+            })
+        })
+    }
+
+    /// Roughly the microseconds of one launch. It leaves the stream idle.
+    fn probe(&self, plan: Plan) -> Result<f32> {
+        let graph = self.capture(plan, 1)?;
+        let times = self.stream.time(PROBES, |_| graph.launch(self.stream))?;
+        Ok(race::median(times))
+    }
+
+    /// Makes enough copies for `launches` to find their weights cold, or as many as memory allows.
+    fn copy_b(&mut self, launches: usize) -> Result<()> {
+        let b = self.call.b.storage;
+        let l2_bytes = device_info(self.stream.device()).map_or(0, |info| info.l2_bytes as usize);
+        let lap = (COLD_L2_MULTIPLE * l2_bytes).div_ceil(b.len());
+        for _ in 1..lap.min(launches) {
+            match b.duplicate(self.stream) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => break,
+                copy => self.copies_of_b.push(copy?),
+            }
+        }
+        Ok(())
+    }
+
+    fn capture(&self, plan: Plan, launches: usize) -> Result<Graph> {
+        let copies = self.copies_of_b.iter().map(Tensor::view);
+        let weights = copies.chain([self.call.b.storage]).cycle().take(launches);
+        self.stream.device().capture(|stream| {
+            let gpu = Launch::on(stream).expect("only a GPU can capture");
+            let mut args = self.call.raw_args(gpu);
+            args.out = gpu.matrix(&self.out.view());
+            args.out_amax = std::ptr::null_mut();
+            args.plan = plan.as_raw();
+            for b in weights {
+                (args.b.data, args.b.stride) = (gpu.pointer(&b), b.row_stride() as i64);
+                // SAFETY: the call is checked, and `out` and `b` have the shapes of those that they
+                // replace. The graph replays only while the call lasts, and only on its stream.
+                unsafe { self.call.launch_raw(gpu, &args) }?;
+            }
+            Ok(())
+        })
+    }
+}
