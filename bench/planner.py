@@ -1,27 +1,25 @@
-"""The planner's choice against the plan that measures fastest."""
+"""The planner's choice against the autotuner's."""
 
+import fp8_torch
 from problem import MODES, Contender, Problem
 from report import Comparison
 
-CANDIDATES = 8
-
 COMPARISONS = [
-    Comparison(
-        f"{mode}, as planned",
-        f"the fastest of {CANDIDATES} plans",
-        f"fp8_{mode}",
-        (f"fp8_{mode}_tuned",),
-    )
+    Comparison(f"{mode}, as planned", "autotuned", f"fp8_{mode}", (f"fp8_{mode}_tuned",))
     for mode in MODES
 ]
 
 
 def contenders(problem: Problem) -> dict[str, Contender]:
-    """The winners of a short heat. They race afresh, so that a lucky heat flatters none."""
-    return {f"fp8_{mode}_tuned": _fastest(problem, mode) for mode in MODES}
+    """The autotuner's choices. They race afresh, so that its own timings flatter none."""
+    return {f"fp8_{mode}_tuned": problem.ours(mode, plan=_tune(problem, mode)) for mode in MODES}
 
 
-def _fastest(problem: Problem, mode: str) -> Contender:
-    heat = {plan: problem.ours(mode, plan=plan) for plan in problem.plans(mode)[:CANDIDATES]}
-    times = problem.race(heat, rounds=3, round_us=500)
-    return heat[min(times, key=times.__getitem__)]
+def _tune(problem: Problem, mode: str) -> str:
+    try:
+        with fp8_torch.autotune():
+            problem.ours(mode).call(0)
+        return problem.plans(mode)[0]
+    finally:
+        # Every other contender must get the planner's choice.
+        fp8_torch.reset_autotune()

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -21,8 +23,20 @@ def contenders(fake_gpu, monkeypatch, tmp_path):
     """Both sides compute on the CPU, and take the times above."""
     scaled_mm = fp8_torch.scaled_mm
 
-    def ours(*args, plan="planned", **options):
-        fake_gpu.spend(PLAN_US[plan])
+    tuned = []
+
+    @contextlib.contextmanager
+    def autotune(real=fp8_torch.autotune):
+        with real():
+            yield
+        tuned.append("split_best")
+
+    def reset_autotune(real=fp8_torch.reset_autotune):
+        real()
+        tuned.clear()
+
+    def ours(*args, plan=None, **options):
+        fake_gpu.spend(PLAN_US[plan or [*tuned, "planned"][0]])
         return scaled_mm(*args, **options)
 
     def peer(a, b, scale_a, scale_b, out_dtype, use_fast_accum):
@@ -30,10 +44,12 @@ def contenders(fake_gpu, monkeypatch, tmp_path):
         return scaled_mm(a, b, scale_a, scale_b, out_dtype=out_dtype)
 
     def list_plans(*args, real=fp8_torch.list_plans, **options):
-        return real(*args, **options) + list(PLAN_US)
+        return real(*args, **options) + tuned + list(PLAN_US)
 
     monkeypatch.setattr(fp8_torch, "scaled_mm", ours)
     monkeypatch.setattr(fp8_torch, "list_plans", list_plans)
+    monkeypatch.setattr(fp8_torch, "autotune", autotune)
+    monkeypatch.setattr(fp8_torch, "reset_autotune", reset_autotune)
     monkeypatch.setattr(torch, "_scaled_mm", peer)
     monkeypatch.setenv("FP8_RESULTS", str(tmp_path))
 
@@ -65,7 +81,7 @@ def test_ratios_are_taken_against_the_right_peers():
     assert ratios["precise", "cuBLASLt's best"] == "1.200"
     assert ratios["fast", "torch rowwise, fast"] == "1.500"
     assert ratios["quantize + precise, overlap off", "torch rowwise, precise"] == "2.000"
-    assert ratios["fast, as planned", "the fastest of 8 plans"] == "0.800"
+    assert ratios["fast, as planned", "autotuned"] == "0.800"
 
 
 @pytest.mark.usefixtures("contenders")

@@ -3,6 +3,7 @@
 //! It knows nothing of PyTorch's ABI, so one build serves every version. Only the package's own
 //! Python calls it, with descriptions of tensors that stay alive for the call.
 
+mod autotune;
 mod call;
 mod matmul;
 mod quantize;
@@ -12,6 +13,7 @@ use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    autotune::register(module)?;
     call::register(module)?;
     quantize::register(module)?;
     matmul::register(module)

@@ -2,12 +2,13 @@
 
 use fp8_ops::plumbing::{ensure, error};
 use fp8_ops::{
-    Accumulation, DType, Format, Granularity, MatmulOptions, MatmulProblem, Plan, Result,
+    Accumulation, DType, Device, Format, Granularity, MatmulOptions, MatmulProblem, Plan, Result,
     ScaledTensorRef, Workspace, scaled_mm_into,
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
+use crate::autotune::Autotuner;
 use crate::call::{RawStream, run};
 use crate::tensor::{RawTensor, parse_dtype};
 
@@ -24,13 +25,15 @@ pub struct GemmSettings {
     overlap: bool,
     batch_invariant: bool,
     sm_limit: Option<i64>,
+    autotuner: Option<Py<Autotuner>>,
 }
 
 impl<'py> FromPyObject<'_, 'py> for GemmSettings {
     type Error = PyErr;
 
     fn extract(tuple: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let (out_dtype, fast, plan, overlap, batch_invariant, sm_limit) = tuple.extract()?;
+        let (out_dtype, fast, plan, overlap, batch_invariant, sm_limit, autotuner) =
+            tuple.extract()?;
         Ok(Self {
             out_dtype,
             fast,
@@ -38,12 +41,13 @@ impl<'py> FromPyObject<'_, 'py> for GemmSettings {
             overlap,
             batch_invariant,
             sm_limit,
+            autotuner,
         })
     }
 }
 
 impl GemmSettings {
-    pub fn options<'a>(&self, op: &str) -> Result<MatmulOptions<'a>> {
+    pub fn options(&self, op: &str) -> Result<MatmulOptions<'_>> {
         let mut options = MatmulOptions::new(parse_dtype(op, "out_dtype", &self.out_dtype)?)
             .accumulation(if self.fast {
                 Accumulation::Fast
@@ -62,7 +66,22 @@ impl GemmSettings {
             );
             options = options.sm_limit(usize::try_from(limit).unwrap_or(usize::MAX));
         }
+        if let Some(tuner) = &self.autotuner {
+            options = options.autotuner(&tuner.get().0);
+        }
         Ok(options)
+    }
+
+    /// The names of the plans that serve `problem`: the one that it gets, then the others by rank.
+    pub fn plan_names(&self, device: &Device, problem: &MatmulProblem) -> Result<Vec<String>> {
+        let mut plans = problem.plans(device)?;
+        if let Some(tuner) = &self.autotuner
+            && let Some(chosen) = tuner.get().0.plan(device, problem)?
+        {
+            plans.retain(|&plan| plan != chosen);
+            plans.insert(0, chosen);
+        }
+        Ok(plans.iter().map(|plan| plan.name().to_owned()).collect())
     }
 }
 
@@ -128,11 +147,7 @@ fn list_plans(
             formats,
             &settings.options(OP)?,
         );
-        Ok(problem
-            .plans(stream.device())?
-            .iter()
-            .map(|plan| plan.name().to_owned())
-            .collect())
+        settings.plan_names(stream.device(), &problem)
     })
 }
 

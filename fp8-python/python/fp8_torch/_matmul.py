@@ -2,7 +2,7 @@
 
 import torch
 
-from . import _native
+from . import _autotune, _native
 from ._raw import current_stream, raw, raw_optional
 
 
@@ -39,7 +39,7 @@ def scaled_mm(
         out_dtype: By default the dtype of `out`, or else that of `input`.
         use_fast_accum: Keep sums in the tensor cores' narrow accumulator. The error grows with K.
         out: Where to write the result. It overlaps no input.
-        plan: A name from `list_plans`, to override the planner.
+        plan: A name from `list_plans`, to override the planner and `autotune`.
         overlap: Let the kernel start while the one before it ends. Results are the same.
         batch_invariant: Make a row's bits depend neither on M nor on its position.
         sm_limit: The most SMs to occupy, to leave room for communication.
@@ -51,6 +51,7 @@ def scaled_mm(
     a, b = raw("input", input), raw("mat2", mat2)
     if out is None:
         out = input.new_empty(input.shape[:-1] + mat2.shape[-1:], dtype=out_dtype)
+    dtype, tuner = str(out_dtype or out.dtype), _autotune.current()
     _native.scaled_mm(
         current_stream(a),
         a,
@@ -60,7 +61,7 @@ def scaled_mm(
         raw_optional("bias", bias),
         raw_optional("scale_result", scale_result),
         raw("out", out),
-        (str(out_dtype or out.dtype), use_fast_accum, plan, overlap, batch_invariant, sm_limit),
+        (dtype, use_fast_accum, plan, overlap, batch_invariant, sm_limit, tuner),
     )
     return out
 
@@ -77,10 +78,10 @@ def list_plans(
 ) -> list[str]:
     """The plans that can serve this call of `scaled_mm`, by rising estimated time.
 
-    The first is the one that it uses by default. The CPU has none. Names may change between
-    versions of the library.
+    The first is the one that it uses by default: a choice of `autotune` moves to the front. The CPU
+    has none. Names may change between versions of the library.
     """
     a, b = raw("input", input), raw("mat2", mat2)
-    dtype = str(out_dtype or input.dtype)
-    settings = (dtype, use_fast_accum, None, overlap, batch_invariant, sm_limit)
+    dtype, tuner = str(out_dtype or input.dtype), _autotune.current()
+    settings = (dtype, use_fast_accum, None, overlap, batch_invariant, sm_limit, tuner)
     return _native.list_plans(current_stream(a), a, b, settings)

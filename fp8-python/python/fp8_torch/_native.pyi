@@ -5,8 +5,12 @@ from ._quantize import RawOutput
 from ._raw import RawStream, RawTensor
 from ._sources import RawSource
 
-# str(out_dtype), use_fast_accum, plan, overlap, batch_invariant, sm_limit
-GemmSettings: TypeAlias = tuple[str, bool, str | None, bool, bool, int | None]
+# str(out_dtype), use_fast_accum, plan, overlap, batch_invariant, sm_limit, autotuner
+GemmSettings: TypeAlias = tuple[str, bool, str | None, bool, bool, int | None, Autotuner | None]
+
+class Autotuner:
+    def __init__(self, cache: str | None) -> None: ...
+    def frozen(self) -> Autotuner: ...
 
 def warm_up(stream: RawStream) -> None: ...
 def scaled_mm(
