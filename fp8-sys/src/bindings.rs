@@ -2,6 +2,7 @@
 
 pub const FP8_ABI_VERSION: i32 = 1;
 pub const FP8_WHOLE_AXIS: i64 = 0;
+pub const FP8_SPARSE_WORKSPACE_BYTES: i32 = 16;
 pub type fp8_status = i32;
 pub const FP8_SUCCESS: fp8_status = 0;
 /// A shape, dtype, scale, stride, pointer or option breaks a rule.
@@ -398,6 +399,94 @@ impl Default for fp8_update_scales_args {
         }
     }
 }
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_sparse_prune_args {
+    pub struct_size: usize,
+    /// Any dtype. The columns are a multiple of 4.
+    pub in_: fp8_matrix,
+    /// Optional: f32, f16 or bf16, shaped like `in`. By default, the magnitudes of `in`.
+    pub scores: fp8_matrix,
+    /// The shape and dtype of `in`. It overlaps no input.
+    pub out: fp8_matrix,
+}
+impl Default for fp8_sparse_prune_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_sparse_check_args {
+    pub struct_size: usize,
+    /// Any dtype. The columns are a multiple of 4.
+    pub in_: fp8_matrix,
+    pub workspace: *mut ::core::ffi::c_void,
+    pub workspace_bytes: usize,
+}
+impl Default for fp8_sparse_check_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_sparse_packing_args {
+    pub struct_size: usize,
+    /// The codes, at any stride.
+    pub dense: fp8_matrix,
+    /// Exactly fp8_sparse_packed_size() bytes, aligned to 16.
+    pub packed: *mut ::core::ffi::c_void,
+    pub packed_bytes: usize,
+    /// Only fp8_sparse_compress() needs one.
+    pub workspace: *mut ::core::ffi::c_void,
+    pub workspace_bytes: usize,
+}
+impl Default for fp8_sparse_packing_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+/// An N x K matrix in the packed layout and in the portable form.
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_sparse_portable_args {
+    pub struct_size: usize,
+    /// N x K/2: the two kept codes of each group, in order.
+    pub values: fp8_matrix,
+    /// N x K/8 bytes: a bit for each column, the lowest first. Each group has two set.
+    pub bitmask: *mut u8,
+    pub bitmask_rows: i64,
+    pub bitmask_cols: i64,
+    pub bitmask_stride: i64,
+    /// Exactly fp8_sparse_packed_size() bytes, aligned to 16.
+    pub packed: *mut ::core::ffi::c_void,
+    pub packed_bytes: usize,
+    /// Only fp8_sparse_from_portable() needs one.
+    pub workspace: *mut ::core::ffi::c_void,
+    pub workspace_bytes: usize,
+}
+impl Default for fp8_sparse_portable_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[cfg(feature = "cuda")]
 unsafe extern "C" {
     /// The FP8_ABI_VERSION that the library was built with.
@@ -507,12 +596,60 @@ unsafe extern "C" {
         args: *const fp8_update_scales_args,
         stream: *mut ::core::ffi::c_void,
     ) -> fp8_status;
-    /// The bytes that a rows x cols matrix takes in the packed 2:4 layout. Needs no GPU.
+    /** Keeps the two values of each group that score highest, and zeroes the others.
+
+ NaN scores above everything. A tie goes to the lower column.*/
+    pub fn fp8_sparse_prune(
+        context: *mut fp8_context,
+        args: *const fp8_sparse_prune_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /** Finds the first group that has more than two non-zeros. Synchronizes.
+
+ `row` and `col` are on the host. They receive where the group starts, or -1 if there is none.*/
+    pub fn fp8_sparse_check(
+        context: *mut fp8_context,
+        args: *const fp8_sparse_check_args,
+        row: *mut i64,
+        col: *mut i64,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// The bytes that a rows x cols matrix takes in the packed layout. Needs no GPU.
     pub fn fp8_sparse_packed_size(rows: i64, cols: i64, bytes: *mut usize) -> fp8_status;
+    /// Packs `dense`. A group with more than two non-zeros is an error that names it. Synchronizes.
+    pub fn fp8_sparse_compress(
+        context: *mut fp8_context,
+        args: *const fp8_sparse_packing_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// fp8_sparse_prune() by magnitude, then fp8_sparse_compress(), in one pass that can be captured.
+    pub fn fp8_sparse_prune_and_compress(
+        context: *mut fp8_context,
+        args: *const fp8_sparse_packing_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// Unpacks into `dense`.
+    pub fn fp8_sparse_decompress(
+        context: *mut fp8_context,
+        args: *const fp8_sparse_packing_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// Writes `packed`. A group without exactly two bits is an error that names it. Synchronizes.
+    pub fn fp8_sparse_from_portable(
+        context: *mut fp8_context,
+        args: *const fp8_sparse_portable_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// Writes `values` and `bitmask`.
+    pub fn fp8_sparse_to_portable(
+        context: *mut fp8_context,
+        args: *const fp8_sparse_portable_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
     /** fp8_gemm() with a packed 2:4 sparse `b`. K is a multiple of 32.
 
- `args->b.data` points to the packed bytes, and `packed_bytes` is their count. The other fields
- of `b` describe the matrix that was packed, and its stride is ignored.*/
+ `args->b.data` points to packed bytes that this library wrote, and `packed_bytes` is their
+ count. The other fields of `b` describe the matrix that was packed, and its stride is ignored.*/
     pub fn fp8_sparse_gemm(
         context: *mut fp8_context,
         args: *const fp8_gemm_args,
