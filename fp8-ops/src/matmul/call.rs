@@ -244,7 +244,8 @@ fn optional_pointer<T>(gpu: Launch, view: Option<TensorRef>) -> *mut T {
     view.map_or(ptr::null_mut(), |view| gpu.pointer(&view))
 }
 
-pub(super) fn product_shape(op: &str, a: Shape, b: Shape) -> Result<Shape> {
+#[doc(hidden)]
+pub fn product_shape(op: &str, a: Shape, b: Shape) -> Result<Shape> {
     let [n, k] = *b else {
         return Err(error!(
             InvalidArgument,
@@ -271,7 +272,8 @@ pub(super) fn check_output_dtype(op: &str, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn check_tensor_core_format(op: &str, name: &str, format: Format) -> Result<()> {
+#[doc(hidden)]
+pub fn check_tensor_core_format(op: &str, name: &str, format: Format) -> Result<()> {
     match format {
         Format::E4M3 | Format::E5M2 => Ok(()),
         _ => Err(error!(
@@ -282,7 +284,8 @@ pub(super) fn check_tensor_core_format(op: &str, name: &str, format: Format) -> 
     }
 }
 
-fn check_granularity(op: &str, name: &str, granularity: Granularity) -> Result<()> {
+#[doc(hidden)]
+pub fn check_granularity(op: &str, name: &str, granularity: Granularity) -> Result<()> {
     match granularity {
         Granularity::PerTensor | Granularity::PerRow => Ok(()),
         _ => Err(error!(

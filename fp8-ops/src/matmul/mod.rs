@@ -13,6 +13,9 @@ pub(crate) use options::Settings;
 pub use options::{Accumulation, Backend, MatmulOptions};
 pub use plan::{MatmulProblem, Plan};
 
+#[doc(hidden)]
+pub use call::{check_granularity, check_tensor_core_format, product_shape};
+
 const OP: &str = "scaled_mm";
 
 /// Multiplies `a[…, K]` by the transpose of `b[N, K]`, into a new tensor of `[…, N]`.

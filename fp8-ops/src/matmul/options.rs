@@ -161,6 +161,16 @@ impl<'a> MatmulOptions<'a> {
     pub fn out_dtype(&self) -> DType {
         self.settings.out_dtype
     }
+
+    #[doc(hidden)]
+    pub fn adds_to_output(&self) -> bool {
+        self.settings.add_to_output
+    }
+
+    #[doc(hidden)]
+    pub fn uses_tensor_cores(&self) -> bool {
+        self.settings.backend == Backend::Cutlass
+    }
 }
 
 impl Settings {
