@@ -7,6 +7,7 @@ mod autotune;
 mod call;
 mod matmul;
 mod quantize;
+mod sparse;
 mod tensor;
 
 use pyo3::prelude::*;
@@ -16,5 +17,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     autotune::register(module)?;
     call::register(module)?;
     quantize::register(module)?;
+    sparse::register(module)?;
     matmul::register(module)
 }

@@ -200,7 +200,7 @@ pub fn operand<'a>(
         .map_err(|error| scales.blame(op, error))
 }
 
-fn format(op: &str, codes: &RawTensor) -> Result<Format> {
+pub fn format(op: &str, codes: &RawTensor) -> Result<Format> {
     let (name, dtype) = (&codes.name, codes.dtype(op)?);
     dtype.format().ok_or_else(|| {
         error!(

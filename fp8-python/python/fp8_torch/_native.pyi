@@ -4,6 +4,7 @@ from typing import TypeAlias
 from ._quantize import RawOutput
 from ._raw import RawStream, RawTensor
 from ._sources import RawSource
+from ._sparse import RawWeight
 
 # str(out_dtype), use_fast_accum, plan, overlap, batch_invariant, sm_limit, autotuner
 GemmSettings: TypeAlias = tuple[str, bool, str | None, bool, bool, int | None, Autotuner | None]
@@ -44,3 +45,22 @@ def quantize(
 def dequantize(
     stream: RawStream, codes: RawTensor, scales: RawTensor, granularity: str, out: RawTensor
 ) -> None: ...
+def sparse_prune(
+    stream: RawStream, x: RawTensor, scores: RawTensor | None, out: RawTensor
+) -> None: ...
+def sparse_packed_size(stream: RawStream, codes: RawTensor, scales: RawTensor) -> int: ...
+def sparse_compress(
+    stream: RawStream, codes: RawTensor, packed: RawTensor, prune: bool
+) -> None: ...
+def sparse_decompress(stream: RawStream, weight: RawWeight, out: RawTensor) -> None: ...
+def sparse_linear(
+    stream: RawStream,
+    input: tuple[RawTensor, RawTensor],
+    weight: RawWeight,
+    bias: RawTensor | None,
+    out: RawTensor,
+    settings: GemmSettings,
+) -> None: ...
+def list_sparse_plans(
+    stream: RawStream, input: RawTensor, weight: RawWeight, settings: GemmSettings
+) -> list[str]: ...
