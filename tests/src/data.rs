@@ -45,6 +45,14 @@ impl Random {
         choices[self.0.random_range(0..choices.len())]
     }
 
+    /// Zeroes any two of each four values.
+    pub fn zero_two_of_four(&mut self, values: &mut [f32]) {
+        const PAIRS: [[usize; 2]; 6] = [[0, 1], [0, 2], [0, 3], [1, 2], [1, 3], [2, 3]];
+        for group in values.chunks_exact_mut(4) {
+            self.pick(&PAIRS).into_iter().for_each(|at| group[at] = 0.0);
+        }
+    }
+
     /// True half of the time.
     pub fn coin(&mut self) -> bool {
         self.0.random()

@@ -4,8 +4,10 @@ use std::fmt;
 use std::sync::OnceLock;
 
 use fp8_ops::{
-    Accumulation, DType, Device, Format, Granularity, MatmulOptions, ScaledTensor, Tensor,
+    Accumulation, DType, Device, Format, Granularity, MatmulOptions, MatmulProblem, Result,
+    ScaledTensor, Tensor, TensorMut, Workspace,
 };
+use fp8_sparse::SparseWeight;
 
 use crate::{Random, download, oracle, upload};
 
@@ -56,6 +58,8 @@ pub struct Spec {
     pub granularities: [Granularity; 2],
     /// The dtype of the bias, if there is one.
     pub bias: Option<DType>,
+    /// Whether `b` is 2:4 sparse, and goes through the sparse GEMM.
+    pub sparse: bool,
     /// The seed of the data.
     pub seed: u64,
 }
@@ -69,6 +73,7 @@ impl Spec {
             formats: FORMAT_PAIRS[0],
             granularities: GRANULARITY_PAIRS[0],
             bias: Some(DType::F32),
+            sparse: false,
             seed: 0,
         }
     }
@@ -86,6 +91,9 @@ impl Spec {
         let bias = self.bias.map(|dtype| upload(device, &bias, dtype, [n]));
         Case {
             spec: self,
+            packed: self
+                .sparse
+                .then(|| fp8_sparse::compress(&b).expect("`b` is 2:4 sparse")),
             a,
             b,
             bias,
@@ -107,7 +115,7 @@ impl Spec {
         } else {
             1
         };
-        let (codes, scales): (Vec<f32>, Vec<f32>) = match self.data {
+        let (mut codes, scales): (Vec<f32>, Vec<f32>) = match self.data {
             Data::Normal => (
                 random
                     .normal(rows * k)
@@ -127,6 +135,9 @@ impl Spec {
                     .collect(),
             ),
         };
+        if self.sparse && side == 1 {
+            random.zero_two_of_four(&mut codes);
+        }
         let codes = upload(device, &codes, self.formats[side].into(), [rows, k]);
         with_scales(codes, &scales, granularity)
     }
@@ -152,6 +163,8 @@ pub struct Case {
     pub a: ScaledTensor,
     /// N×K.
     pub b: ScaledTensor,
+    /// `b` compressed, if the problem is sparse.
+    pub packed: Option<SparseWeight>,
     /// N values.
     pub bias: Option<Tensor>,
     /// Each element of the result, and its scaled Σ|a||b|.
@@ -169,9 +182,34 @@ impl Case {
     /// Runs the GEMM and downloads its result.
     #[track_caller]
     pub fn run(&self, options: &MatmulOptions) -> Vec<f32> {
-        let out = fp8_ops::scaled_mm(&self.a, &self.b, options)
-            .and_then(|out| out.device().default_stream().synchronize().map(|()| out));
+        let out = match &self.packed {
+            Some(b) => fp8_sparse::sparse_mm(&self.a, b, options),
+            None => fp8_ops::scaled_mm(&self.a, &self.b, options),
+        };
+        let out = out.and_then(|out| out.device().default_stream().synchronize().map(|()| out));
         download(&out.unwrap_or_else(|error| panic!("{error}\n{}", self.describe(options))))
+    }
+
+    /// Runs the GEMM into `out` on the default stream, and waits for it.
+    pub fn run_into(&self, options: &MatmulOptions, mut out: TensorMut) -> Result<()> {
+        let (a, device) = (&self.a, self.a.device());
+        let size = self
+            .problem(self.spec.sizes, options)
+            .workspace_size(device)?;
+        let (stream, workspace) = (device.default_stream(), &mut Workspace::new(device, size)?);
+        match &self.packed {
+            Some(b) => fp8_sparse::sparse_mm_into(&stream, a, b, options, &mut out, workspace),
+            None => fp8_ops::scaled_mm_into(&stream, a, &self.b, options, &mut out, workspace),
+        }?;
+        stream.synchronize()
+    }
+
+    /// A problem of this kind, at any sizes.
+    pub fn problem(&self, sizes: [usize; 3], options: &MatmulOptions) -> MatmulProblem {
+        match self.spec.sparse {
+            true => fp8_sparse::sparse_mm_problem(sizes, self.spec.formats, options),
+            false => MatmulProblem::new(sizes, self.spec.formats, options),
+        }
     }
 
     /// The oracle's result.
@@ -218,7 +256,7 @@ impl Case {
 
     /// The problem, its plan and its options, for the message of a failure.
     pub fn describe(&self, options: &MatmulOptions) -> String {
-        let problem = fp8_ops::MatmulProblem::new(self.spec.sizes, self.spec.formats, options);
+        let problem = self.problem(self.spec.sizes, options);
         format!(
             "plan: {:?}\n{:?}\n{options:?}",
             problem.plan(self.a.device()),

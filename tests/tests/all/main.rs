@@ -3,3 +3,4 @@
 mod matmul;
 mod quantize;
 mod runtime;
+mod sparse;

@@ -98,6 +98,7 @@ fn random_problems_match_the_oracle(device: &Device) -> Result<()> {
         // Half of the widths, and margins, are ones that the fastest stores can take.
         let unit = random.pick(&[1, 8]);
         let spec = Spec {
+            sparse: false,
             sizes: [m, n.next_multiple_of(unit), k],
             data: random.pick(&[Data::Normal, Data::Integers]),
             formats: random.pick(&FORMAT_PAIRS),

@@ -9,8 +9,6 @@ use fp8_ops::{
 use fp8_tests::matmul::{Case, Data, FORMAT_PAIRS, Frame, MODES, Mismatch, Spec};
 use fp8_tests::{assert_error, download, on_gpu};
 
-use super::multiply_into;
-
 on_gpu!(
     large_sweep_with_bulk_stores,
     large_sweep_with_f32_output,
@@ -19,17 +17,25 @@ on_gpu!(
     large_sweep_on_few_sms_with_bulk_stores,
     large_sweep_on_few_sms_with_an_odd_width,
     a_sample_of_plans,
+    large_sparse_sweep_with_bulk_stores,
+    large_sparse_sweep_with_an_odd_width,
+    large_sparse_sweep_within_one_tile,
+    large_sparse_sweep_on_few_sms,
+    a_sample_of_sparse_plans,
     a_forced_plan_is_reported_or_refused,
 );
 
 /// Ten steps of K, the last one partial: enough for the deepest split.
 const DEEP: usize = 1168;
+/// The same, for a K that must be a multiple of 32.
+const SPARSE_DEEP: usize = 1184;
 
 /// One problem to force plans on.
 #[derive(Clone, Copy, Debug)]
 struct Sweep {
     sizes: [usize; 3],
     out: DType,
+    sparse: bool,
     sm_limit: usize,
     /// Every `step`th plan runs.
     step: usize,
@@ -40,8 +46,16 @@ impl Sweep {
         Self {
             sizes,
             out,
+            sparse: false,
             sm_limit: 0,
             step: 1,
+        }
+    }
+
+    fn sparse(sizes: [usize; 3], out: DType) -> Self {
+        Self {
+            sparse: true,
+            ..Self::new(sizes, out)
         }
     }
 
@@ -50,6 +64,7 @@ impl Sweep {
         for formats in FORMAT_PAIRS {
             let case = Spec {
                 formats,
+                sparse: self.sparse,
                 ..Spec::new(self.sizes, Data::Integers)
             }
             .on(device);
@@ -64,15 +79,10 @@ impl Sweep {
                 for plan in self.plans(&case, &options)?.into_iter().step_by(self.step) {
                     fill_with_nan(&mut whole)?;
                     // After a fault in a kernel, no other plan can run.
-                    multiply_into(
-                        &case.a,
-                        &case.b,
-                        &options.plan(plan),
-                        frame.view_mut(&mut whole),
-                    )
-                    .unwrap_or_else(|error| {
-                        panic!("{plan}: {error}\n{self:?}\n{}", report(&outcomes))
-                    });
+                    case.run_into(&options.plan(plan), frame.view_mut(&mut whole))
+                        .unwrap_or_else(|error| {
+                            panic!("{plan}: {error}\n{self:?}\n{}", report(&outcomes))
+                        });
                     outcomes.push((
                         plan,
                         Mismatch::exact(&download(&whole), &expected, frame.width),
@@ -94,9 +104,7 @@ impl Sweep {
     fn plans(&self, case: &Case, options: &MatmulOptions) -> Result<Vec<Plan>> {
         let mut plans = Vec::new();
         for sizes in [self.sizes, [16384; 3]] {
-            plans.extend(
-                MatmulProblem::new(sizes, case.spec.formats, options).plans(case.a.device())?,
-            );
+            plans.extend(case.problem(sizes, options).plans(case.a.device())?);
         }
         let mut seen = HashSet::new();
         plans.retain(|&plan| seen.insert(plan));
@@ -190,6 +198,39 @@ fn a_sample_of_plans(device: &Device) -> Result<()> {
     Sweep {
         step: 67,
         ..Sweep::new([141, 167, DEEP], DType::F32)
+    }
+    .run(device)
+}
+
+fn large_sparse_sweep_with_bulk_stores(device: &Device) -> Result<()> {
+    Sweep::sparse([333, 408, SPARSE_DEEP], DType::BF16).run(device)
+}
+
+fn large_sparse_sweep_with_an_odd_width(device: &Device) -> Result<()> {
+    Sweep::sparse([270, 275, SPARSE_DEEP], DType::F32).run(device)
+}
+
+fn large_sparse_sweep_within_one_tile(device: &Device) -> Result<()> {
+    Sweep::sparse([3, 24, 32], DType::F16).run(device)
+}
+
+fn large_sparse_sweep_on_few_sms(device: &Device) -> Result<()> {
+    Sweep {
+        sm_limit: 8,
+        ..Sweep::sparse([521, 776, 352], DType::BF16)
+    }
+    .run(device)
+}
+
+fn a_sample_of_sparse_plans(device: &Device) -> Result<()> {
+    Sweep {
+        step: 37,
+        ..Sweep::sparse([141, 168, SPARSE_DEEP], DType::F16)
+    }
+    .run(device)?;
+    Sweep {
+        step: 41,
+        ..Sweep::sparse([141, 167, SPARSE_DEEP], DType::F32)
     }
     .run(device)
 }
