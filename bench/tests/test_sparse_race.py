@@ -1,0 +1,93 @@
+import importlib
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import fp8_torch
+from shapes import Shape
+
+SMALL = [Shape(1, 32, 64), Shape(2048, 32, 64)]
+PLAN_US = {"planned": 10, "best": 8}
+
+
+@pytest.fixture
+def sparse(fake_gpu, monkeypatch, tmp_path):
+    """The race's module. Every contender computes on the CPU, and takes a fixed time."""
+
+    def taking(us, compute):
+        def call(*args, **options):
+            fake_gpu.spend(us)
+            return compute(*args, **options)
+
+        return call
+
+    def ours(*args, plan="planned", real=fp8_torch.sparse_linear, **options):
+        return taking(PLAN_US[plan], real)(*args, **options)
+
+    def torchao_linear(x, x_scales, values, metadata, scales, bias, dtype):
+        return (x.float() @ values.float().T * x_scales[:, None] * scales).to(dtype)
+
+    def cusparselt(weight, x, out_dtype, alg_id, split_k, split_k_mode):
+        assert x.shape[1] % 16 == 0
+        return (weight.float() @ x.float()).to(out_dtype)
+
+    ops = SimpleNamespace(
+        to_sparse_semi_structured_cutlass_sm9x_f8=taking(40, lambda codes: (codes, codes)),
+        rowwise_scaled_linear_sparse_cutlass_f8f8=taking(12, torchao_linear),
+    )
+    search = SimpleNamespace(mm_search=lambda *_: (0, 1, 0, 1))
+    monkeypatch.setitem(sys.modules, "torchao", SimpleNamespace(ops=ops))
+    monkeypatch.setitem(sys.modules, "torchao.ops", ops)
+    monkeypatch.setattr(torch._C, "_cusparselt", search, raising=False)
+    monkeypatch.setattr(torch, "_cslt_compress", lambda codes: codes)
+    monkeypatch.setattr(torch, "_cslt_sparse_mm", taking(9, cusparselt))
+    monkeypatch.setattr(torch, "_scaled_mm", taking(15, fp8_torch.scaled_mm))
+    monkeypatch.setattr(fp8_torch, "sparse_linear", ours)
+    monkeypatch.setattr(fp8_torch, "sparse_compress", taking(10, fp8_torch.sparse_compress))
+    monkeypatch.setattr(
+        fp8_torch,
+        "list_sparse_plans",
+        lambda *args, real=fp8_torch.list_sparse_plans, **kw: real(*args, **kw) + list(PLAN_US),
+    )
+    monkeypatch.setenv("FP8_RESULTS", str(tmp_path))
+    importlib.reload(importlib.import_module("sparse_problem"))
+    return importlib.reload(importlib.import_module("sparse"))
+
+
+def rows(report):
+    cells = ([cell.strip() for cell in line.split("|")[1:-1]] for line in report.splitlines())
+    return [row for row in cells if row]
+
+
+def test_goals_are_taken_against_the_right_peers(sparse):
+    race = sparse.Race(torch.device("cpu"), 3, 100)
+    report = rows(race.gemms(SMALL, 2, "Fake GPU"))
+    assert [(row[1], row[3]) for row in report[-4:]] == [
+        ("1.200", "met"),
+        ("0.900", "MISSED"),
+        ("0.900", "met"),
+        ("1.500", "met"),
+    ]
+    assert ["fast, best of 2 plans", "torchao", "1.500"] in [row[:3] for row in report]
+    assert not race.faults
+
+
+def test_the_compressors_race_and_the_size_is_counted(sparse):
+    race = sparse.Race(torch.device("cpu"), 3, 100)
+    size, pruning, _ = rows(race.compressors(64, 1024))[-3:]
+    assert (size[1], pruning[1]) == ("0.629", "0.250")
+    assert not race.faults
+
+
+def test_a_wrong_result_is_a_fault(sparse, monkeypatch):
+    right = fp8_torch.sparse_linear
+    monkeypatch.setattr(fp8_torch, "sparse_linear", lambda *args, **kw: right(*args, **kw) * 1.05)
+    race = sparse.Race(torch.device("cpu"), 1, 100)
+    race.gemms(SMALL[:1], 0, "Fake GPU")
+    assert {fault.split()[0] for fault in race.faults} == {
+        "fp8_fast",
+        "fp8_precise",
+        "fp8_fast_no_overlap",
+    }
