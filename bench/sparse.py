@@ -17,7 +17,7 @@ from peers import cublaslt_best
 from problem import BF16, MODES, check, quantize_rows
 from report import Comparison, Times, TimesFile, geomean, ratio_table, table
 from shapes import Shape
-from sparse_problem import Entry, SparseProblem, torchao_compress, torchao_linear
+from sparse_problem import SparseProblem, torchao_compress, torchao_linear
 
 SPARSE_PEERS = ("torchao", "cusparselt")
 COMPRESSED = (4096, 4096)
@@ -53,7 +53,7 @@ def gemm_goals(times: Times) -> list[Goal]:
     torchao, cusparselt, sparse, dense = comparisons("fast", "fp8_fast", "fast")
     large = [us for shape, us in times.items() if shape.size_class == "large"]
     goals = [
-        Goal("speed against torchao", geomean(map(torchao.ratio, times.values())), 1.15),
+        Goal("fast, untuned, against torchao", geomean(map(torchao.ratio, times.values())), 1.15),
         Goal("against tuned cuSPARSELt", geomean(map(cusparselt.ratio, times.values())), 1.0),
         Goal("worst against the faster of them", min(map(sparse.ratio, times.values())), 0.85),
     ]
@@ -75,28 +75,19 @@ class Race:
             print(fault, file=sys.stderr)
             self.faults.append(name)
 
-    def time(
-        self, problem: SparseProblem, entries: dict[str, Entry], rounds: int, round_us: float
-    ) -> dict[str, float]:
-        for name, entry in entries.items():
-            self.check(f"{name} {entry.plan} at {problem.shape}", entry.call(0), entry.expected)
-        calls = {name: entry.call for name, entry in entries.items()}
-        return timing.race(calls, problem.weights.copies, rounds, round_us)
-
-    def gemms(self, selected: list[Shape], plans: int, gpu: str) -> str:
-        results, heats = TimesFile("sparse", gpu), TimesFile("sparse-plans", gpu)
+    def gemms(self, selected: list[Shape], tune: bool, gpu: str) -> str:
+        results = TimesFile("sparse", gpu)
         for shape in selected:
             problem = SparseProblem(shape, self.device)
             entries = {f"fp8_{mode}": problem.ours(mode) for mode in MODES}
             entries["fp8_fast_no_overlap"] = problem.ours("fast", overlap=False)
-            if plans:
-                # The winner of a short heat races afresh, so that a lucky heat flatters none.
-                heat = {p: problem.ours("fast", plan=p) for p in problem.plans("fast")[:plans]}
-                times = self.time(problem, heat, rounds=3, round_us=500)
-                heats.add(shape, times, {})
-                entries["fp8_fast_tuned"] = heat[min(times, key=times.__getitem__)]
+            if tune:
+                entries["fp8_fast_tuned"] = problem.tuned("fast")
             entries |= problem.peers()
-            times = self.time(problem, entries, self.rounds, self.round_us)
+            for name, entry in entries.items():
+                self.check(f"{name} {entry.plan} at {shape}", entry.call(0), entry.expected)
+            calls = {name: entry.call for name, entry in entries.items()}
+            times = timing.race(calls, problem.weights.copies, self.rounds, self.round_us)
             results.add(shape, times, {name: entry.plan for name, entry in entries.items()})
             if len(results.times) == 1:
                 print("m,n,k", *times, sep=",")
@@ -104,8 +95,8 @@ class Race:
 
         rows = [row for mode in MODES for row in comparisons(mode, f"fp8_{mode}", mode)]
         rows += comparisons("fast, overlap off", "fp8_fast_no_overlap", "fast")
-        if plans:
-            rows += comparisons(f"fast, best of {plans} plans", "fp8_fast_tuned", "fast")
+        if tune:
+            rows += comparisons("fast, autotuned", "fp8_fast_tuned", "fast")
         return (
             f"\n{len(selected)} shapes, in {results.path}\n\n{ratio_table(results.times, rows)}\n\n"
             f"{goal_table(gemm_goals(results.times))}"
@@ -170,7 +161,7 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="bench sparse", description=__doc__)
     parser.add_argument("--races", nargs="+", choices=races, default=races)
     parser.add_argument("--shapes", default="*", help=shapes.FILTER_HELP)
-    parser.add_argument("--plans", type=int, default=0, help="also race this many listed plans")
+    parser.add_argument("--no-tune", action="store_true", help="leave out the autotuned contender")
     parser.add_argument("--rounds", type=int, default=9, help="default: %(default)s")
     parser.add_argument(
         "--round-us", type=float, default=3000, help="a contender's time in a round (%(default)s)"
@@ -179,8 +170,8 @@ def main(argv: list[str]) -> None:
     selected = shapes.select(shapes.MAIN, args.shapes)
     if not selected:
         parser.error(f"no shape matches {args.shapes!r}; give {shapes.FILTER_HELP}")
-    if args.rounds < 1 or args.plans < 0:
-        parser.error("--rounds must be at least 1, and --plans at least 0")
+    if args.rounds < 1:
+        parser.error(f"--rounds must be at least 1, but it is {args.rounds}")
     if not torch.cuda.is_available():
         parser.error("this PyTorch finds no GPU")
 
@@ -188,7 +179,7 @@ def main(argv: list[str]) -> None:
     print(f"{gpu}, torch {torch.__version__}. Times are in µs. Above 1, ours is faster.")
     torch.manual_seed(0)
     if "gemm" in args.races:
-        print(race.gemms(selected, args.plans, gpu))
+        print(race.gemms(selected, not args.no_tune, gpu))
     if "compress" in args.races:
         print(race.compressors(*COMPRESSED))
     if race.faults:

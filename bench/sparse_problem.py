@@ -87,6 +87,14 @@ class SparseProblem:
 
         return Entry(call, self._scaled, options.get("plan") or self.plans(mode, **options)[0])
 
+    def tuned(self, mode: str) -> Entry:
+        """The autotuner's choice. It is then forgotten, so that the others get the planner's."""
+        with fp8_torch.autotune():
+            self.ours(mode).call(0)
+        plan = self.plans(mode)[0]
+        fp8_torch.reset_autotune()
+        return self.ours(mode, plan=plan)
+
     def peers(self) -> dict[str, Entry]:
         return {"torchao": self._torchao(), "cusparselt": self._cusparselt(), **self._cublaslt()}
 

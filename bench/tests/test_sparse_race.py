@@ -26,6 +26,9 @@ def sparse(fake_gpu, monkeypatch, tmp_path):
     def ours(*args, plan="planned", real=fp8_torch.sparse_linear, **options):
         return taking(PLAN_US[plan], real)(*args, **options)
 
+    def list_plans(*args, real=fp8_torch.list_sparse_plans, **options):
+        return [*real(*args, **options), "best" if fp8_torch._autotune.current() else "planned"]
+
     def torchao_linear(x, x_scales, values, metadata, scales, bias, dtype):
         return (x.float() @ values.float().T * x_scales[:, None] * scales).to(dtype)
 
@@ -46,11 +49,7 @@ def sparse(fake_gpu, monkeypatch, tmp_path):
     monkeypatch.setattr(torch, "_scaled_mm", taking(15, fp8_torch.scaled_mm))
     monkeypatch.setattr(fp8_torch, "sparse_linear", ours)
     monkeypatch.setattr(fp8_torch, "sparse_compress", taking(10, fp8_torch.sparse_compress))
-    monkeypatch.setattr(
-        fp8_torch,
-        "list_sparse_plans",
-        lambda *args, real=fp8_torch.list_sparse_plans, **kw: real(*args, **kw) + list(PLAN_US),
-    )
+    monkeypatch.setattr(fp8_torch, "list_sparse_plans", list_plans)
     monkeypatch.setenv("FP8_RESULTS", str(tmp_path))
     importlib.reload(importlib.import_module("sparse_problem"))
     return importlib.reload(importlib.import_module("sparse"))
@@ -63,14 +62,14 @@ def rows(report):
 
 def test_goals_are_taken_against_the_right_peers(sparse):
     race = sparse.Race(torch.device("cpu"), 3, 100)
-    report = rows(race.gemms(SMALL, 2, "Fake GPU"))
+    report = rows(race.gemms(SMALL, True, "Fake GPU"))
     assert [(row[1], row[3]) for row in report[-4:]] == [
         ("1.200", "met"),
         ("0.900", "MISSED"),
         ("0.900", "met"),
         ("1.500", "met"),
     ]
-    assert ["fast, best of 2 plans", "torchao", "1.500"] in [row[:3] for row in report]
+    assert ["fast, autotuned", "torchao", "1.500"] in [row[:3] for row in report]
     assert not race.faults
 
 
@@ -85,7 +84,7 @@ def test_a_wrong_result_is_a_fault(sparse, monkeypatch):
     right = fp8_torch.sparse_linear
     monkeypatch.setattr(fp8_torch, "sparse_linear", lambda *args, **kw: right(*args, **kw) * 1.05)
     race = sparse.Race(torch.device("cpu"), 1, 100)
-    race.gemms(SMALL[:1], 0, "Fake GPU")
+    race.gemms(SMALL[:1], False, "Fake GPU")
     assert {fault.split()[0] for fault in race.faults} == {
         "fp8_fast",
         "fp8_precise",

@@ -150,7 +150,6 @@ fn list_sparse_plans(
         let n = sparse_mm_shape(a.shape(), b.shape()).map(|_| b.shape()[0])?;
         let formats = [format(OP, &input)?, b.format()];
         let problem = sparse_mm_problem([a.rows(), n, a.cols()], formats, &settings.options(OP)?);
-        let plans = problem.plans(stream.device())?;
-        Ok(plans.iter().map(|plan| plan.name().to_owned()).collect())
+        settings.plan_names(stream.device(), &problem)
     })
 }

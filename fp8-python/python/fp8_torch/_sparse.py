@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import torch
 
-from . import _native
+from . import _autotune, _native
 from ._raw import RawTensor, current_stream, raw, raw_optional
 
 RawWeight: TypeAlias = tuple[RawTensor, RawTensor, tuple[int, int], str]
@@ -104,13 +104,14 @@ def sparse_linear(
     if out is None:
         shape = (*input.shape[:-1], weight.shape[0])
         out = input.new_empty(shape, dtype=out_dtype or torch.bfloat16)
+    dtype, tuner = str(out_dtype or out.dtype), _autotune.current()
     _native.sparse_linear(
         current_stream(a),
         (a, raw("input_scales", input_scales)),
         b,
         raw_optional("bias", bias),
         raw("out", out),
-        (str(out_dtype or out.dtype), use_fast_accum, plan, overlap, batch_invariant, sm_limit),
+        (dtype, use_fast_accum, plan, overlap, batch_invariant, sm_limit, tuner),
     )
     return out
 
@@ -126,6 +127,6 @@ def list_sparse_plans(
     sm_limit: int | None = None,
 ) -> list[str]:
     """`list_plans`, for this call of `sparse_linear`."""
-    a = raw("input", input)
-    settings = (str(out_dtype), use_fast_accum, None, overlap, batch_invariant, sm_limit)
+    a, tuner = raw("input", input), _autotune.current()
+    settings = (str(out_dtype), use_fast_accum, None, overlap, batch_invariant, sm_limit, tuner)
     return _native.list_sparse_plans(current_stream(a), a, _raw_weight(weight), settings)

@@ -1,14 +1,14 @@
 //! The values of the sparse GEMM.
 
 use fp8_ops::{
-    Accumulation, DType, Device, Format, Granularity, MatmulOptions, Result, ScaledTensorRef,
-    Tensor, quantize,
+    Accumulation, Autotuner, DType, Device, Format, Granularity, MatmulOptions, Result,
+    ScaledTensorRef, Tensor, quantize,
 };
 use fp8_sparse::{compress, sparse_mm, sparse_mm_shape, sparsify};
 use fp8_tests::matmul::{
     Data, FORMAT_PAIRS, Frame, GRANULARITY_PAIRS, MODES, Mismatch, Spec, assert_same,
 };
-use fp8_tests::{HIGH_PRECISION, Random, download, on_each_device, oracle, upload};
+use fp8_tests::{HIGH_PRECISION, Random, download, on_each_device, on_gpu, oracle, upload};
 
 use super::{spec, unscaled};
 
@@ -24,6 +24,7 @@ on_each_device!(
     the_options_of_the_dense_gemm_apply,
     a_large_batch_leaves_a_rows_bits_alone,
 );
+on_gpu!(large_tuning_picks_a_sparse_plan);
 
 fn quantized_layers_match_the_product_of_their_codes(device: &Device) -> Result<()> {
     const SIZES: [[usize; 3]; 6] = [
@@ -279,5 +280,22 @@ fn a_large_batch_leaves_a_rows_bits_alone(device: &Device) -> Result<()> {
             );
         }
     }
+    Ok(())
+}
+
+fn large_tuning_picks_a_sparse_plan(device: &Device) -> Result<()> {
+    let (case, tuner) = (
+        spec([24, 520, 1056], Data::Integers).on(device),
+        Autotuner::new(),
+    );
+    let options = case.options(DType::BF16).autotuner(&tuner);
+    case.check(&options);
+    let problem = case.problem(case.spec.sizes, &options);
+    let tuned = tuner.plan(device, &problem)?.expect("a GPU has plans");
+    assert!(problem.plans(device)?.contains(&tuned), "{tuned}");
+
+    // The sparse choice would be refused for the dense GEMM of the same sizes.
+    let dense = fp8_ops::scaled_mm(&case.a, &case.b, &options)?;
+    case.assert_right(&download(&dense), &options);
     Ok(())
 }
