@@ -21,8 +21,14 @@ Quantizes a layer's weight and input to E4M3 with a scale for each row, and mult
 
   --weights FILE   Do that for each linear weight of a safetensors file, not for a random one.
   --tokens M       The rows of the input. The default is 4096 on a GPU and 128 on the CPU.
+  --sparse         Prune the weight to 2:4 by magnitude first, and use the sparse GEMM.
   --cut FILE       With --weights: write one weight of each shape to FILE, and run nothing.
 ";
+
+const SPARSE_NOTE: &str = "\
+That product uses the pruned weight, so SQNR shows the error of FP8 and the kernel alone.
+The last figure is the error of pruning alone: that product against the whole weight's.
+TFLOP/s counts the pruned zeros too.";
 
 /// Two operands in E4M3 leave a product about 28 dB above its error. Below this, something is off.
 const MIN_SQNR_DB: f64 = 25.0;
@@ -46,6 +52,7 @@ fn run(mut args: Arguments, out: &mut impl Write) -> Result<()> {
     let weights: Option<PathBuf> = args.opt_value_from_str("--weights")?;
     let tokens: Option<usize> = args.opt_value_from_str("--tokens").context("--tokens")?;
     let cut: Option<PathBuf> = args.opt_value_from_str("--cut")?;
+    let sparse = args.contains("--sparse");
     if let Some(unknown) = args.finish().first() {
         bail!("unexpected argument `{}`; see --help", unknown.display());
     }
@@ -59,15 +66,16 @@ fn run(mut args: Arguments, out: &mut impl Write) -> Result<()> {
     let model = weights.as_deref().map(Model::open).transpose()?;
     match (model, cut) {
         (Some(model), Some(path)) => model.save_one_of_each_shape(&path),
-        (Some(model), None) => report(model.layers(), tokens, out),
+        (Some(model), None) => report(model.layers(), tokens, sparse, out),
         (None, Some(_)) => bail!("--cut needs --weights"),
-        (None, None) => report([Layer::random(RANDOM_LAYER)], tokens, out),
+        (None, None) => report([Layer::random(RANDOM_LAYER)], tokens, sparse, out),
     }
 }
 
 fn report(
     layers: impl IntoIterator<Item = Layer>,
     tokens: Option<usize>,
+    sparse: bool,
     out: &mut impl Write,
 ) -> Result<()> {
     let device = match Device::cuda(0) {
@@ -85,22 +93,27 @@ fn report(
     )?;
     writeln!(
         out,
-        "over the first {} rows of normal input.\n",
+        "over the first {} rows of normal input.",
         tokens.min(CHECKED_TOKENS)
     )?;
+    if sparse {
+        writeln!(out, "{SPARSE_NOTE}")?;
+    }
+    let pruning = if sparse { " pruning dB" } else { "" };
     writeln!(
         out,
-        "{:<44} {:>18} {:>10} {:>9} {:>8}  kernel",
+        "\n{:<44} {:>18} {:>10} {:>9} {:>8}{pruning}  kernel",
         "layer", "M×N×K", "µs", "TFLOP/s", "SQNR dB"
     )?;
 
-    let mut results = Vec::new();
+    let (mut results, mut pruning_results) = (Vec::new(), Vec::new());
     for layer in layers {
         let Measurement {
             kernel,
             seconds,
             sqnr_db,
-        } = measure(&device, &layer, tokens).with_context(|| layer.name.clone())?;
+            pruning_sqnr_db,
+        } = measure(&device, &layer, tokens, sparse).with_context(|| layer.name.clone())?;
         let Layer {
             name,
             shape: [n, k],
@@ -108,12 +121,14 @@ fn report(
         } = layer;
         let (shape, micros) = (format!("{tokens}×{n}×{k}"), seconds * 1e6);
         let tflops = 2e-12 * (tokens * n * k) as f64 / seconds;
+        let pruning = pruning_sqnr_db.map_or(String::new(), |db| format!("{db:>11.1}"));
         writeln!(
             out,
-            "{name:<44} {shape:>18} {micros:>10.1} {tflops:>9.2} {sqnr_db:>8.1}  {kernel}"
+            "{name:<44} {shape:>18} {micros:>10.1} {tflops:>9.2} {sqnr_db:>8.1}{pruning}  {kernel}"
         )?;
         ensure!(!sqnr_db.is_nan(), "the product of {name} is not finite");
         results.push((sqnr_db, name));
+        pruning_results.extend(pruning_sqnr_db);
     }
 
     let (lowest, name) = results
@@ -125,6 +140,14 @@ fn report(
             out,
             "\nThe lowest SQNR of {} layers is {lowest:.1} dB, in {name}.",
             results.len()
+        )?;
+    }
+    pruning_results.sort_by(f64::total_cmp);
+    if let [least, .., most] = pruning_results[..] {
+        let median = pruning_results[pruning_results.len() / 2];
+        writeln!(
+            out,
+            "Pruning alone leaves {least:.1} to {most:.1} dB, with a median of {median:.1}."
         )?;
     }
     ensure!(

@@ -68,6 +68,33 @@ fn runs_the_linear_weights_and_cuts_one_of_each_shape() {
 }
 
 #[test]
+fn reports_the_error_of_pruning_apart_from_the_kernels() {
+    let dir = tempdir().unwrap();
+    let path = dir.path().join("model.safetensors");
+    let tensors = [
+        ("up.weight", Dtype::BF16, &[96, 256][..]),
+        ("ragged.weight", Dtype::F32, &[17, 41]),
+    ];
+    fs::write(&path, model(&tensors)).unwrap();
+    let report = demo(&path, &["--sparse".as_ref()]).unwrap();
+    let row = report.lines().find(|line| line.starts_with("up.weight"));
+    let figures: Vec<f64> = row
+        .unwrap()
+        .split_whitespace()
+        .flat_map(str::parse)
+        .collect();
+    // The two smallest of four normal values hold 13% of their power, which is 8.8 dB down.
+    assert!(
+        matches!(figures[..], [_, _, 25.0..32.0, 8.3..9.3]),
+        "{report}"
+    );
+    assert!(
+        report.contains("Pruning alone leaves") && report.contains("64×17×41"),
+        "{report}"
+    );
+}
+
+#[test]
 fn a_bad_file_gives_one_line_that_names_the_cause() {
     let good = model(&[("up.weight", Dtype::F32, &[16, 16])]);
     let all_but_one_value = &good[..good.len() - 4];

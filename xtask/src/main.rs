@@ -24,7 +24,7 @@ use cargo::Build;
 const USAGE: &str = "\
 usage: cargo xtask COMMAND
 
-  demo [--weights FILE.safetensors]
+  demo [--weights FILE.safetensors] [--sparse]
       Quantize and multiply a layer, or each linear layer of a model. --help lists more.
   test [--gpu | --no-cuda] [FILTER]
       Run all the tests that this machine can. --gpu fails if it has no Hopper GPU.
