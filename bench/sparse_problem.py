@@ -107,7 +107,7 @@ class SparseProblem:
     def _cusparselt(self) -> Entry:
         """With the algorithm that its own search finds. It applies no scales, and writes N×M."""
         x, cold = self._padded.T, self.weights.cusparselt
-        search = torch._C._cusparselt.mm_search
+        search = torch._C._cusparselt.mm_search  # type: ignore[attr-defined]
         algorithm, split, mode, _ = search(cold[0], x, None, None, BF16, False)
         return Entry(
             lambda i: torch._cslt_sparse_mm(

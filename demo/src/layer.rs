@@ -21,7 +21,8 @@ impl Layer {
 
 /// Standard normal values, by the Box-Muller transform.
 pub fn normal(count: usize, seed: u64) -> Vec<f32> {
-    let mut random = fastrand::Rng::with_seed(seed);
+    // Adjacent seeds give correlated streams, which would flatter a product of the two.
+    let mut random = fastrand::Rng::with_seed(seed).fork();
     let mut draw = || (-2.0 * (1.0 - random.f32()).ln()).sqrt() * (TAU * random.f32()).cos();
     (0..count).map(|_| draw()).collect()
 }
