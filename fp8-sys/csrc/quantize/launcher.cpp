@@ -26,6 +26,9 @@ bool is_vectorizable(const fp8_matrix& matrix) {
 }
 
 bool is_vectorizable(const Source& source) {
+  if (is_present(source.weight) && is_present(source.bias) &&
+      source.weight.dtype != source.bias.dtype)
+    return false;
   return is_vectorizable(source.in) && is_vectorizable(source.second) &&
          is_vectorizable(source.residual_out) && is_vectorizable(source.weight) &&
          is_vectorizable(source.bias);
@@ -77,6 +80,15 @@ Holding choose_holding(const Source& source, const Target& target, bool whole_ro
   return few && (!whole_rows || chunks <= kMaxThreads) ? Holding::kOneChunk : Holding::kManyChunks;
 }
 
+// Kernels number their items in 32 bits. An item has at least 8 rows or 128 columns.
+uint32_t count_items(int64_t items) {
+  if (items > INT32_MAX) {
+    fail(FP8_ERROR_UNSUPPORTED, "the input needs ", items, " blocks of threads, but the limit is ",
+         INT32_MAX, "; split it by rows");
+  }
+  return items;
+}
+
 struct RowPass {
   RowParams params;
   Holding holding;
@@ -101,8 +113,8 @@ RowPass plan_row_pass(Source source, Target target, int64_t max_blocks, cudaStre
 
   RowParams params{};
   params.segment_cols = segments == 1 ? cols : team * thread_cols;
-  params.segments = ceil_div(cols, int64_t(params.segment_cols));
-  params.items = ceil_div(source.in.rows, teams) * params.segments;
+  params.segments = count_items(ceil_div(cols, params.segment_cols));
+  params.items = count_items(ceil_div(source.in.rows, teams) * params.segments);
   params.early_blocks = kKnobE / (team * teams);
   params.source = source;
   params.target = target;
@@ -132,8 +144,8 @@ int Launcher::rows(const Source& source, const Target& target, BlockAmaxes amaxe
 }
 
 int Launcher::tiles(const Source& source, const Target (&targets)[2], BlockAmaxes amaxes) {
-  const int64_t across = ceil_div(source.in.cols, kGroup);
-  const int64_t tiles = ceil_div(source.in.rows, kGroup) * across;
+  const uint32_t across = count_items(ceil_div(source.in.cols, kGroup));
+  const uint32_t tiles = count_items(ceil_div(source.in.rows, kGroup) * across);
   const TileParams params{across,      tiles,  uint32_t(kKnobE / kTileThreads), turn_around(),
                           amaxes.data, source, {targets[0], targets[1]}};
 
@@ -143,7 +155,7 @@ int Launcher::tiles(const Source& source, const Target (&targets)[2], BlockAmaxe
   const auto kernel = vectors
                           ? vector_tile_kernel(source.in.dtype, source.in.rows <= kShortTileRows)
                           : general_tile_kernel();
-  const unsigned blocks = std::min(tiles, amaxes.capacity);
+  const unsigned blocks = std::min<int64_t>(tiles, amaxes.capacity);
   launch_kernel(kernel, {blocks, kTileThreads, stream_}, params);
   return blocks;
 }

@@ -99,7 +99,8 @@ struct Target {
 // The row kernels give a segment of one row to a team of blockDim.x threads: 16, or whole warps.
 // A block's item is one segment of blockDim.y rows. A team of several warps is alone in its block.
 struct RowParams {
-  uint64_t segment_cols, segments, items;
+  int64_t segment_cols;
+  uint32_t segments, items;
   // The first blocks, which may start before the previous kernel ends, prefetch their input.
   uint32_t early_blocks;
   // Starts with the last item, which an earlier pass has just left in L2.
@@ -115,7 +116,7 @@ constexpr int kTileThreads = 256;
 constexpr int kShortTileRows = 32;
 
 struct TileParams {
-  int64_t tiles_across, tiles;
+  uint32_t tiles_across, tiles;
   uint32_t early_blocks;
   bool backward;
   float* block_amaxes;

@@ -193,7 +193,10 @@ struct Batch {
   static constexpr int kChunks = kCount;
 
   FP8_DEVICE Batch(int64_t row, int64_t col, int64_t remaining)
-      : row(row), col(col), reach(max(min(remaining, int64_t{kChunks * kGroup}), int64_t{0})) {}
+      : row(row), col(col), reach(max(min(remaining, int64_t{kChunks * kGroup}), int64_t{0})) {
+    // Otherwise the compiler keeps all 64 bits, and runs out of registers.
+    asm("" : "+r"(reach));
+  }
 
   FP8_DEVICE Place place(int i) const {
     return place_at<Access>(row, col + i * kGroup, reach - i * kGroup);

@@ -122,66 +122,68 @@ FP8_DEVICE void for_each_chunk(Row& row, Visit visit) {
   row.for_each([&](auto& batch) { batch.for_each(visit); });
 }
 
-// A row is normalized as (x - mean) * gain + offset.
+// A row is normalized as x * gain + offset.
 struct Norm {
-  float mean, gain, offset;
+  float gain, offset;
 };
 
 template <class Row>
-FP8_DEVICE Norm measure_rms_norm(Row& row, Team& team, const Source& source) {
+FP8_DEVICE Norm measure_rms_norm(Row& row, const Source& source) {
   float squares = 0;
   for_each_chunk(row, [&](const Chunk& chunk, Place) {
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) squares = fmaf(chunk[i], chunk[i], squares);
   });
-  return {0, rsqrtf(fmaf(team.sum(squares), source.per_element, source.epsilon)), 0};
+  return {rsqrtf(fmaf(team_sum(squares), source.per_element, source.epsilon)), 0};
 }
 
-// The second pass also measures how far off the first one's mean was. With a large mean and a
-// small variance, that rounding error is a fair part of the standard deviation.
-template <class Row>
-FP8_DEVICE Norm measure_layer_norm(Row& row, Team& team, const Source& source) {
-  float total = 0;
-  for_each_chunk(row, [&](const Chunk& chunk, Place) {
-    FP8_UNROLL for (int i = 0; i < kChunk; ++i) total += chunk[i];
-  });
-  const float mean = __fmul_rn(team.sum(total), source.per_element);
-
-  float2 moments{};
-  for_each_chunk(row, [&](const Chunk& chunk, Place place) {
-    if (!place.count) return;
+template <class Access, int kChunks>
+FP8_DEVICE void subtract(Batch<Access, kChunks>& batch, float amount) {
+  batch.for_each([&](Chunk& chunk, Place place) {
+    // What lies outside the matrix has to stay zero.
+    const float own = place.count ? amount : 0;
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-      const float centered = holds<typename Row::Access>(place, i) ? chunk[i] - mean : 0;
-      moments = {moments.x + centered, fmaf(centered, centered, moments.y)};
+      if (holds<Access>(place, i)) chunk[i] -= own;
     }
   });
-  moments = team.sum(moments);
-  // For a constant row, the refined quotient and the corrected mean are exact, so it becomes zero.
-  const float estimate = moments.x * source.per_element;
-  const float error =
-      fmaf(fmaf(-estimate, source.elements, moments.x), source.per_element, estimate);
-  const float corrected = mean + error;
-  const float variance = fmaf(-error, error, moments.y * source.per_element);
-  const float gain = rsqrtf((variance < 0 ? 0 : variance) + source.epsilon);
-  return {corrected, gain, (corrected - mean - error) * gain};
+}
+
+// The variance is mean(x^2) - mean(x)^2, which takes one pass, but cancels if the mean is large.
+// Such a row is shifted by its mean and measured again. A second shift removes the rounding error
+// of the first, which leaves a constant row at exactly zero.
+template <class Row>
+FP8_DEVICE Norm measure_layer_norm(Row& row, const Source& source) {
+  constexpr int kMaxShifts = 2;
+  constexpr float kMaxMeanSquareToVariance = 4;
+  _Pragma("unroll 1") for (int shifts = 0;; ++shifts) {
+    float2 sums{};
+    for_each_chunk(row, [&](const Chunk& chunk, Place) {
+      FP8_UNROLL for (const float x : chunk.values) sums = {sums.x + x, fmaf(x, x, sums.y)};
+    });
+    sums = team_sum(sums);
+    const float rough = sums.x * source.per_element;
+    const float mean = fmaf(fmaf(-rough, source.elements, sums.x), source.per_element, rough);
+    const float variance = fmaf(-mean, mean, sums.y * source.per_element);
+    const bool accurate = mean * mean <= kMaxMeanSquareToVariance * variance;
+    // A warp may hold two rows.
+    if (shifts == kMaxShifts || __all_sync(kAllLanes, accurate)) {
+      const float gain = rsqrtf((variance < 0 ? 0 : variance) + source.epsilon);
+      return {gain, -mean * gain};
+    }
+    row.shift(accurate ? 0 : mean);
+    if (team_is_block()) __syncthreads();
+  }
 }
 
 template <class Row>
-FP8_DEVICE Norm measure_norm(Row& row, Team& team, const Source& source, fp8_producer producer) {
-  return producer != FP8_PRODUCER_LAYER_NORM ? measure_rms_norm(row, team, source)
-                                             : measure_layer_norm(row, team, source);
+FP8_DEVICE Norm measure_norm(Row& row, const Source& source, fp8_producer producer) {
+  return producer == FP8_PRODUCER_LAYER_NORM ? measure_layer_norm(row, source)
+                                             : measure_rms_norm(row, source);
 }
 
-// Sets each value to combine(value, its column's element of `vector`).
-template <class Access, int kChunks, class Combine>
-FP8_DEVICE void apply_vector(Batch<Access, kChunks>& batch, const fp8_matrix& vector,
-                             Combine combine) {
-  if (!is_present(vector)) return;
-  with_wide_access<Access>(vector, [&](auto access) {
-    batch.for_each([&](Chunk& chunk, Place place) {
-      const Chunk other = access.unpack(access.fetch(vector, {0, place.col, place.count}), vector);
-      FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] = combine(chunk[i], other[i]);
-    });
-  });
+template <class Access>
+FP8_DEVICE Chunk load_columns(Access, const fp8_matrix& vector, Place place) {
+  return Access::unpack(Access::fetch(vector, {0, place.col, is_present(vector) ? place.count : 0}),
+                        vector);
 }
 
 template <class Access, int kChunks>
@@ -189,16 +191,32 @@ FP8_DEVICE void apply_norm(Batch<Access, kChunks>& batch, Norm norm, const Sourc
                            fp8_producer producer) {
   const bool centers = producer == FP8_PRODUCER_LAYER_NORM;
   batch.for_each([&](Chunk& chunk, Place place) {
-    // What lies outside the matrix has to stay zero.
-    const float gain = place.count ? norm.gain : 0, offset = place.count ? norm.offset : 0;
+    const float offset = place.count ? norm.offset : 0;
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-      const float value = centers ? fmaf(chunk[i] - norm.mean, gain, offset) : chunk[i] * gain;
+      const float value = centers ? fmaf(chunk[i], norm.gain, offset) : chunk[i] * norm.gain;
       if (holds<Access>(place, i)) chunk[i] = value;
     }
   });
-  apply_vector(batch, source.weight, [](float value, float weight) { return value * weight; });
-  if (centers)
-    apply_vector(batch, source.bias, [](float value, float bias) { return value + bias; });
+
+  // The launcher leaves a weight and a bias of different dtypes to the general kernel.
+  if (is_present(source.weight)) {
+    with_wide_access<Access>(source.weight, [&](auto access) {
+      batch.for_each([&](Chunk& chunk, Place place) {
+        const Chunk weight = load_columns(access, source.weight, place);
+        const Chunk bias = centers ? load_columns(access, source.bias, place) : Chunk{};
+        FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+          chunk[i] = centers ? fmaf(chunk[i], weight[i], bias[i]) : chunk[i] * weight[i];
+        }
+      });
+    });
+  } else if (centers && is_present(source.bias)) {
+    with_wide_access<Access>(source.bias, [&](auto access) {
+      batch.for_each([&](Chunk& chunk, Place place) {
+        const Chunk bias = load_columns(access, source.bias, place);
+        FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] += bias[i];
+      });
+    });
+  }
 }
 
 }  // namespace fp8::quantize

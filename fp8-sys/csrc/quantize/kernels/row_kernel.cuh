@@ -49,50 +49,46 @@ FP8_DEVICE void quantize_groups(Batch<Access, kChunks>& batch, const Target& tar
              [&](int c) { return __shfl_sync(kAllLanes, factor, c, kChunksPerGroup); });
 }
 
-// Returns the amax of the thread's values, if the launch has a use for it.
 template <class Row>
-FP8_DEVICE float quantize_share(const RowParams& params, Share share, Team& team) {
+FP8_DEVICE void quantize_share(const RowParams& params, Share share, BlockAmax total) {
   const Target& target = params.target;
-  const bool grouped = target.blocks.cols == kGrouped, inside = share.remaining > 0;
-  const bool per_row = target.blocks.rows == kOne;
-  const bool owns = inside && share.col == 0 && (per_row || share.row == 0);
+  const bool grouped = target.blocks.cols == kGrouped, per_row = target.blocks.rows == kOne;
   const int64_t index = per_row ? share.row : 0;
 
+  // What is given arrives along with the row, or else during a norm's sums.
   Row row(params, share);
-  float basis = grouped ? 1 : read_given(target, index, inside);
-  row.combine();
-  if (is_norm(row.producer()))
-    row.normalize(measure_norm(row, team, params.source, row.producer()));
+  const bool normalizes = is_norm(row.producer());
+  if (normalizes) row.combine();
+  float basis = grouped ? 1 : read_given(target, index, row.is_inside());
+  if (normalizes) {
+    row.normalize(measure_norm(row, params.source, row.producer()));
+  } else {
+    row.combine();
+  }
 
-  float amax = 0;
-  if (params.block_amaxes || (target.is_dynamic() && !grouped)) {
+  const bool scales_by_row = target.is_dynamic() && !grouped;
+  if (params.block_amaxes || scales_by_row) {
+    float amax = 0;
     for_each_chunk(row,
                    [&](const Chunk& chunk, Place) { amax = join_amax(amax, chunk_amax(chunk)); });
+    total.add(amax);
+    if (scales_by_row) basis = team_amax(amax);
   }
-  if (grouped) {
-    row.for_each_last([&](auto& batch) { quantize_groups(batch, target); });
-    return amax;
-  }
+  if (grouped) return row.for_each_last([&](auto& batch) { quantize_groups(batch, target); });
 
-  if (target.is_dynamic()) basis = team.amax(amax);
+  const bool owns = row.is_inside() && share.col == 0 && (per_row || share.row == 0);
   const float factor = settle_block(target, basis, index, owns);
-  if (is_present(target.codes)) {
-    row.for_each_last([&](auto& batch) { cast_batch(batch, target, [&](int) { return factor; }); });
-  }
-  return amax;
+  if (!is_present(target.codes)) return;
+  row.for_each_last([&](auto& batch) { cast_batch(batch, target, [&](int) { return factor; }); });
 }
 
 template <class Row>
 __global__ void __launch_bounds__(Row::kThreads, 1)
     quantize_rows(const __grid_constant__ RowParams params) {
-  Team team;
-  float amax = 0;
-  for_each_share<Row::kChunks>(params, [&](Share share) {
-    amax = join_amax(amax, quantize_share<Row>(params, share, team));
-  });
-  if (!params.block_amaxes) return;
-  amax = team.block_amax(amax);
-  if (threadIdx.x == 0 && threadIdx.y == 0) params.block_amaxes[blockIdx.x] = amax;
+  const BlockAmax total(params.block_amaxes);
+  for_each_share<Row::kChunks>(params,
+                               [&](Share share) { quantize_share<Row>(params, share, total); });
+  total.report();
 }
 
 template <fp8_dtype kDtype, fp8_producer kProducer>

@@ -1,9 +1,9 @@
 // One thread's share of a row, held in registers or streamed from memory.
 //
-// Both kinds go through the same steps: construct, combine(), perhaps normalize(), any number of
-// for_each(), and for_each_last(). A visitor gets a Batch, equally often on every thread of the
-// block, so it may shuffle. The constructors wait for the previous kernel, once all the address
-// arithmetic is out of the way.
+// Both kinds go through the same steps: construct, combine(), perhaps shift() and normalize(), any
+// number of for_each(), and for_each_last(). A visitor gets a Batch, equally often on every thread
+// of the block, so it may shuffle. The constructors wait for the previous kernel, once all the
+// address arithmetic is out of the way.
 #pragma once
 
 #include "quantize/kernels/producers.cuh"
@@ -17,21 +17,21 @@ struct Share {
   bool is_early;
 };
 
-// Every block has at least one item.
+// Every block has at least one item, and a barrier between any two.
 template <int kChunks, class Visit>
 FP8_DEVICE void for_each_share(const RowParams& params, Visit visit) {
   const fp8_matrix& in = params.source.in;
   const unsigned offset =
       threadIdx.x / kChunksPerGroup * kChunks * kGroup + threadIdx.x % kChunksPerGroup * kChunk;
-  uint64_t turn = blockIdx.x;
-  do {
-    const uint64_t item = params.backward ? params.items - 1 - turn : turn;
-    const uint64_t band = params.segments == 1 ? item : in.rows == 1 ? 0 : item / params.segments;
-    const int64_t row = band * blockDim.y + threadIdx.y;
+  for (uint32_t turn = blockIdx.x;; turn += gridDim.x) {
+    const uint32_t item = params.backward ? params.items - 1 - turn : turn;
+    const uint32_t band = params.segments == 1 ? item : in.rows == 1 ? 0 : item / params.segments;
+    const int64_t row = uint64_t{band} * blockDim.y + threadIdx.y;
     const int64_t col = (item - band * params.segments) * params.segment_cols + offset;
     visit(Share{row, col, row < in.rows ? in.cols - col : 0, turn < params.early_blocks});
-    turn += gridDim.x;
-  } while (turn < params.items);
+    if (turn + gridDim.x >= params.items) break;
+    __syncthreads();
+  }
 }
 
 template <fp8_dtype kDtype, fp8_producer kProducer, int kHeld>
@@ -54,11 +54,14 @@ class HeldRow {
   }
 
   FP8_DEVICE fp8_producer producer() const { return kProducer; }
+  FP8_DEVICE bool is_inside() const { return batch_.reach > 0; }
 
   FP8_DEVICE void combine() {
     combine_inputs(batch_, inputs_, source_, kProducer);
     write_residual(batch_, source_, kProducer);
   }
+
+  FP8_DEVICE void shift(float amount) { subtract(batch_, amount); }
 
   FP8_DEVICE void normalize(Norm norm) { apply_norm(batch_, norm, source_, kProducer); }
 
@@ -90,8 +93,11 @@ class StreamedRow {
   }
 
   FP8_DEVICE fp8_producer producer() const { return source_.producer; }
+  FP8_DEVICE bool is_inside() const { return share_.remaining > 0; }
 
   FP8_DEVICE void combine() {}
+
+  FP8_DEVICE void shift(float amount) { shift_ += amount; }
 
   FP8_DEVICE void normalize(Norm norm) {
     norm_ = norm;
@@ -106,6 +112,7 @@ class StreamedRow {
       combine_inputs(batch, inputs, source_, producer());
       // The residual may be updated in place, so not before the last time that it is read.
       if (is_last) write_residual(batch, source_, producer());
+      if (shift_ != 0) subtract(batch, shift_);
       if (normalized_) apply_norm(batch, norm_, source_, producer());
       visit(batch);
     }
@@ -120,6 +127,7 @@ class StreamedRow {
   const Source& source_;
   Share share_;
   int64_t width_;
+  float shift_ = 0;
   Norm norm_{};
   bool normalized_ = false;
 };

@@ -59,7 +59,6 @@ __global__ void __launch_bounds__(kMaxThreads)
     update_scales(const __grid_constant__ UpdateParams params) {
   wait_then_release();
   const fp8_update_scales_args& args = params.args;
-  Team team;
   for (int64_t tensor = blockIdx.x; tensor < args.history.rows; tensor += gridDim.x) {
     const float newest = fabsf(args.amax[tensor]);
     const bool finite = magnitude_bits(newest) < kInfinityBits;
@@ -67,7 +66,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (!finite || newest == 0) continue;
 
     float* history = static_cast<float*>(args.history.data) + tensor * args.history.stride;
-    const float largest = team.block_amax(push_amax(history, args.history.cols, newest));
+    const float largest = team_amax(push_amax(history, args.history.cols, newest));
     if (threadIdx.x != 0) continue;
     const float amax = args.choice == FP8_AMAX_CHOICE_MAX ? largest : newest;
     const float multiplier = multiplier_for(amax, params.rule);

@@ -35,8 +35,8 @@ FP8_DEVICE float amax_of_parts(const float* parts, int64_t stride, int first, in
 FP8_DEVICE float read_given(const Target& target, int64_t index, bool inside) {
   if (!target.given) return 1;
   if (target.parts == 1) return inside ? target.given[index] : 1;
-  const int lane = (threadIdx.y * blockDim.x + threadIdx.x) % kWarpSize;
-  return warp_amax(amax_of_parts(target.given, 1, lane, kWarpSize, target.parts));
+
+  return warp_amax(amax_of_parts(target.given, 1, lane_id(), kWarpSize, target.parts));
 }
 
 // Turns a block's amax or given value into the factor of its values. The one thread that `owns`

@@ -8,6 +8,12 @@ namespace fp8::quantize {
 constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 constexpr int kMaxWarps = kMaxThreads / kWarpSize;
 
+FP8_DEVICE unsigned lane_id() {
+  unsigned lane;
+  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 // max(amax, |value|). Unlike fmaxf, it keeps a NaN.
 FP8_DEVICE float join_amax(float amax, float value) {
   float result;
@@ -33,54 +39,77 @@ FP8_DEVICE float group_amax(float amax) {
   return amax;
 }
 
-// The blockDim.x threads that share a row: half a warp, a warp, or the whole block.
-class Team {
+// A team is the blockDim.x threads that share a row: half a warp, a warp, or the whole block. Each
+// team_ function has its own shared memory, so a barrier must lie between two calls of the same
+// one.
+FP8_DEVICE bool team_is_block() { return blockDim.x > kWarpSize; }
+
+// Gives lane i of each warp the value of warp i, or zero.
+template <class Value>
+FP8_DEVICE Value gather_warps(Value value, Value (&slots)[kMaxWarps]) {
+  const unsigned lane = threadIdx.x % kWarpSize;
+  if (lane == 0) slots[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  return lane * kWarpSize < blockDim.x ? slots[lane] : Value{};
+}
+
+FP8_DEVICE float team_amax(float amax) {
+  __shared__ float slots[kMaxWarps];
+  if (blockDim.x < kWarpSize) return group_amax(amax);
+  amax = warp_amax(amax);
+  return team_is_block() ? warp_amax(gather_warps(amax, slots)) : amax;
+}
+
+// Across the team's lanes in this warp.
+FP8_DEVICE float sum_lanes(float value) {
+  const float other_half = __shfl_xor_sync(kAllLanes, value, kWarpSize / 2);
+  if (blockDim.x >= kWarpSize) value += other_half;
+  FP8_UNROLL for (int lanes = kWarpSize / 4; lanes > 0; lanes /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, lanes);
+  }
+  return value;
+}
+
+FP8_DEVICE float2 sum_lanes(float2 pair) { return {sum_lanes(pair.x), sum_lanes(pair.y)}; }
+
+template <class Value>
+FP8_DEVICE Value team_sum(Value value) {
+  __shared__ Value slots[kMaxWarps];
+  value = sum_lanes(value);
+  return team_is_block() ? sum_lanes(gather_warps(value, slots)) : value;
+}
+
+// The amax of all that a block of threads sees, which is kept out of the registers meanwhile.
+class BlockAmax {
  public:
-  FP8_DEVICE float amax(float amax) {
-    return blockDim.x < kWarpSize ? group_amax(amax)
-           : is_block()           ? block_amax(amax)
-                                  : warp_amax(amax);
+  // `results` has an entry for each block, or is null if nobody asks.
+  explicit FP8_DEVICE BlockAmax(float* results) : results_(results) {
+    if (!results_) return;
+    if (is_first()) bits() = 0;
+    __syncthreads();
   }
 
-  // Across all the teams of the block.
-  FP8_DEVICE float block_amax(float amax) { return warp_amax(gather({warp_amax(amax), 0}).x); }
-
-  FP8_DEVICE float sum(float value) {
-    value = sum_in_warp(value);
-    return is_block() ? sum_in_warp(gather({value, 0}).x) : value;
+  FP8_DEVICE void add(float amax) const {
+    if (!results_) return;
+    amax = warp_amax(amax);
+    if (lane_id() == 0) atomicMax(&bits(), __float_as_uint(amax));
   }
 
-  FP8_DEVICE float2 sum(float2 pair) {
-    pair = {sum_in_warp(pair.x), sum_in_warp(pair.y)};
-    if (!is_block()) return pair;
-    pair = gather(pair);
-    return {sum_in_warp(pair.x), sum_in_warp(pair.y)};
+  FP8_DEVICE void report() const {
+    if (!results_) return;
+    __syncthreads();
+    if (is_first()) results_[blockIdx.x] = __uint_as_float(bits());
   }
 
  private:
-  static FP8_DEVICE bool is_block() { return blockDim.x > kWarpSize; }
+  static FP8_DEVICE bool is_first() { return threadIdx.x == 0 && threadIdx.y == 0; }
 
-  static FP8_DEVICE float sum_in_warp(float value) {
-    const float other_half = __shfl_xor_sync(kAllLanes, value, kWarpSize / 2);
-    if (blockDim.x >= kWarpSize) value += other_half;
-    FP8_UNROLL for (int lanes = kWarpSize / 4; lanes > 0; lanes /= 2) {
-      value += __shfl_xor_sync(kAllLanes, value, lanes);
-    }
+  static FP8_DEVICE uint32_t& bits() {
+    __shared__ uint32_t value;
     return value;
   }
 
-  // Gives lane i of each warp the pair of warp i, or zeros. Two buffers take turns, so that the
-  // barrier of one call also ends the reads of the call before.
-  FP8_DEVICE float2 gather(float2 pair) {
-    __shared__ float2 buffers[2][kMaxWarps];
-    float2* slots = buffers[turn_ ^= 1];
-    const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x, lane = thread % kWarpSize;
-    if (lane == 0) slots[thread / kWarpSize] = pair;
-    __syncthreads();
-    return lane * kWarpSize < blockDim.x * blockDim.y ? slots[lane] : float2{};
-  }
-
-  int turn_ = 0;
+  float* results_;
 };
 
 }  // namespace fp8::quantize

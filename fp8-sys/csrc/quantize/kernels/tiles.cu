@@ -100,9 +100,9 @@ FP8_DEVICE void encode_tile(Tile<Access, kRows>& tile, const Target& target, con
   });
 }
 
-// Returns the amax of the warp's values, if the launch has a use for it.
 template <class Access, int kRows>
-FP8_DEVICE float quantize_tile(const TileParams& params, int64_t top, int64_t left, bool is_early) {
+FP8_DEVICE void quantize_tile(const TileParams& params, int64_t top, int64_t left, bool is_early,
+                              BlockAmax total) {
   __shared__ TileAmaxes amaxes;
   __shared__ __align__(16) float factors[2][kGroup];
 
@@ -114,9 +114,8 @@ FP8_DEVICE float quantize_tile(const TileParams& params, int64_t top, int64_t le
                                     line.inside ? served.parts : 0)
                     : read_given(served, line.index, line.inside);
 
-  float amax = 0;
   if (params.block_amaxes || params.targets[0].is_dynamic() || params.targets[1].is_dynamic()) {
-    amax = measure(tile, params, amaxes);
+    total.add(measure(tile, params, amaxes));
   }
   if (served.is_dynamic() && line.inside) basis = amaxes.of_line(served, line.number);
   factors[threadIdx.x / kGroup][line.number] =
@@ -136,24 +135,21 @@ FP8_DEVICE float quantize_tile(const TileParams& params, int64_t top, int64_t le
       }
     }
   }
-  return amax;
 }
 
 template <class Access, int kRows, int kBlocksPerSm>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm)
     quantize_tiles(const __grid_constant__ TileParams params) {
-  float amax = 0;
-  for (int64_t turn = blockIdx.x;; turn += gridDim.x) {
-    const int64_t tile = params.backward ? params.tiles - 1 - turn : turn;
-    const int64_t down = tile / params.tiles_across, across = tile - down * params.tiles_across;
-    amax = join_amax(amax, quantize_tile<Access, kRows>(params, down * kGroup, across * kGroup,
-                                                        turn < params.early_blocks));
+  const BlockAmax total(params.block_amaxes);
+  for (uint32_t turn = blockIdx.x;; turn += gridDim.x) {
+    const uint32_t tile = params.backward ? params.tiles - 1 - turn : turn;
+    const int64_t down = tile / params.tiles_across, across = tile % params.tiles_across;
+    quantize_tile<Access, kRows>(params, down * kGroup, across * kGroup, turn < params.early_blocks,
+                                 total);
     if (turn + gridDim.x >= params.tiles) break;
     __syncthreads();
   }
-  if (!params.block_amaxes) return;
-  amax = Team().block_amax(amax);
-  if (threadIdx.x == 0) params.block_amaxes[blockIdx.x] = amax;
+  total.report();
 }
 
 constexpr int kTallRows = kGroup / kTileSide, kShortRows = kShortTileRows / kTileSide;
