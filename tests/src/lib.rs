@@ -14,3 +14,8 @@ pub const HIGH_PRECISION: [fp8_core::DType; 3] = {
     use fp8_core::DType::{BF16, F16, F32};
     [F32, F16, BF16]
 };
+
+/// Runs the examples of the GEMM's manual page.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/gemm.md")]
+struct GemmPage;
