@@ -74,10 +74,12 @@ impl Device {
     ///
     /// During a capture, or if CUDA cannot load the kernels.
     pub fn warm_up(&self) -> Result<()> {
+        const OP: &str = "Device::warm_up";
         let Some(gpu) = self.gpu() else { return Ok(()) };
-        refuse_during_capture("Device::warm_up")?;
+        refuse_during_capture(OP)?;
         // SAFETY: the context lives as long as `gpu`.
         unsafe { crate::__ffi!(fp8_context_warm_up(gpu.context())) }
+            .map_err(|error| error.in_op(OP))
     }
 
     #[inline]

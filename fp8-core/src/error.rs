@@ -37,6 +37,19 @@ impl Error {
         Self { kind, message }
     }
 
+    /// Names the op that the user called, in place of the C function that failed for it.
+    #[doc(hidden)]
+    #[cold]
+    #[must_use]
+    pub fn in_op(self, op: &str) -> Self {
+        match self.message.split_once(": ") {
+            Some((function, rest)) if function.starts_with("fp8_") => {
+                Self::new(self.kind, format!("{op}: {rest}"))
+            }
+            _ => self,
+        }
+    }
+
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         self.kind

@@ -206,6 +206,7 @@ impl MatmulCall<'_> {
                 (true, _) => ffi!(fp8_sparse_gemm(context, args, self.b.storage.len(), stream)),
             }
         }
+        .map_err(|error| error.in_op(self.op))
     }
 
     pub(crate) fn raw_args(&self, gpu: Launch) -> sys::fp8_gemm_args {

@@ -29,15 +29,13 @@ impl Plan {
     ///
     /// If this version of the library has no such plan, or the `cuda` feature is off.
     pub fn from_name(name: &str) -> Result<Self> {
-        let terminated = CString::new(name).map_err(|_| {
-            error!(
-                InvalidArgument,
-                "Plan::from_name: no plan is named {name:?}"
-            )
-        })?;
+        const OP: &str = "Plan::from_name";
+        let terminated = CString::new(name)
+            .map_err(|_| error!(InvalidArgument, "{OP}: no plan is named {name:?}"))?;
         let mut plan = ptr::null();
         // SAFETY: the name is terminated, and `plan` is writable.
-        unsafe { ffi!(fp8_gemm_find_plan(terminated.as_ptr(), &mut plan)) }?;
+        unsafe { ffi!(fp8_gemm_find_plan(terminated.as_ptr(), &mut plan)) }
+            .map_err(|error| error.in_op(OP))?;
         Ok(Self(plan))
     }
 
@@ -131,7 +129,8 @@ impl MatmulProblem {
         let mut bytes = 0;
         if let Some((_, problem)) = self.for_tensor_cores(device)? {
             // SAFETY: the problem states its size, and `bytes` is writable.
-            unsafe { ffi!(fp8_gemm_workspace_size(&problem, &mut bytes)) }?;
+            unsafe { ffi!(fp8_gemm_workspace_size(&problem, &mut bytes)) }
+                .map_err(|error| error.in_op(self.op()))?;
         }
         Ok(bytes)
     }
@@ -173,10 +172,15 @@ impl MatmulProblem {
                 ))
             }
             .map(|()| count)
+            .map_err(|error| error.in_op(self.op()))
         };
         let mut plans = vec![ptr::null(); list(&mut [])?];
         list(&mut plans)?;
         Ok(plans.into_iter().map(Plan).collect())
+    }
+
+    fn op(&self) -> &'static str {
+        if self.sparse { "sparse_mm" } else { OP }
     }
 
     /// Checks the problem, and states it for the planner unless no plan will run it.
@@ -184,19 +188,19 @@ impl MatmulProblem {
         &self,
         device: &'d Device,
     ) -> Result<Option<(&'d sys::fp8_device_info, sys::fp8_gemm_problem)>> {
-        let settings = &self.settings;
-        check_output_dtype(OP, settings)?;
+        let (op, settings) = (self.op(), &self.settings);
+        check_output_dtype(op, settings)?;
         ensure!(
             self.sizes.iter().all(|&size| i64::try_from(size).is_ok()),
-            "{OP}: the sizes {:?} overflow 63 bits",
+            "{op}: the sizes {:?} overflow 63 bits",
             self.sizes
         );
         let Some(info) = device_info(device).filter(|_| settings.backend == Backend::Cutlass)
         else {
             return Ok(None);
         };
-        check_tensor_core_format(OP, "a", self.formats[0])?;
-        check_tensor_core_format(OP, "b", self.formats[1])?;
+        check_tensor_core_format(op, "a", self.formats[0])?;
+        check_tensor_core_format(op, "b", self.formats[1])?;
         let [m, n, k] = self.sizes.map(|size| size as i64);
         let [a_dtype, b_dtype] = self.formats.map(|format| raw_dtype(format.into()));
         let problem = sys::fp8_gemm_problem {

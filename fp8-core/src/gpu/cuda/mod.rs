@@ -94,7 +94,7 @@ impl Gpu {
             )
         })?;
         // This comes first: it reports a missing or old driver, on which cudarc would panic.
-        let library = Library::open(index)?;
+        let library = Library::open(index).map_err(|error| error.in_op("Device::cuda"))?;
         let info = library.device_info()?;
         // SAFETY: the C API terminates the name.
         let name = unsafe { CStr::from_ptr(info.name.as_ptr()) };

@@ -249,7 +249,7 @@ fn a_forced_plan_is_reported_or_refused(device: &Device) -> Result<()> {
     assert_error(
         scaled_mm(&case.a, &case.b, &other_mode),
         ErrorKind::InvalidArgument,
-        &[last.name(), "accumulation"],
+        &["scaled_mm: ", last.name(), "accumulation"],
     );
     case.check(&options.plan(last));
     Ok(())

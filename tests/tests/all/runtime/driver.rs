@@ -82,7 +82,7 @@ fn no_driver() {
         None,
         0,
         ErrorKind::NoDevice,
-        &["no NVIDIA driver"],
+        &["Device::cuda: ", "no NVIDIA driver"],
     );
 }
 
