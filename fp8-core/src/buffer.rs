@@ -4,7 +4,7 @@ use std::alloc::{self, Layout};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use crate::gpu::{RawStream, User, lock};
+use crate::gpu::{Gpu, RawStream, User, lock};
 use crate::graph::refuse_during_capture;
 use crate::plumbing::{OPERAND_ALIGNMENT, error};
 use crate::{Device, Result};
@@ -87,10 +87,15 @@ impl Buffer {
         };
         let mut users = lock(&self.users);
         let shared = stream.seen_from_any_thread();
+        let is_default = stream == lender.default_stream();
+        if is_default {
+            follow_other_defaults(own, &users, stream);
+        }
         if users.iter().all(|user| user.stream != shared) {
             let _lender = (!Arc::ptr_eq(own, lender)).then(|| Arc::clone(lender));
             users.push(User {
                 stream: shared,
+                is_default,
                 _lender,
             });
         }
@@ -101,6 +106,20 @@ impl Buffer {
     /// Every stream that has used the buffer.
     pub fn streams(&self) -> Vec<RawStream> {
         lock(&self.users).iter().map(|user| user.stream).collect()
+    }
+}
+
+/// Makes one default stream wait for the others among `users`.
+///
+/// Each opening of a GPU has its own. But such devices are equal, and the allocating ops name no
+/// stream, so ops that share a tensor must run in order as if there were only one.
+fn follow_other_defaults(gpu: &Gpu, users: &[User], stream: RawStream) {
+    let is_live = |stream| matches!(gpu.is_capturing(stream), Ok(false));
+    for user in users {
+        if user.is_default && user.stream != stream && is_live(user.stream) && is_live(stream) {
+            // If the driver has failed, the launch that follows says so.
+            let _ = gpu.order(user.stream, stream);
+        }
     }
 }
 

@@ -62,8 +62,9 @@ impl Device {
 
     /// The stream that the allocating form of each op runs on.
     ///
-    /// Clones of this device share it. It is not CUDA's legacy default stream, and does not
-    /// synchronize with that one.
+    /// Clones of this device share it. Another opening of the GPU has its own, but ops on the two
+    /// that share a [`Tensor`](crate::Tensor) still run in order. It is not CUDA's legacy default
+    /// stream, and does not synchronize with that one.
     pub fn default_stream(&self) -> Stream {
         Stream::default_of(self)
     }

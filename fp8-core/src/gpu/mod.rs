@@ -56,6 +56,8 @@ impl Default for RawStream {
 /// A stream that has used a buffer.
 pub(crate) struct User {
     pub stream: RawStream,
+    /// Whether it is the default stream of some opening of the GPU.
+    pub is_default: bool,
     /// Keeps the stream alive if it belongs to another opening of the GPU than the buffer does.
     pub _lender: Option<Arc<Gpu>>,
 }

@@ -17,6 +17,7 @@ on_gpu!(
     a_free_waits_for_a_large_backlog_on_any_stream,
     one_stream_waits_for_anothers_large_backlog,
     two_openings_of_a_gpu_share_tensors,
+    two_openings_keep_their_order_behind_a_large_backlog,
     streams_of_two_devices_cannot_be_ordered,
 );
 
@@ -126,6 +127,35 @@ fn two_openings_of_a_gpu_share_tensors(device: &Device) -> Result<()> {
     job.queue(&Stream::new(&again)?)?;
     drop(again);
     job.assert_done();
+    Ok(())
+}
+
+fn two_openings_keep_their_order_behind_a_large_backlog(device: &Device) -> Result<()> {
+    let (mut job, again) = (Job::new(device)?, Device::cuda(0)?);
+    let once = job.case.rounded(DType::F32);
+    let twice: Vec<f32> = once.iter().map(|value| 2.0 * value).collect();
+    device.warm_up()?;
+    again.warm_up()?;
+    for (first, second) in [(device, &again), (&again, device), (device, &again)] {
+        stall(&first.default_stream())?;
+        job.queue(&first.default_stream())?;
+        let (case, stream) = (&job.case, second.default_stream());
+        let adding = case.options(DType::F32).add_to_output(true);
+        scaled_mm_into(
+            &stream,
+            &case.a,
+            &case.b,
+            &adding,
+            &mut job.out,
+            &mut Workspace::default(),
+        )?;
+        assert_same(
+            &download(&job.out),
+            &twice,
+            job.out.cols(),
+            "set, then added",
+        );
+    }
     Ok(())
 }
 
