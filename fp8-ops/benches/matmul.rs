@@ -3,15 +3,17 @@
 use std::time::Instant;
 
 use fp8_ops::{
-    DType, Device, Format, Granularity, MatmulOptions, Result, ScaledTensor, Stream, Tensor,
-    Workspace, scaled_mm_into,
+    Autotuner, DType, Device, Format, Granularity, MatmulOptions, Result, ScaledTensor, Stream,
+    Tensor, Workspace, scaled_mm_into,
 };
 use gemm_common::Parallelism;
 
 fn main() -> Result<()> {
     compare_with_f32([512, 4096, 4096])?;
     match Device::cuda(0) {
-        Ok(gpu) => time_launches(&gpu, [16, 256, 256]),
+        Ok(gpu) => [None, Some(Autotuner::new())]
+            .into_iter()
+            .try_for_each(|tuner| time_launches(&gpu, [16, 256, 256], tuner)),
         Err(reason) => {
             println!("the host's cost of a launch was not measured: {reason}");
             Ok(())
@@ -26,6 +28,7 @@ struct Layer {
     out: Tensor,
     stream: Stream,
     workspace: Workspace,
+    tuner: Option<Autotuner>,
 }
 
 impl Layer {
@@ -42,11 +45,13 @@ impl Layer {
             out: Tensor::zeros(device, DType::BF16, [m, n])?,
             stream: Stream::new(device)?,
             workspace: Workspace::default(),
+            tuner: None,
         })
     }
 
     fn run(&mut self) -> Result<()> {
         let options = MatmulOptions::new(DType::BF16);
+        let options = self.tuner.iter().fold(options, MatmulOptions::autotuner);
         scaled_mm_into(
             &self.stream,
             &self.a,
@@ -103,21 +108,28 @@ fn compare_with_f32(sizes: [usize; 3]) -> Result<()> {
     Ok(())
 }
 
-fn time_launches(gpu: &Device, sizes: [usize; 3]) -> Result<()> {
+fn time_launches(gpu: &Device, sizes: [usize; 3], tuner: Option<Autotuner>) -> Result<()> {
     const ROUNDS: usize = 201;
     /// Few enough that the launch queue never fills, which would time the GPU instead.
     const CALLS: usize = 64;
     let [m, n, k] = sizes;
-    let mut layer = Layer::new(gpu, sizes)?;
+    let kind = if tuner.is_some() { "tuned" } else { "planned" };
+    let mut layer = Layer {
+        tuner,
+        ..Layer::new(gpu, sizes)?
+    };
+    gpu.warm_up()?;
+    let first = seconds(|| layer.run())?;
     let mut samples = Vec::new();
     for _ in 0..ROUNDS {
         samples.push(seconds(|| (0..CALLS).try_for_each(|_| layer.run()))? / CALLS as f64);
         layer.stream.synchronize()?;
     }
     println!(
-        "{}, {m}×{n}×{k}: a call costs the host {:.2} µs",
+        "{}, {m}×{n}×{k}: a {kind} call costs the host {:.2} µs, and the first {:.2} ms",
         gpu.name(),
-        median(samples) * 1e6
+        median(samples) * 1e6,
+        first * 1e3
     );
     Ok(())
 }
