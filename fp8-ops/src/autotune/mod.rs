@@ -6,13 +6,13 @@ mod race;
 mod report;
 mod trial;
 
-use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use std::time::Instant;
 
 use fp8_core::{Device, ErrorKind, Result, Stream};
+use rustc_hash::FxHashMap;
 
 use self::bucket::Bucket;
 use self::cache::CacheFile;
@@ -53,8 +53,8 @@ pub struct Autotuner {
 
 #[derive(Default)]
 struct Shared {
-    /// By CUDA ordinal and bucket.
-    choices: RwLock<HashMap<(Option<usize>, Bucket), Choice>>,
+    /// By CUDA ordinal and bucket. Every call looks here, so the hash is a cheap one.
+    choices: RwLock<FxHashMap<(Option<usize>, Bucket), Choice>>,
     /// Held while timing, since two races at once would disturb each other.
     racing: Mutex<()>,
     cache: Option<PathBuf>,
