@@ -26,9 +26,6 @@ bool is_vectorizable(const fp8_matrix& matrix) {
 }
 
 bool is_vectorizable(const Source& source) {
-  if (is_present(source.weight) && is_present(source.bias) &&
-      source.weight.dtype != source.bias.dtype)
-    return false;
   return is_vectorizable(source.in) && is_vectorizable(source.second) &&
          is_vectorizable(source.residual_out) && is_vectorizable(source.weight) &&
          is_vectorizable(source.bias);

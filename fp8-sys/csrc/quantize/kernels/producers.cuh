@@ -180,10 +180,17 @@ FP8_DEVICE Norm measure_norm(Row& row, const Source& source, fp8_producer produc
                                              : measure_rms_norm(row, source);
 }
 
-template <class Access>
-FP8_DEVICE Chunk load_columns(Access, const fp8_matrix& vector, Place place) {
-  return Access::unpack(Access::fetch(vector, {0, place.col, is_present(vector) ? place.count : 0}),
-                        vector);
+// Sets each value to combine(value, its column's element of `vector`).
+template <class Access, int kChunks, class Combine>
+FP8_DEVICE void apply_vector(Batch<Access, kChunks>& batch, const fp8_matrix& vector,
+                             Combine combine) {
+  if (!is_present(vector)) return;
+  with_wide_access<Access>(vector, [&](auto access) {
+    batch.for_each([&](Chunk& chunk, Place place) {
+      const Chunk other = access.unpack(access.fetch(vector, {0, place.col, place.count}), vector);
+      FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] = combine(chunk[i], other[i]);
+    });
+  });
 }
 
 template <class Access, int kChunks>
@@ -198,25 +205,10 @@ FP8_DEVICE void apply_norm(Batch<Access, kChunks>& batch, Norm norm, const Sourc
     }
   });
 
-  // The launcher leaves a weight and a bias of different dtypes to the general kernel.
-  if (is_present(source.weight)) {
-    with_wide_access<Access>(source.weight, [&](auto access) {
-      batch.for_each([&](Chunk& chunk, Place place) {
-        const Chunk weight = load_columns(access, source.weight, place);
-        const Chunk bias = centers ? load_columns(access, source.bias, place) : Chunk{};
-        FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-          chunk[i] = centers ? fmaf(chunk[i], weight[i], bias[i]) : chunk[i] * weight[i];
-        }
-      });
-    });
-  } else if (centers && is_present(source.bias)) {
-    with_wide_access<Access>(source.bias, [&](auto access) {
-      batch.for_each([&](Chunk& chunk, Place place) {
-        const Chunk bias = load_columns(access, source.bias, place);
-        FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] += bias[i];
-      });
-    });
-  }
+  // One multiply-add would need both vectors at once, and there are no registers for that.
+  apply_vector(batch, source.weight, [](float value, float weight) { return value * weight; });
+  if (centers)
+    apply_vector(batch, source.bias, [](float value, float bias) { return value + bias; });
 }
 
 }  // namespace fp8::quantize

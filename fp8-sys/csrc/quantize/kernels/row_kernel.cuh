@@ -55,16 +55,10 @@ FP8_DEVICE void quantize_share(const RowParams& params, Share share, BlockAmax t
   const bool grouped = target.blocks.cols == kGrouped, per_row = target.blocks.rows == kOne;
   const int64_t index = per_row ? share.row : 0;
 
-  // What is given arrives along with the row, or else during a norm's sums.
   Row row(params, share);
-  const bool normalizes = is_norm(row.producer());
-  if (normalizes) row.combine();
   float basis = grouped ? 1 : read_given(target, index, row.is_inside());
-  if (normalizes) {
-    row.normalize(measure_norm(row, params.source, row.producer()));
-  } else {
-    row.combine();
-  }
+  row.combine();
+  if (is_norm(row.producer())) row.normalize(measure_norm(row, params.source, row.producer()));
 
   const bool scales_by_row = target.is_dynamic() && !grouped;
   if (params.block_amaxes || scales_by_row) {
@@ -86,8 +80,7 @@ template <class Row>
 __global__ void __launch_bounds__(Row::kThreads, 1)
     quantize_rows(const __grid_constant__ RowParams params) {
   const BlockAmax total(params.block_amaxes);
-  for_each_share<Row::kChunks>(params,
-                               [&](Share share) { quantize_share<Row>(params, share, total); });
+  for_each_share<Row>(params, [&](Share share) { quantize_share<Row>(params, share, total); });
   total.report();
 }
 

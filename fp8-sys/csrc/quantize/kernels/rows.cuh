@@ -18,16 +18,20 @@ struct Share {
 };
 
 // Every block has at least one item, and a barrier between any two.
-template <int kChunks, class Visit>
+template <class Row, class Visit>
 FP8_DEVICE void for_each_share(const RowParams& params, Visit visit) {
   const fp8_matrix& in = params.source.in;
-  const unsigned offset =
-      threadIdx.x / kChunksPerGroup * kChunks * kGroup + threadIdx.x % kChunksPerGroup * kChunk;
   for (uint32_t turn = blockIdx.x;; turn += gridDim.x) {
+    // Read afresh in each turn. Otherwise all that follows from it is kept in registers throughout.
+    uint32_t thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    const uint32_t offset =
+        thread / kChunksPerGroup * Row::kChunks * kGroup + thread % kChunksPerGroup * kChunk;
     const uint32_t item = params.backward ? params.items - 1 - turn : turn;
-    const uint32_t band = params.segments == 1 ? item : in.rows == 1 ? 0 : item / params.segments;
+    const bool whole = Row::kIsAlwaysWhole || params.segments == 1;
+    const uint32_t band = whole ? item : in.rows == 1 ? 0 : item / params.segments;
     const int64_t row = uint64_t{band} * blockDim.y + threadIdx.y;
-    const int64_t col = (item - band * params.segments) * params.segment_cols + offset;
+    const int64_t col = (whole ? 0 : item - band * params.segments) * params.segment_cols + offset;
     visit(Share{row, col, row < in.rows ? in.cols - col : 0, turn < params.early_blocks});
     if (turn + gridDim.x >= params.items) break;
     __syncthreads();
@@ -39,6 +43,7 @@ class HeldRow {
  public:
   using Access = Vector<kDtype>;
   static constexpr int kChunks = kHeld, kThreads = kMaxThreads;
+  static constexpr bool kIsAlwaysWhole = is_norm(kProducer);
 
   FP8_DEVICE HeldRow(const RowParams& params, Share share)
       : source_(params.source), batch_(share.row, share.col, share.remaining) {
@@ -86,6 +91,7 @@ class StreamedRow {
  public:
   using Access = General;
   static constexpr int kChunks = 1, kThreads = kMaxStreamingThreads;
+  static constexpr bool kIsAlwaysWhole = false;
 
   FP8_DEVICE StreamedRow(const RowParams& params, Share share)
       : source_(params.source), share_(share), width_(params.segment_cols) {

@@ -9,7 +9,7 @@ using OneChunkOfCodes = HeldRow<kAnyFp8, FP8_PRODUCER_NONE, 1>;
 
 template <class Row, class Visit>
 FP8_DEVICE void for_each_decoded_batch(const RowParams& params, Visit visit) {
-  for_each_share<Row::kChunks>(params, [&](Share share) {
+  for_each_share<Row>(params, [&](Share share) {
     Row row(params, share);
     row.combine();
     row.for_each(visit);
