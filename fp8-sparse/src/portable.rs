@@ -106,7 +106,8 @@ fn import(
             ..raw_args(gpu, &values, &bitmask, &packed.view())
         };
         // SAFETY: all four are checked views on this GPU, which `gpu` keeps alive.
-        return unsafe { ffi!(fp8_sparse_from_portable(gpu.context(), &args, gpu.stream())) };
+        return unsafe { ffi!(fp8_sparse_from_portable(gpu.context(), &args, gpu.stream())) }
+            .map_err(|error| error.in_op(FROM));
     }
     if let Some(position) = find_uneven_bits(bitmask) {
         return Err(error!(
