@@ -9,7 +9,7 @@ template <class Params>
 using Kernel = void (*)(Params);
 
 // A row kernel's thread holds one chunk or several, or else streams any number at any alignment.
-enum class Holding { kOneChunk, kTwoChunks, kManyChunks, kStreamed };
+enum class Holding { kOneChunk, kManyChunks, kStreamed };
 
 // As many as fit in the 64 registers that a block of kMaxThreads allows.
 FP8_HOST_DEVICE constexpr int many_chunks(fp8_dtype dtype) {
@@ -30,7 +30,8 @@ Kernel<TileParams> vector_tile_kernel(fp8_dtype dtype, bool is_short);
 Kernel<TileParams> general_tile_kernel();
 
 Kernel<RowParams> dequantize_kernel(Holding holding);
-Kernel<CountParams> count_kernel(Holding holding);
+// Its threads have many chunks, at any alignment.
+Kernel<CountParams> count_kernel();
 Kernel<CountParams> clear_counts_kernel();
 
 constexpr int kFoldWidth = kWarpSize;

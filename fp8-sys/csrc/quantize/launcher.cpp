@@ -1,6 +1,7 @@
 #include "quantize/launcher.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "common/checks.h"
 #include "common/launch.h"
@@ -13,9 +14,12 @@ namespace {
 constexpr int kBlockThreads = 128;
 // Up to this many chunks, time is latency rather than bandwidth, and each gets its own thread.
 constexpr int kFewChunks = 128 * 1024;
-constexpr int kForceChunks = 0;
+
 // About as many threads as a GPU runs at once.
-constexpr int kKnobE = 128 * 1024;
+constexpr int kResidentThreads = 128 * 1024;
+// How far ahead a kernel prefetches, if it does: enough to cover the latency of memory.
+constexpr int kBytesAhead = 4 << 20;
+
 // Every block of the counting kernel ends with atomics on the same two words.
 constexpr int kMaxCountingBlocks = 2048;
 
@@ -57,9 +61,7 @@ void flatten(Source& source, Target& target) {
 }
 
 int chunks_held(Holding holding, fp8_dtype dtype) {
-  return holding == Holding::kOneChunk    ? 1
-         : holding == Holding::kTwoChunks ? 2
-                                          : many_chunks(dtype);
+  return holding == Holding::kOneChunk ? 1 : many_chunks(dtype);
 }
 
 Holding choose_holding(const Source& source, const Target& target, bool whole_rows) {
@@ -69,7 +71,7 @@ Holding choose_holding(const Source& source, const Target& target, bool whole_ro
       (whole_rows && chunks > kMaxThreads * many)) {
     return Holding::kStreamed;
   }
-  if (kForceChunks) return Holding(kForceChunks - 1);
+
   if (chunks <= kWarpSize) return Holding::kOneChunk;
   // The order of a norm's sums follows from this choice, so it must not depend on the batch.
   if (is_norm(source.producer)) return Holding::kManyChunks;
@@ -92,11 +94,12 @@ struct RowPass {
   Launch launch;
 };
 
-RowPass plan_row_pass(Source source, Target target, int64_t max_blocks, cudaStream_t stream) {
+RowPass plan_row_pass(Source source, Target target, int64_t max_blocks, cudaStream_t stream,
+                      std::optional<Holding> fixed = {}) {
   flatten(source, target);
   const bool whole_rows =
       is_norm(source.producer) || (target.is_dynamic() && target.blocks.cols == kWhole);
-  const Holding holding = choose_holding(source, target, whole_rows);
+  const Holding holding = fixed ? *fixed : choose_holding(source, target, whole_rows);
 
   // A row is cut into equal segments, each of which a team covers with whole groups.
   const int64_t cols = source.in.cols;
@@ -112,7 +115,7 @@ RowPass plan_row_pass(Source source, Target target, int64_t max_blocks, cudaStre
   params.segment_cols = segments == 1 ? cols : team * thread_cols;
   params.segments = count_items(ceil_div(cols, params.segment_cols));
   params.items = count_items(ceil_div(source.in.rows, teams) * params.segments);
-  params.early_blocks = kKnobE / (team * teams);
+  params.early_blocks = kResidentThreads / (team * teams);
   params.source = source;
   params.target = target;
   const unsigned blocks = std::min<int64_t>(params.items, max_blocks);
@@ -127,6 +130,18 @@ Kernel<RowParams> row_kernel(fp8_dtype dtype, fp8_producer producer, Holding hol
   return held_row_kernel<kAnyFp8>(producer, holding);
 }
 
+// Has each block prefetch for one that starts later. Blocks cover `height` rows each.
+void look_ahead(Source& source, int64_t height, bool backward) {
+  const int64_t elements =
+      kBytesAhead / size_of(source.in.dtype) / (1 + has_second(source.producer));
+  const int64_t sign = backward ? -1 : 1;
+  if (source.in.rows == 1) {
+    source.cols_ahead = sign * elements;
+  } else {
+    source.rows_ahead = sign * (elements / source.in.cols / height * height);
+  }
+}
+
 unsigned grid_for(int64_t items) { return std::clamp<int64_t>(items, 1, INT32_MAX); }
 
 }  // namespace
@@ -135,6 +150,11 @@ int Launcher::rows(const Source& source, const Target& target, BlockAmaxes amaxe
   RowPass pass = plan_row_pass(source, target, amaxes.capacity, stream_);
   pass.params.backward = turn_around();
   pass.params.block_amaxes = amaxes.data;
+  // The rest keep memory busy as they are, and a block that loops has no successor to read for.
+  const bool computes_much = is_norm(source.producer) || is_fp8(source.in.dtype);
+  if (computes_much && pass.launch.grid.x == pass.params.items) {
+    look_ahead(pass.params.source, 1, pass.params.backward);
+  }
   launch_kernel(row_kernel(source.in.dtype, source.producer, pass.holding), pass.launch,
                 pass.params);
   return pass.launch.grid.x;
@@ -143,8 +163,13 @@ int Launcher::rows(const Source& source, const Target& target, BlockAmaxes amaxe
 int Launcher::tiles(const Source& source, const Target (&targets)[2], BlockAmaxes amaxes) {
   const uint32_t across = count_items(ceil_div(source.in.cols, kGroup));
   const uint32_t tiles = count_items(ceil_div(source.in.rows, kGroup) * across);
-  const TileParams params{across,      tiles,  uint32_t(kKnobE / kTileThreads), turn_around(),
-                          amaxes.data, source, {targets[0], targets[1]}};
+  TileParams params{across,
+                    tiles,
+                    uint32_t(kResidentThreads / kTileThreads),
+                    turn_around(),
+                    amaxes.data,
+                    source,
+                    {targets[0], targets[1]}};
 
   // Transposed codes may have any alignment in both kernels.
   bool vectors = is_vectorizable(source) && is_vectorizable(targets[0].codes);
@@ -153,6 +178,7 @@ int Launcher::tiles(const Source& source, const Target (&targets)[2], BlockAmaxe
                           ? vector_tile_kernel(source.in.dtype, source.in.rows <= kShortTileRows)
                           : general_tile_kernel();
   const unsigned blocks = std::min<int64_t>(tiles, amaxes.capacity);
+  if (blocks == tiles) look_ahead(params.source, kGroup, params.backward);
   launch_kernel(kernel, {blocks, kTileThreads, stream_}, params);
   return blocks;
 }
@@ -180,9 +206,10 @@ void Launcher::count_codes(const fp8_matrix& codes, uint64_t* counts) {
   CountParams params{{}, reinterpret_cast<unsigned long long*>(counts)};
   launch_kernel(clear_counts_kernel(), {1, 2, stream_}, params);
   if (is_empty(codes)) return;
-  const RowPass pass = plan_row_pass(Source{codes}, {}, kMaxCountingBlocks, stream_);
+  const RowPass pass =
+      plan_row_pass(Source{codes}, {}, kMaxCountingBlocks, stream_, Holding::kManyChunks);
   params.rows = pass.params;
-  launch_kernel(count_kernel(pass.holding), pass.launch, params);
+  launch_kernel(count_kernel(), pass.launch, params);
 }
 
 void Launcher::update_scales(const fp8_update_scales_args& args, const Rule& rule) {
@@ -199,10 +226,8 @@ void load_kernels() {
     }
     for (const bool is_short : {false, true}) load_kernel(vector_tile_kernel(dtype, is_short));
   }
-  for (const Holding holding : kHoldings) {
-    load_kernel(dequantize_kernel(holding));
-    load_kernel(count_kernel(holding));
-  }
+  for (const Holding holding : kHoldings) load_kernel(dequantize_kernel(holding));
+  load_kernel(count_kernel());
   load_kernel(general_tile_kernel());
   load_kernel(clear_counts_kernel());
   load_kernel(fold_kernel());

@@ -72,6 +72,8 @@ struct Source {
   // The residual of RMSNorm, or `up` of SiLU-multiply.
   fp8_matrix second{};
   fp8_matrix residual_out{}, weight{}, bias{};
+  // Optional: a thread also prefetches the input this far from its own, for a later block.
+  int64_t rows_ahead = 0, cols_ahead = 0;
 };
 
 // Where the values go. Codes, scales and amaxes are each optional.

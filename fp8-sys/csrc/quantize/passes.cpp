@@ -11,7 +11,7 @@ namespace fp8::quantize {
 namespace {
 
 // The most blocks of threads in a pass that reports the tensor's amax.
-constexpr int kMaxTensorParts = 4096;
+constexpr int kMaxTensorParts = 32768;
 // As many as one warp reads at once.
 constexpr int kFewTensorParts = kWarpSize * kChunk;
 // Up to this size, a first pass is kept to few parts: a launch costs more than the longer loop.
@@ -125,6 +125,16 @@ void find_line_amaxes(Job& job, float* workspace, const Layout& layout, Launcher
   if (folded) launcher.fold(folds[0], folds[1]);
 }
 
+// If only the untransposed rows need a first pass, the row kernel can finish them in that pass.
+void finish_rows_first(Job& job, Launcher& launcher) {
+  Target& target = job.targets[0];
+  if (target.blocks.rows != kOne || split_lines(job, target).count == 0 ||
+      split_lines(job, job.targets[1]).count != 0)
+    return;
+  launcher.rows(job.source, target, {});
+  target = {};
+}
+
 bool has_work(const Target& target) { return is_present(target.codes) || target.is_dynamic(); }
 
 void run_empty(const Job& job, Launcher& launcher) {
@@ -150,6 +160,7 @@ void run(Job job, void* workspace, cudaStream_t stream) {
   const Layout layout = lay_out(job);
   float* floats = static_cast<float*>(workspace);
   find_tensor_amax(job, floats + layout.first_pass, layout.tensor_parts, launcher);
+  finish_rows_first(job, launcher);
   find_line_amaxes(job, floats, layout, launcher);
 
   const bool reports = is_present(job.amax);

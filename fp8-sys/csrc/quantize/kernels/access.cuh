@@ -46,7 +46,7 @@ struct Vector {
   static FP8_DEVICE Chunk unpack(const Raw& raw, const fp8_matrix& matrix) {
     Chunk chunk;
     if constexpr (kBytes == 1) {
-      chunk = decode_chunk({raw.words[0], raw.words[1]}, matrix.dtype);
+      with_decoder(matrix, [&](auto decode) { chunk = decode(raw); });
     } else if constexpr (kBytes == 4) {
       FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] = __uint_as_float(raw.words[i]);
     } else {
@@ -59,8 +59,19 @@ struct Vector {
     return chunk;
   }
 
-  static FP8_DEVICE Chunk load(const fp8_matrix& matrix, Place place) {
-    return unpack(fetch(matrix, place), matrix);
+  // Calls visit(decode), where decode(raw) unpacks with no further branch.
+  template <class Visit>
+  static FP8_DEVICE void with_decoder(const fp8_matrix& matrix, Visit visit) {
+    if constexpr (kBytes == 1) {
+      with_format(matrix.dtype, [&](auto format) {
+        using Format = decltype(format);
+        visit([](const Raw& raw) {
+          return decode_chunk<Format::value>({raw.words[0], raw.words[1]});
+        });
+      });
+    } else {
+      visit([&](const Raw& raw) { return unpack(raw, matrix); });
+    }
   }
 
   // Rounds to f32, f16 or bf16.
@@ -100,11 +111,11 @@ struct General {
   static FP8_DEVICE fp8_dtype dtype_of(const fp8_matrix& matrix) { return matrix.dtype; }
 
   template <fp8_dtype kDtype>
-  static FP8_DEVICE Chunk load(const fp8_matrix& matrix, Place place) {
+  static FP8_DEVICE typename Vector<kDtype>::Raw gather(const fp8_matrix& matrix, Place place) {
     using Whole = Vector<kDtype>;
     const auto* elements = address_of<typename Whole::Element>(matrix, place);
     if (place.count == kChunk && is_aligned(elements, Whole::kAlignment)) {
-      return Whole::load(matrix, place);
+      return Whole::fetch(matrix, place);
     }
     typename Whole::Raw raw{};
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
@@ -116,7 +127,12 @@ struct General {
       }
       raw.words[i * Whole::kBytes / 4] |= bits << i * Whole::kBytes % 4 * 8;
     }
-    return Whole::unpack(raw, matrix);
+    return raw;
+  }
+
+  template <fp8_dtype kDtype>
+  static FP8_DEVICE Chunk load(const fp8_matrix& matrix, Place place) {
+    return Vector<kDtype>::unpack(gather<kDtype>(matrix, place), matrix);
   }
 
   static __device__ __noinline__ Chunk fetch(fp8_matrix matrix, Place place) {
@@ -127,6 +143,11 @@ struct General {
   }
 
   static FP8_DEVICE Chunk unpack(const Raw& raw, const fp8_matrix&) { return raw; }
+
+  template <class Visit>
+  static FP8_DEVICE void with_decoder(const fp8_matrix&, Visit visit) {
+    visit([](const Raw& raw) { return raw; });
+  }
 
   static FP8_DEVICE void store(const fp8_matrix& matrix, Place place, const Chunk& chunk) {
     const int64_t first = place.row * matrix.stride + place.col;

@@ -1,6 +1,8 @@
 // Conversions between chunks of values and their codes.
 #pragma once
 
+#include <type_traits>
+
 #include "common/numbers.cuh"
 #include "quantize/params.h"
 
@@ -87,11 +89,13 @@ FP8_DEVICE Chunk decode_chunk(Codes codes) {
   return chunk;
 }
 
-FP8_DEVICE Chunk decode_chunk(Codes codes, fp8_dtype format) {
-  if (format == FP8_DTYPE_E4M3) return decode_chunk<FP8_DTYPE_E4M3>(codes);
-  if (format == FP8_DTYPE_E5M2) return decode_chunk<FP8_DTYPE_E5M2>(codes);
-  if (format == FP8_DTYPE_E4M3FNUZ) return decode_chunk<FP8_DTYPE_E4M3FNUZ>(codes);
-  return decode_chunk<FP8_DTYPE_E5M2FNUZ>(codes);
+// Calls visit(format), with the format as a constant.
+template <class Visit>
+FP8_DEVICE void with_format(fp8_dtype format, Visit visit) {
+  if (format == FP8_DTYPE_E4M3) return visit(std::integral_constant<int, FP8_DTYPE_E4M3>{});
+  if (format == FP8_DTYPE_E5M2) return visit(std::integral_constant<int, FP8_DTYPE_E5M2>{});
+  if (format == FP8_DTYPE_E4M3FNUZ) return visit(std::integral_constant<int, FP8_DTYPE_E4M3FNUZ>{});
+  visit(std::integral_constant<int, FP8_DTYPE_E5M2FNUZ>{});
 }
 
 }  // namespace fp8::quantize

@@ -57,4 +57,9 @@ FP8_DEVICE void prefetch_if(bool wanted, const void* address) {
                "r"(int{wanted}));
 }
 
+FP8_DEVICE void prefetch_to_l1_if(bool wanted, const void* address) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L1 [%0];}" ::"l"(address),
+               "r"(int{wanted}));
+}
+
 }  // namespace fp8::quantize

@@ -20,14 +20,22 @@ FP8_DEVICE bool has_scales(const Source& source) {
   return is_fp8(Access::dtype_of(source.in)) && source.scales;
 }
 
-template <class Access>
-FP8_DEVICE Inputs<Access> fetch_inputs(const Source& source, fp8_producer producer, Place place) {
-  Inputs<Access> inputs{Access::fetch(source.in, place)};
-  if (has_second(producer)) inputs.second = Access::fetch(source.second, place);
-  if (has_scales<Access>(source) && place.count) {
-    inputs.scale = source.scales[source.blocks.index(place.row, place.col)];
+// Chunk i lies i * kDown rows and i * kAcross columns from the first.
+template <int kDown, int kAcross, class Access, int kChunks, class Places>
+FP8_DEVICE void fetch_inputs(Inputs<Access> (&inputs)[kChunks], const Source& source,
+                             fp8_producer producer, Places place_of) {
+  FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
+    inputs[i] = {Access::fetch(source.in, place_of(i))};
+    if (has_second(producer)) inputs[i].second = Access::fetch(source.second, place_of(i));
   }
-  return inputs;
+  if (!has_scales<Access>(source)) return;
+  // A thread's chunks never leave a block of 128 rows.
+  const Blocks& blocks = source.blocks;
+  const float* first = source.scales + blocks.index(place_of(0).row, place_of(0).col);
+  const int64_t step = blocks.index(kDown, kAcross);
+  FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
+    if (place_of(i).count) inputs[i].scale = first[i * step];
+  }
 }
 
 template <class Access>
@@ -37,12 +45,28 @@ FP8_DEVICE void prefetch_inputs(const Source& source, fp8_producer producer, Pla
   if (has_second(producer)) {
     prefetch_if(place.count, address_of<Element>(source.second, place));
   }
-  const auto prefetch_vector = [&](const fp8_matrix& vector) {
+}
+
+// A kernel with much arithmetic would otherwise leave memory idle while its blocks compute.
+template <int kDown, int kAcross, class Access, int kChunks>
+FP8_DEVICE void prefetch_ahead(const Source& source, fp8_producer producer, Place first) {
+  if (source.rows_ahead == 0 && source.cols_ahead == 0) return;
+  const int64_t row = first.row + source.rows_ahead, col = first.col + source.cols_ahead;
+  if (row < 0 || row + (kChunks - 1) * kDown >= source.in.rows) return;
+  if (col < 0 || col + (kChunks - 1) * kAcross >= source.in.cols) return;
+  FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
+    prefetch_inputs<Access>(source, producer, {row + i * kDown, col + i * kAcross, kChunk});
+  }
+}
+
+// Asks for a norm's weight and bias now, so that they are near by the time that the sums are done.
+FP8_DEVICE void prefetch_vectors(const Source& source, fp8_producer producer, Place place) {
+  const auto prefetch = [&](const fp8_matrix& vector) {
     const char* start = static_cast<const char*>(vector.data);
-    prefetch_if(place.count && start, start + place.col * size_of(vector.dtype));
+    prefetch_to_l1_if(place.count && start, start + place.col * size_of(vector.dtype));
   };
-  if (is_norm(producer)) prefetch_vector(source.weight);
-  if (producer == FP8_PRODUCER_LAYER_NORM) prefetch_vector(source.bias);
+  prefetch(source.weight);
+  if (producer == FP8_PRODUCER_LAYER_NORM) prefetch(source.bias);
 }
 
 template <class Access>
@@ -92,8 +116,12 @@ FP8_DEVICE void combine_inputs(Batch<Access, kChunks>& batch,
                                const Inputs<Access> (&inputs)[kChunks], const Source& source,
                                fp8_producer producer) {
   if (!has_second(producer)) {
+    Access::with_decoder(source.in, [&](auto decode) {
+      FP8_UNROLL for (int c = 0; c < kChunks; ++c) batch.chunks[c] = decode(inputs[c].first);
+    });
+    if (!has_scales<Access>(source)) return;
     FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
-      batch.chunks[c] = unpack_first(inputs[c], source, batch.place(c));
+      apply_scales<Access>(batch.chunks[c], source, inputs[c].scale, batch.place(c));
     }
     return;
   }

@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(Row::kThreads, 1)
 template <fp8_dtype kDtype, fp8_producer kProducer>
 Kernel<RowParams> held_row_kernel_for(Holding holding) {
   if (holding == Holding::kOneChunk) return quantize_rows<HeldRow<kDtype, kProducer, 1>>;
-  if (holding == Holding::kTwoChunks) return quantize_rows<HeldRow<kDtype, kProducer, 2>>;
+
   return quantize_rows<HeldRow<kDtype, kProducer, many_chunks(kDtype)>>;
 }
 

@@ -38,6 +38,9 @@ FP8_DEVICE void for_each_share(const RowParams& params, Visit visit) {
   }
 }
 
+// About one for each SM.
+constexpr unsigned kBlocksWithColdL1 = 128;
+
 template <fp8_dtype kDtype, fp8_producer kProducer, int kHeld>
 class HeldRow {
  public:
@@ -53,9 +56,12 @@ class HeldRow {
       }
     }
     wait_then_release();
-    FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
-      inputs_[i] = fetch_inputs<Access>(source_, kProducer, batch_.place(i));
+    fetch_inputs<0, kGroup>(inputs_, source_, kProducer, [&](int i) { return batch_.place(i); });
+    if (is_norm(kProducer) && blockIdx.x < kBlocksWithColdL1) {
+      FP8_UNROLL for (int i = 0; i < kChunks; ++i)
+          prefetch_vectors(source_, kProducer, batch_.place(i));
     }
+    prefetch_ahead<0, kGroup, Access, kChunks>(source_, kProducer, batch_.place(0));
   }
 
   FP8_DEVICE fp8_producer producer() const { return kProducer; }
@@ -114,7 +120,8 @@ class StreamedRow {
   FP8_DEVICE void for_each(Visit visit, bool is_last = false) {
     for (int64_t offset = 0; offset < width_; offset += blockDim.x * kChunk) {
       Batch<Access, kChunks> batch(share_.row, share_.col + offset, share_.remaining - offset);
-      const Inputs<Access> inputs[] = {fetch_inputs<Access>(source_, producer(), batch.place(0))};
+      Inputs<Access> inputs[kChunks];
+      fetch_inputs<0, 0>(inputs, source_, producer(), [&](int i) { return batch.place(i); });
       combine_inputs(batch, inputs, source_, producer());
       // The residual may be updated in place, so not before the last time that it is read.
       if (is_last) write_residual(batch, source_, producer());

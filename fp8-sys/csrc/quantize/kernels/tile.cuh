@@ -28,9 +28,9 @@ class Tile {
       }
     }
     wait_then_release();
-    FP8_UNROLL for (int r = 0; r < kRows; ++r) {
-      inputs_[r] = fetch_inputs<Access>(source, FP8_PRODUCER_NONE, place(r));
-    }
+    fetch_inputs<1, 0>(inputs_, source, FP8_PRODUCER_NONE, [&](int r) { return place(r); });
+    if constexpr (!Access::kRagged)
+      prefetch_ahead<1, 0, Access, kRows>(source, FP8_PRODUCER_NONE, place(0));
   }
 
   FP8_DEVICE Place place(int r) const {
@@ -83,13 +83,23 @@ FP8_DEVICE void store_transposed(const Codes (&codes)[kRows], const fp8_matrix& 
   __syncthreads();
 
   constexpr int kChunksPerLine = kTileSide * kRows / kChunk;
-  const int k = threadIdx.x % kChunksPerLine;
-  const int64_t col = top + k * kChunk;
-  FP8_UNROLL for (int i = 0; i < kRows; ++i) {
-    const int line = (i * kTileThreads + threadIdx.x) / kChunksPerLine;
-    if (left + line >= out.rows) break;
-    General::store_codes(out, place_at<General>(left + line, col, out.cols - col),
-                         lines[line][k ^ (line / kChunk)]);
+  constexpr int kLinesAtOnce = kTileThreads / kChunksPerLine;
+  const int k = threadIdx.x % kChunksPerLine, first = threadIdx.x / kChunksPerLine;
+  const auto codes_of = [&](int line) { return lines[line][k ^ (line / kChunk)]; };
+  const Place place =
+      place_at<General>(left + first, top + k * kChunk, out.cols - top - k * kChunk);
+  uint8_t* start = address_of<uint8_t>(out, place);
+  if (place.count == kChunk && left + kGroup <= out.rows && is_aligned(start, sizeof(Codes)) &&
+      out.stride % kChunk == 0) {
+    FP8_UNROLL for (int i = 0; i < kRows; ++i) {
+      *reinterpret_cast<Codes*>(start + i * kLinesAtOnce * out.stride) =
+          codes_of(first + i * kLinesAtOnce);
+    }
+    return;
+  }
+  _Pragma("unroll 1") for (int line = first; line < kGroup && left + line < out.rows;
+                           line += kLinesAtOnce) {
+    General::store_codes(out, {left + line, place.col, place.count}, codes_of(line));
   }
 }
 

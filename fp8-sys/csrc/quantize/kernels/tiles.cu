@@ -86,18 +86,25 @@ FP8_DEVICE void encode_tile(Tile<Access, kRows>& tile, const Target& target, con
   const int first = by_column(target) ? thread_across() * kChunk : thread_down() * kRows;
   Chunk own;
   FP8_UNROLL for (int i = 0; i < kChunk; ++i) own[i] = factors[first + i];
-  Access::with_encoder(target, [&](auto encode) {
-    FP8_UNROLL for (int r = 0; r < kRows; ++r) {
-      Chunk chunk = tile.chunk(r);
-      FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-        const float factor = by_column(target) ? own[i] : own[r];
-        // The launcher leaves division to the general kernel.
-        const bool divides = Access::kRagged && target.divides();
-        chunk[i] = divides ? Divisor(factor).divide(chunk[i]) : chunk[i] * factor;
+  const auto encode_with = [&](auto factor_of) {
+    Access::with_encoder(target, [&](auto encode) {
+      FP8_UNROLL for (int r = 0; r < kRows; ++r) {
+        Chunk chunk = tile.chunk(r);
+        FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+          // The launcher leaves division to the general kernel.
+          const bool divides = Access::kRagged && target.divides();
+          chunk[i] =
+              divides ? Divisor(factor_of(r, i)).divide(chunk[i]) : chunk[i] * factor_of(r, i);
+        }
+        codes[r] = encode(chunk);
       }
-      codes[r] = encode(chunk);
-    }
-  });
+    });
+  };
+  if (by_column(target)) {
+    encode_with([&](int, int i) { return own[i]; });
+  } else {
+    encode_with([&](int r, int) { return own[r]; });
+  }
 }
 
 template <class Access, int kRows>
