@@ -222,9 +222,8 @@ FP8_API fp8_status fp8_gemm_workspace_size(const fp8_gemm_problem* problem, size
  * how many there are in all to `count`.
  */
 FP8_API fp8_status fp8_gemm_list_plans(const fp8_device_info* device,
-                                       const fp8_gemm_problem* problem,
-                                       const fp8_gemm_plan** plans, size_t capacity,
-                                       size_t* count);
+                                       const fp8_gemm_problem* problem, const fp8_gemm_plan** plans,
+                                       size_t capacity, size_t* count);
 
 /** A plan's unique name, or "" given NULL. Names may change between versions of the library. */
 FP8_API const char* fp8_gemm_plan_name(const fp8_gemm_plan* plan);

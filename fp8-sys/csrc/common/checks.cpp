@@ -10,6 +10,7 @@ constexpr uint64_t kMaxBytes = uint64_t{1} << 60;
 // No argument struct will grow to this size, so a larger `struct_size` was never set.
 constexpr size_t kMaxStructBytes = 4096;
 
+// `alignment` is a power of two.
 Region check_region(const char* name, const void* data, Shape shape, int64_t stride,
                     uint64_t element_bytes, uint64_t alignment) {
   Region region{name, reinterpret_cast<uintptr_t>(data)};
@@ -17,10 +18,12 @@ Region check_region(const char* name, const void* data, Shape shape, int64_t str
   if (shape.rows == 1) stride = shape.cols;
   require(stride >= shape.cols, "the stride of `", name, "` is ", stride, ", but its rows hold ",
           shape.cols, " elements");
-  require(uint64_t(stride) <= kMaxBytes / element_bytes / shape.rows, "the size of `", name,
-          "` overflows: it is ", shape, " with stride ", stride);
+  uint64_t elements = 0;
+  require(!__builtin_mul_overflow(stride, shape.rows, &elements) &&
+              elements <= kMaxBytes / sizeof(float),
+          "the size of `", name, "` overflows: it is ", shape, " with stride ", stride);
   require(data != nullptr, "`", name, "` is a null pointer");
-  require(is_aligned(data, alignment), "`", name, "` must be aligned to ", alignment,
+  require((region.start & (alignment - 1)) == 0, "`", name, "` must be aligned to ", alignment,
           " bytes, but it is at ", data);
   region.rows = shape.rows;
   region.row_bytes = shape.cols * element_bytes;
@@ -28,9 +31,10 @@ Region check_region(const char* name, const void* data, Shape shape, int64_t str
   return region;
 }
 
-bool overlap(Region low, Region high) {
-  if (low.empty() || high.empty()) return false;
-  if (low.start > high.start) std::swap(low, high);
+bool overlap(const Region& one, const Region& other) {
+  if (one.empty() || other.empty()) return false;
+  const Region& low = one.start <= other.start ? one : other;
+  const Region& high = one.start <= other.start ? other : one;
   const uint64_t distance = high.start - low.start;
   if (distance >= low.span()) return false;
   // With one pitch, `high` can lie wholly in the gaps between the rows of `low`.
@@ -40,7 +44,7 @@ bool overlap(Region low, Region high) {
 }
 
 int64_t count_blocks(int64_t size, int64_t extent) {
-  return extent == FP8_WHOLE_AXIS ? 1 : ceil_div(size, extent);
+  return extent == FP8_WHOLE_AXIS ? 1 : extent == 1 ? size : ceil_div(size, extent);
 }
 
 }  // namespace

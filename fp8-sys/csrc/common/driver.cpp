@@ -47,7 +47,8 @@ Driver load() {
                       find("cuDevicePrimaryCtxRetain"), find("cuDevicePrimaryCtxRelease_v2"),
                       find("cuCtxGetCurrent"),          find("cuCtxPushCurrent_v2"),
                       find("cuCtxPopCurrent_v2"),       find("cuPointerGetAttributes"),
-                      find("cuTensorMapEncodeTiled"),   find("cuGetErrorString")};
+                      find("cuTensorMapEncodeTiled"),   find("cuLaunchKernelEx"),
+                      find("cuGetErrorString")};
   if (const CUresult result = start(0)) {
     fail(FP8_ERROR_NO_DEVICE,
          "the NVIDIA driver found no GPU to use: ", describe(driver.error_string, result));

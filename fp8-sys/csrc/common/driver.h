@@ -18,6 +18,7 @@ struct Driver {
   decltype(&cuCtxPopCurrent) pop_context;
   decltype(&cuPointerGetAttributes) pointer_attributes;
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
+  decltype(&cuLaunchKernelEx) launch_kernel;
   decltype(&cuGetErrorString) error_string;
 };
 

@@ -1,27 +1,32 @@
 #include "common/launch.h"
 
+#include "common/driver.h"
+
 namespace fp8 {
 
-void launch_kernel(const void* kernel, const Launch& launch, const void* params) {
-  cudaLaunchAttribute attributes[2] = {};
-  unsigned count = 0;
-  if (launch.overlap) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (launch.cluster > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {launch.cluster, 1, 1};
-  }
-  const cudaLaunchConfig_t config{launch.grid,   launch.block, launch.shared_bytes,
-                                  launch.stream, attributes,   count};
-  void* arguments[] = {const_cast<void*>(params)};
-  check_cuda(cudaLaunchKernelExC(&config, kernel, arguments), "launch the kernel");
+CUfunction load_kernel(const void* kernel) {
+  CUfunction function = nullptr;
+  check_cuda(cudaGetFuncBySymbol(&function, kernel), "load a kernel");
+  return function;
 }
 
-void load_kernel(const void* kernel) {
-  cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "load a kernel");
+void launch_kernel(CUfunction function, const Launch& launch, const void* params) {
+  CUlaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (launch.overlap) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (launch.cluster > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {launch.cluster, 1, 1};
+  }
+  const dim3 grid = launch.grid, block = launch.block;
+  const CUlaunchConfig config{
+      grid.x,        grid.y,     grid.z, block.x, block.y, block.z, unsigned(launch.shared_bytes),
+      launch.stream, attributes, count};
+  void* arguments[] = {const_cast<void*>(params)};
+  check_driver(driver().launch_kernel(&config, function, arguments, nullptr), "launch the kernel");
 }
 
 }  // namespace fp8

@@ -1,6 +1,7 @@
 // Kernel launches that may overlap the end of the kernel before them.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include "common/error.h"
@@ -18,20 +19,21 @@ struct Launch {
   bool overlap = true;
 };
 
-// Launches a kernel that takes one argument, the struct at `params`.
-void launch_kernel(const void* kernel, const Launch& launch, const void* params);
+// Loads a kernel on the current device, unless it is there already.
+CUfunction load_kernel(const void* kernel);
+
+template <class Params>
+CUfunction load_kernel(void (*kernel)(Params)) {
+  return load_kernel(reinterpret_cast<const void*>(kernel));
+}
+
+// Launches a kernel that takes one argument, the struct at `params`. The driver does that in less
+// time than the runtime.
+void launch_kernel(CUfunction function, const Launch& launch, const void* params);
 
 template <class Params>
 void launch_kernel(void (*kernel)(Params), const Launch& launch, const Params& params) {
-  launch_kernel(reinterpret_cast<const void*>(kernel), launch, static_cast<const void*>(&params));
-}
-
-// Loads a kernel on the current device, which CUDA otherwise leaves to its first launch.
-void load_kernel(const void* kernel);
-
-template <class Params>
-void load_kernel(void (*kernel)(Params)) {
-  load_kernel(reinterpret_cast<const void*>(kernel));
+  launch_kernel(load_kernel(kernel), launch, &params);
 }
 
 // Each family of kernels loads all of its own, on the current device.

@@ -36,8 +36,8 @@ void run(fp8_context* context, const Call& call, Engine engine, void* raw_stream
   if (call.out.empty()) return;
   // TMA cannot describe operands with no columns, and then there is nothing to multiply.
   if (!plan || call.problem.k == 0) return launch_reference(call.args, stream);
-  context->gemm_cache->load(*plan->kernel);
-  launch(call.args, *plan, make_tiling(*plan, call.problem, context->info), stream);
+  launch(call.args, *plan, make_tiling(*plan, call.problem, context->info),
+         context->gemm_cache->load(*plan->kernel), stream);
 }
 
 }  // namespace

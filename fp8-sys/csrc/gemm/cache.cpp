@@ -2,6 +2,7 @@
 
 #include <iterator>
 
+#include "common/launch.h"
 #include "gemm/launcher.h"
 #include "gemm/planner/planner.h"
 
@@ -51,16 +52,16 @@ const Plan& Cache::choose(const Problem& problem) {
   return *plan;
 }
 
-void Cache::load(const Kernel& kernel) {
-  std::atomic<bool>& loaded = loaded_[&kernel - all_kernels().data()];
-  if (loaded.load(std::memory_order_acquire)) return;
+CUfunction Cache::load(const Kernel& kernel) {
+  std::atomic<CUfunction>& loaded = loaded_[&kernel - all_kernels().data()];
+  if (const CUfunction function = loaded.load()) return function;
   const auto set = [&](cudaFuncAttribute attribute, int value) {
     check_cuda(cudaFuncSetAttribute(kernel.function, attribute, value), "load a kernel");
   };
   set(cudaFuncAttributeMaxDynamicSharedMemorySize, int(device_.shared_memory_bytes));
   // A slim block leaves room for the next kernel's only if the SM is set up for both.
   set(cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
-  loaded.store(true, std::memory_order_release);
+  return loaded = load_kernel(kernel.function);
 }
 
 void Cache::load_kernels() {

@@ -19,14 +19,14 @@ class Cache {
   const Plan& choose(const Problem& problem);
 
   // Makes a kernel ready to launch on the current device, which must be the context's.
-  void load(const Kernel& kernel);
+  CUfunction load(const Kernel& kernel);
   void load_kernels();
 
  private:
   using Key = std::array<int64_t, 10>;
 
   const fp8_device_info& device_;
-  std::vector<std::atomic<bool>> loaded_;
+  std::vector<std::atomic<CUfunction>> loaded_;
   std::mutex mutex_;
   std::map<Key, const Plan*> choices_;
 };

@@ -3,8 +3,6 @@
 #include "common/driver.h"
 #include "common/launch.h"
 
-extern "C" int fp8_knobs[8];
-
 namespace fp8::gemm {
 namespace {
 
@@ -26,8 +24,7 @@ CUtensorMap make_map(const fp8_matrix& matrix, uint32_t box_rows, uint32_t box_c
           &map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
           matrix.data, size, &pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
           box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-          CUtensorMapL2promotion(fp8_knobs[4] ? fp8_knobs[4] - 1 : 2),
-          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
       "describe a matrix to TMA");
   return map;
 }
@@ -41,8 +38,7 @@ bool has_runs_of(const fp8_matrix& matrix, int elements) {
 Store choose_store(const fp8_gemm_args& args, const KernelShape& shape) {
   const bool plain =
       size_of(args.out.dtype) == 2 && !args.out_amax && !(args.flags & FP8_GEMM_ADD_TO_OUTPUT);
-  if (plain && shape.has_tma_store() && has_runs_of(args.out, 8) && !fp8_knobs[5])
-    return Store::kTma;
+  if (plain && shape.has_tma_store() && has_runs_of(args.out, 8)) return Store::kTma;
   return has_runs_of(args.out, 4) ? Store::kVectors : Store::kScalars;
 }
 
@@ -66,14 +62,18 @@ void map_output(const fp8_matrix& out, const KernelShape& shape, Params& params)
   }
 }
 
+Divisors make_divisors(const Tiling& tiling, int m_patches) {
+  return {Divisor::of(tiling.patches() / m_patches * tiling.band), Divisor::of(tiling.band),
+          Divisor::of((m_patches - 1) % tiling.band + 1), Divisor::of(tiling.splits)};
+}
+
 // The blocks of K, in each block's share of B, that add up to kPrefetchBytes over the first wave.
 int count_prefetch_blocks(const KernelShape& shape, const Params& params) {
   const Tiling& tiling = params.tiling;
   const int64_t patch_bytes = params.transposed ? shape.row_bytes() * tiling.cluster_rows
                                                 : shape.cols * kBlockK * tiling.cluster_cols;
   const int64_t patches = ceil_div(tiling.clusters, tiling.band);
-  const int64_t bytes = fp8_knobs[0] ? (fp8_knobs[0] - 1) << 20 : kPrefetchBytes;
-  return int(bytes / (patches * patch_bytes * tiling.splits));
+  return int(kPrefetchBytes / (patches * patch_bytes * tiling.splits));
 }
 
 }  // namespace
@@ -89,18 +89,17 @@ Output make_output(const fp8_gemm_args& args) {
           args.bias.data,      args.bias.dtype};
 }
 
-void launch(const fp8_gemm_args& args, const Plan& plan, const Tiling& tiling,
+void launch(const fp8_gemm_args& args, const Plan& plan, const Tiling& tiling, CUfunction function,
             cudaStream_t stream) {
   const KernelShape& shape = plan.shape();
   // An early block would wait on an SM that the limit is there to keep free.
   const bool overlap = !(args.flags & FP8_GEMM_NO_OVERLAP) && args.sm_limit == 0;
 
+  const int m_patches = plan.transposed ? tiling.col_patches : tiling.row_patches;
   const Operand a = make_operand(args.a, args.a_scales);
   Operand b = make_operand(args.b, args.b_scales);
-  // Weights that are read once should not push the activations out of L2.
-  if ((plan.transposed ? tiling.col_patches : tiling.row_patches) == 1 && fp8_knobs[3] != 1)
-    b.cache_hint = kEvictFirst;
-  if (fp8_knobs[3] == 2) b.cache_hint = kEvictFirst;
+  // Weights that are swept once should not push the activations out of L2.
+  if (m_patches <= tiling.band) b.cache_hint = kEvictFirst;
 
   Params params{};
   params.transposed = plan.transposed;
@@ -108,15 +107,15 @@ void launch(const fp8_gemm_args& args, const Plan& plan, const Tiling& tiling,
   params.cols = plan.transposed ? a : b;
   params.out = make_output(args);
   params.tiling = tiling;
+  params.by = make_divisors(tiling, m_patches);
   params.store = choose_store(args, shape);
   params.prefetch_blocks = overlap ? count_prefetch_blocks(shape, params) : 0;
-  params.release_early = fp8_knobs[1];
   map_operands(args, shape, params);
   if (params.store == Store::kTma) map_output(args.out, shape, params);
 
   const unsigned cluster = tiling.cluster_blocks();
   const size_t shared_bytes = plan.kernel->fixed_shared_bytes + tiling.stages * shape.stage_bytes();
-  launch_kernel(plan.kernel->function,
+  launch_kernel(function,
                 {dim3(tiling.clusters * cluster), dim3(shape.threads()), stream, shared_bytes,
                  cluster, overlap},
                 &params);

@@ -8,8 +8,9 @@
 
 namespace fp8::gemm {
 
-// K is not zero, and the plan's kernel is loaded.
-void launch(const fp8_gemm_args& args, const Plan& plan, const Tiling& tiling, cudaStream_t stream);
+// K is not zero, and `function` is the plan's kernel.
+void launch(const fp8_gemm_args& args, const Plan& plan, const Tiling& tiling, CUfunction function,
+            cudaStream_t stream);
 
 void launch_reference(const fp8_gemm_args& args, cudaStream_t stream);
 void load_reference_kernel();

@@ -35,8 +35,8 @@ struct Output {
 
 // How a problem is cut up among blocks.
 //
-// A cluster is either `cluster_rows` × `cluster_cols` blocks on neighbouring tiles, which multicast
-// the operands that they share, or `splits` blocks on one tile, with a part of K each.
+// At most one of the first three is above 1. A cluster is either a line of blocks on neighbouring
+// tiles, which multicast the operand that they share, or `splits` blocks with a part of K each.
 struct Tiling {
   int cluster_rows, cluster_cols, splits;
   // The patches, which are the tiles of one cluster, along each side.
@@ -53,6 +53,24 @@ struct Tiling {
   FP8_HOST_DEVICE int patches() const { return row_patches * col_patches; }
 };
 
+// Divides numbers below 2^31 by multiplying. A block's first load waits for a few divisions.
+struct Divisor {
+  uint32_t value, multiplier, shift;
+
+  static Divisor of(uint32_t value) {
+    uint32_t shift = 31;
+    while ((uint64_t{1} << (shift - 31)) < value) ++shift;
+    return {value, uint32_t(ceil_div(uint64_t{1} << shift, value)), shift};
+  }
+
+  FP8_HOST_DEVICE uint32_t quotient(uint32_t n) const { return uint64_t{n} * multiplier >> shift; }
+};
+
+// The divisions that a Tiling calls for.
+struct Divisors {
+  Divisor band_patches, band, last_band, splits;
+};
+
 struct Params {
   // Each box is one block's share of a stage.
   CUtensorMap row_map, col_map;
@@ -66,9 +84,9 @@ struct Params {
   Store store;
   Output out;
   Tiling tiling;
+  Divisors by;
   // The blocks of K of B to pull into L2 while the previous kernel ends.
   int prefetch_blocks;
-  int release_early;
 };
 
 }  // namespace fp8::gemm

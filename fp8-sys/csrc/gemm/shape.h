@@ -18,6 +18,8 @@ constexpr int kBlockK = 128;
 constexpr int kGroupWarps = 4;
 constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 constexpr int kMaxStages = 16;
+// No Hopper gives a block more shared memory.
+constexpr int kMaxSharedBytes = 227 * 1024;
 // Swizzled buffers start at multiples of this.
 constexpr int kSwizzleBytes = 1024;
 
@@ -61,7 +63,13 @@ struct KernelShape {
     return (slabs() + partials) * cols / 2;
   }
   // Two light blocks fit in the registers of an SM, so one can start while another still runs.
-  FP8_HOST_DEVICE constexpr bool is_light() const { return groups() == 1 || accumulators() <= 48; }
+  FP8_HOST_DEVICE constexpr bool is_light() const {
+    return groups() == 1 || accumulators() <= (sums == Sums::kFast ? 32 : 48);
+  }
+  // The registers that a consumer thread can have.
+  FP8_HOST_DEVICE constexpr int registers() const {
+    return !is_light() ? 232 : groups() == 1 ? 168 : 96;
+  }
   // Two warps load. Beside heavy consumers they fill a group, which gives up its registers.
   FP8_HOST_DEVICE constexpr int threads() const {
     return groups() * kGroupThreads + (is_light() ? 2 * kWarpSize : kGroupThreads);
@@ -72,6 +80,10 @@ struct KernelShape {
   }
   FP8_HOST_DEVICE constexpr int row_bytes() const { return rows / kSlabRows * slab_bytes(); }
   FP8_HOST_DEVICE constexpr int stage_bytes() const { return row_bytes() + cols * kBlockK; }
+  FP8_HOST_DEVICE constexpr int max_stages() const {
+    return kMaxSharedBytes / stage_bytes() < kMaxStages ? kMaxSharedBytes / stage_bytes()
+                                                        : kMaxStages;
+  }
 
   // Narrow tiles have too little output for TMA to pay.
   FP8_HOST_DEVICE constexpr bool has_tma_store() const { return cols > kChunkCols; }

@@ -29,7 +29,7 @@ template <class K>
 FP8_DEVICE void consume(const Params& params, Shared<K>& shared, Group<K> group) {
   constexpr bool kPingPong = K::kTeams == 2;
   const Tiling& tiling = params.tiling;
-  const int team = group.team(), blocks = KRange(tiling).size();
+  const int team = group.team(), blocks = KRange(params).size();
   Mainloop<K> mainloop(tiling, shared, group);
   if (team == 1) mainloop.skip(blocks);
   wait_for_previous_kernel();

@@ -27,7 +27,7 @@ struct Config {
 };
 
 // A heavy block starts with 168 registers a thread, and shares them out again.
-constexpr int kConsumerRegisters = 232, kLoaderRegisters = 40;
+constexpr int kLoaderRegisters = 40;
 
 template <class K>
 __global__ __launch_bounds__(K::shape().threads(), K::shape().is_light() ? 2 : 1)  //
@@ -39,11 +39,11 @@ __global__ __launch_bounds__(K::shape().threads(), K::shape().is_light() ? 2 : 1
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);
   constexpr int kProducerWarp = K::kGroups * kGroupWarps, kFactsWarp = kProducerWarp + 1;
 
-  if (warp == 0) shared.init_barriers(params.tiling, threadIdx.x);
-  if (warp == kProducerWarp && cute::elect_one_sync()) {
-    if constexpr (!K::kSparse) cute::prefetch_tma_descriptor(&params.row_map);
-    cute::prefetch_tma_descriptor(&params.col_map);
-    if (params.store == Store::kTma) cute::prefetch_tma_descriptor(&params.out_map);
+  if (cute::elect_one_sync()) {
+    if (warp < 2) shared.init_barriers(params.tiling, warp);
+    if (warp == kFactsWarp && params.store == Store::kTma)
+      cute::prefetch_tma_descriptor(&params.out_map);
+    if (warp == kProducerWarp) Producer<K>(params, shared).prefetch();
   }
   __syncthreads();
   if (params.tiling.multicast_blocks() > 1) {
@@ -59,7 +59,8 @@ __global__ __launch_bounds__(K::shape().threads(), K::shape().is_light() ? 2 : 1
       fetch_tile_facts(params, shared);
     }
   } else {
-    if constexpr (!K::shape().is_light()) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    if constexpr (!K::shape().is_light())
+      cutlass::arch::warpgroup_reg_alloc<K::shape().registers()>();
     consume(params, shared, Group<K>{warp / kGroupWarps});
   }
 }

@@ -4,6 +4,8 @@
 // loop finishes them with coalesced stores, where registers would need the whole tile unrolled.
 #pragma once
 
+#include <algorithm>
+
 #include "gemm/kernel/mainloop.cuh"
 #include "gemm/kernel/output.cuh"
 
@@ -37,9 +39,10 @@ class GeneralEpilogue {
   // Floats from one line to the next. The padding spreads a warp's writes over all banks.
   static constexpr int kPitch = kChunkCols + 8, kTransposedPitch = kSlabRows + 4;
   // The runs that a thread has in flight, as far as its share of a chunk and its registers allow.
-  static constexpr int kBatch = K::kCols < kChunkCols        ? K::kCols / 8
-                                : K::kSlabs * K::kCols > 352 ? 2
-                                                             : 4;
+  static constexpr int kSpareRegisters = K::shape().registers() - K::kSlabs * K::kCols / 2;
+  static constexpr int kBatch = std::min(K::kCols / 8, kSpareRegisters >= 80  ? 4
+                                                       : kSpareRegisters > 64 ? 2
+                                                                              : 1);
 
   // The part of a chunk that lies inside the output, along M and N.
   struct Window {

@@ -68,8 +68,7 @@ struct Encoding<1, 4> {
 // Writes one thread's results.
 class Writer {
  public:
-  FP8_DEVICE explicit Writer(const Output& out)
-      : out_(out), multiplier_(out.multiplier ? *out.multiplier : 1.0f) {}
+  FP8_DEVICE explicit Writer(const Output& out) : out_(out) {}
 
   // Run b belongs at element `first + b * step`, if `inside(b)`. Both are multiples of Size.
   template <int Size, int Count, class Inside>
@@ -101,6 +100,7 @@ class Writer {
       uint8_t* bytes = static_cast<uint8_t*>(out_.data) + (first + b * step) * Bytes;
       return *reinterpret_cast<typename Code::Stored*>(bytes);
     };
+    const float multiplier = Bytes == 1 && out_.multiplier ? *out_.multiplier : 1.0f;
     if constexpr (Bytes > 1) {
       if (out_.add) {
         // All the loads start before any is used.
@@ -118,7 +118,7 @@ class Writer {
     }
 #pragma unroll
     for (int b = 0; b < Count; ++b) {
-      if (inside(b)) place(b) = Code::encode(runs[b], out_.dtype, multiplier_);
+      if (inside(b)) place(b) = Code::encode(runs[b], out_.dtype, multiplier);
     }
     if (!out_.amax) return;
 #pragma unroll
@@ -128,7 +128,6 @@ class Writer {
   }
 
   const Output& out_;
-  const float multiplier_;
   uint32_t amax_ = 0;
 };
 

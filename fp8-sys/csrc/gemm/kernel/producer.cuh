@@ -9,64 +9,32 @@ namespace fp8::gemm {
 // The part of an operand that this block loads for all the blocks that need it.
 struct Share {
   int first, rows;
-  uint16_t receivers;  // A bit for each rank.
+
+  // `blocks` is a power of two.
+  FP8_DEVICE Share(int all_rows, int blocks, int rank)
+      : first(rank * (all_rows >> (__ffs(blocks) - 1))), rows(all_rows >> (__ffs(blocks) - 1)) {}
 };
 
 template <class K>
 class Producer {
  public:
   FP8_DEVICE Producer(const Params& params, Shared<K>& shared)
-      : params_(params), shared_(shared), place_(params.tiling), k_(params.tiling) {
-    const int height = params.tiling.cluster_rows, width = params.tiling.cluster_cols;
-    rows_.rows = K::kRows >> (__ffs(width) - 1);
-    rows_.first = place_.col * rows_.rows;
-    cols_.rows = K::kCols >> (__ffs(height) - 1);
-    cols_.first = place_.row * cols_.rows;
-    // The blocks in a row of the patch share its rows, and those in a column share its columns.
-    const uint32_t row_of_blocks = height == 1 ? (1 << width) - 1 : 1 | 1 << height;
-    rows_.receivers = row_of_blocks << place_.row;
-    cols_.receivers = ((1 << height) - 1) << (place_.col * height);
-  }
+      : params_(params),
+        shared_(shared),
+        place_(params.tiling),
+        k_(params),
+        rows_(K::kRows, params.tiling.cluster_cols, place_.col),
+        cols_(K::kCols, params.tiling.cluster_rows, place_.row),
+        whole_cluster_((1 << params.tiling.multicast_blocks()) - 1) {}
 
-  FP8_DEVICE void run() {
-    const Tiling& tiling = params_.tiling;
-    int patch = first_patch();
-    TileOrigin tile = locate_tile<K>(params_, place_, patch);
-    prefetch_weights(tile);
-    wait_for_previous_kernel();
-    if (params_.release_early) release_next_kernel();
+  // Warms the caches, and keeps the memory bus busy between two kernels. It is only a hint: if the
+  // previous kernel is still writing B, the loads see its values all the same.
+  FP8_DEVICE void prefetch() const {
+    if constexpr (!K::kSparse) cute::prefetch_tma_descriptor(&params_.row_map);
+    cute::prefetch_tma_descriptor(&params_.col_map);
 
-    Cursor cursor;
-    while (true) {
-      // Narrow tiles are bound by how fast this one thread issues loads, so its loop has no branch.
-      if (tiling.cluster_cols == 1) {
-        tiling.cluster_rows == 1 ? load_tile<false, false>(tile, cursor)
-                                 : load_tile<false, true>(tile, cursor);
-      } else {
-        tiling.cluster_rows == 1 ? load_tile<true, false>(tile, cursor)
-                                 : load_tile<true, true>(tile, cursor);
-      }
-      patch += tiling.clusters;
-      if (patch >= tiling.patches()) break;
-      tile = locate_tile<K>(params_, place_, patch);
-    }
-    // Not sooner: the next kernel's prefetch should use the memory bus when ours has done with it.
-    release_next_kernel();
-
-    // The peers' consumers arrive on this block's barriers, so it must outlive their last arrival.
-    if (tiling.multicast_blocks() == 1) return;
-#pragma unroll 1
-    for (int i = 0; i < tiling.stages; ++i) {
-      shared_.stage_empty[cursor.stage].wait(cursor.phase ^ 1);
-      cursor.advance(tiling.stages);
-    }
-  }
-
- private:
-  // Keeps the memory bus busy between two kernels. If the previous one is still writing B, the
-  // loads see its values all the same.
-  FP8_DEVICE void prefetch_weights(TileOrigin tile) const {
     // Of the clusters that read these weights, only the first along M asks for them.
+    const TileOrigin tile = locate_tile<K>(params_, place_, first_patch());
     const int m =
         params_.transposed ? tile.col - place_.col * K::kCols : tile.row - place_.row * K::kRows;
     if (m != 0) return;
@@ -85,6 +53,34 @@ class Producer {
     }
   }
 
+  FP8_DEVICE void run() const {
+    const Tiling& tiling = params_.tiling;
+    Cursor cursor;
+    for (int patch = first_patch(); patch < tiling.patches(); patch += tiling.clusters) {
+      const TileOrigin tile = locate_tile<K>(params_, place_, patch);
+      wait_for_previous_kernel();
+      // Narrow tiles are bound by how fast this one thread issues loads, so its loop has no branch.
+      if (tiling.cluster_cols > 1) {
+        load_tile<true, false>(tile, cursor);
+      } else if (tiling.cluster_rows > 1) {
+        load_tile<false, true>(tile, cursor);
+      } else {
+        load_tile<false, false>(tile, cursor);
+      }
+    }
+    // Not sooner: the next kernel's prefetch should use the memory bus when ours has done with it.
+    release_next_kernel();
+
+    // The peers' consumers arrive on this block's barriers, so it must outlive their last arrival.
+    if (tiling.multicast_blocks() == 1) return;
+#pragma unroll 1
+    for (int i = 0; i < tiling.stages; ++i) {
+      shared_.stage_empty[cursor.stage].wait(cursor.phase ^ 1);
+      cursor.advance(tiling.stages);
+    }
+  }
+
+ private:
   template <bool MulticastRows, bool MulticastCols>
   FP8_DEVICE void load_tile(TileOrigin tile, Cursor& cursor) const {
 #pragma unroll 1
@@ -110,10 +106,10 @@ class Producer {
   }
 
   template <bool Multicast>
-  FP8_DEVICE static void load_box(const CUtensorMap& map, uint64_t hint, Share share, int origin,
-                                  int block, uint8_t* lines, uint64_t* barrier) {
+  FP8_DEVICE void load_box(const CUtensorMap& map, uint64_t hint, Share share, int origin,
+                           int block, uint8_t* lines, uint64_t* barrier) const {
     if constexpr (Multicast) {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, share.receivers, hint,
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, whole_cluster_, hint,
                                              lines + share.first * kBlockK, block * kBlockK,
                                              origin + share.first);
     } else {
@@ -150,7 +146,7 @@ class Producer {
       asm volatile(
           "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
           ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
-          "l"(panel), "n"(sparse::kPanelBytes), "r"(signal), "h"(rows_.receivers),
+          "l"(panel), "n"(sparse::kPanelBytes), "r"(signal), "h"(whole_cluster_),
           "l"(params_.rows.cache_hint)
           : "memory");
     }
@@ -160,7 +156,8 @@ class Producer {
   Shared<K>& shared_;
   const Place place_;
   const KRange k_;
-  Share rows_, cols_;
+  const Share rows_, cols_;
+  const uint16_t whole_cluster_;  // A bit for each block.
 };
 
 }  // namespace fp8::gemm

@@ -11,27 +11,22 @@ FP8_DEVICE int first_patch() { return __clusterIdx().x; }
 struct KRange {
   int begin, end;
 
-  FP8_DEVICE explicit KRange(const Tiling& tiling) : begin(0), end(tiling.k_blocks) {
-    if (tiling.splits == 1) return;
-    const uint32_t rank = cute::block_rank_in_cluster();
-    begin = rank * tiling.k_blocks / tiling.splits;
-    end = (rank + 1) * tiling.k_blocks / tiling.splits;
+  FP8_DEVICE explicit KRange(const Params& params) {
+    const uint32_t part = params.tiling.splits == 1 ? 0 : cute::block_rank_in_cluster();
+    begin = params.by.splits.quotient(part * params.tiling.k_blocks);
+    end = params.by.splits.quotient((part + 1) * params.tiling.k_blocks);
   }
 
   FP8_DEVICE int size() const { return end - begin; }
 };
 
-// This block's tile within its cluster's patch. Ranks run along the rows first.
+// This block's tile within its cluster's patch.
 struct Place {
-  int row = 0, col = 0;
+  int row, col;
 
-  FP8_DEVICE explicit Place(const Tiling& tiling) {
-    if (tiling.multicast_blocks() == 1) return;
-    // A cluster's sides are powers of two.
-    const int rank = cute::block_rank_in_cluster();
-    row = rank & (tiling.cluster_rows - 1);
-    col = rank >> (__ffs(tiling.cluster_rows) - 1);
-  }
+  FP8_DEVICE explicit Place(const Tiling& tiling)
+      : row(tiling.cluster_rows == 1 ? 0 : cute::block_rank_in_cluster()),
+        col(tiling.cluster_cols == 1 ? 0 : cute::block_rank_in_cluster()) {}
 };
 
 // A band of M sweeps across N, and the next band sweeps back, starting on what is still in L2.
@@ -41,11 +36,13 @@ FP8_DEVICE TileOrigin locate_tile(const Params& params, Place place, uint32_t pa
   const Tiling& tiling = params.tiling;
   const uint32_t m_patches = params.transposed ? tiling.col_patches : tiling.row_patches;
   const uint32_t n_patches = params.transposed ? tiling.row_patches : tiling.col_patches;
-  const uint32_t band = patch / (tiling.band * n_patches);
-  const uint32_t within = patch % (tiling.band * n_patches);
-  const uint32_t width = min(tiling.band, m_patches - band * tiling.band);
-  const int m = band * tiling.band + within % width;
-  const int n = band % 2 == 0 ? within / width : n_patches - 1 - within / width;
+  const uint32_t band = params.by.band_patches.quotient(patch);
+  const uint32_t within = patch - band * params.by.band_patches.value;
+  const Divisor width =
+      (band + 1) * tiling.band <= m_patches ? params.by.band : params.by.last_band;
+  const uint32_t step = width.quotient(within);
+  const int m = band * tiling.band + within - step * width.value;
+  const int n = band % 2 == 0 ? step : n_patches - 1 - step;
   return {((params.transposed ? n : m) * tiling.cluster_rows + place.row) * K::kRows,
           ((params.transposed ? m : n) * tiling.cluster_cols + place.col) * K::kCols};
 }

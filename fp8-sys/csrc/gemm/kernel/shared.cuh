@@ -11,6 +11,12 @@ namespace fp8::gemm {
 using Barrier = cutlass::arch::ClusterBarrier;
 using TransactionBarrier = cutlass::arch::ClusterTransactionBarrier;
 
+template <class AnyBarrier, int Count>
+FP8_DEVICE void init_all(AnyBarrier (&barriers)[Count], int arrivals) {
+#pragma unroll
+  for (AnyBarrier& barrier : barriers) barrier.init(arrivals);
+}
+
 // A tile's first row of each operand.
 struct TileOrigin {
   int row, col;
@@ -31,8 +37,8 @@ template <class K>
 struct alignas(kSwizzleBytes) Shared {
   uint8_t staging[K::kGroups][K::shape().staging_bytes()];
   TileFacts<K> facts[K::kTeams];
-  TransactionBarrier stage_full[kMaxStages];
-  Barrier stage_empty[kMaxStages];
+  TransactionBarrier stage_full[K::shape().max_stages()];
+  Barrier stage_empty[K::shape().max_stages()];
   Barrier facts_full[K::kTeams];
   Barrier facts_empty[K::kTeams];
   // A ping-pong team may start its mainloop.
@@ -44,20 +50,19 @@ struct alignas(kSwizzleBytes) Shared {
     return reinterpret_cast<uint8_t*>(this + 1) + index * K::kStageBytes;
   }
 
-  // Called by a whole warp.
-  FP8_DEVICE void init_barriers(const Tiling& tiling, int lane) {
+  // Called by one thread of each of the first two warps, since a thread sets them up one by one.
+  FP8_DEVICE void init_barriers(const Tiling& tiling, int warp) {
     constexpr int kTeamWarps = K::kTeamGroups * kGroupWarps;
-    if (lane < tiling.stages) {
-      stage_full[lane].init(1);
+    if (warp == 0) {
       // A block writes into its peers' stages too, so it waits for their consumers as well.
-      stage_empty[lane].init(kTeamWarps * tiling.multicast_blocks());
+      init_all(stage_empty, kTeamWarps * tiling.multicast_blocks());
+    } else {
+      init_all(stage_full, 1);
+      init_all(facts_full, kWarpSize);
+      init_all(facts_empty, kTeamWarps);
+      init_all(turn, kTeamWarps);
+      inbox_full.init(1);
     }
-    if (lane < K::kTeams) {
-      facts_full[lane].init(kWarpSize);
-      facts_empty[lane].init(kTeamWarps);
-      turn[lane].init(kTeamWarps);
-    }
-    if (lane == 0) inbox_full.init(1);
     cutlass::arch::fence_barrier_init();
   }
 };

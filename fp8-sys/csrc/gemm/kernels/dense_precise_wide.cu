@@ -6,8 +6,8 @@ namespace fp8::gemm {
 
 void add_dense_precise_wide(KernelList& list) {
   Dense<>::add<Sums::kPipelined, Schedule::kCooperative, 128, 128, 144>(list);
-  Dense<>::add<Sums::kPipelined, Schedule::kCooperative, 256, 64, 80, 96, 104>(list);
-  Dense<>::add<Sums::kPromoted, Schedule::kCooperative, 128, 160, 176, 192, 208>(list);
+  Dense<>::add<Sums::kPipelined, Schedule::kCooperative, 256, 80, 96, 104>(list);
+  Dense<>::add<Sums::kPromoted, Schedule::kCooperative, 128, 160, 192, 208>(list);
   Dense<>::add<Sums::kPromoted, Schedule::kCooperative, 256, 112, 128>(list);
 }
 

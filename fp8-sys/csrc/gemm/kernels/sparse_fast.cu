@@ -8,8 +8,7 @@ void add_sparse_fast(KernelList& list) {
   Sparse<>::add<Sums::kFast, Schedule::kSolo, 64, 8, 16, 32, 64, 128>(list);
   Sparse<>::add<Sums::kFast, Schedule::kCooperative, 128, 16, 32, 64, 96, 120, 128, 176, 192, 232,
                 256>(list);
-  Sparse<>::add<Sums::kFast, Schedule::kCooperative, 256, 64, 80, 120, 128, 176>(list);
-  Sparse<>::add<Sums::kFast, Schedule::kPingPong, 128, 128>(list);
+  Sparse<>::add<Sums::kFast, Schedule::kCooperative, 256, 80, 128>(list);
 }
 
 }  // namespace fp8::gemm

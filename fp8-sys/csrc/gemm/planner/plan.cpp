@@ -10,8 +10,8 @@ struct Cluster {
   int rows, cols, splits;
 };
 
-constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {4, 1, 1}, {1, 4, 1}, {2, 2, 1},
-                                 {1, 1, 2}, {1, 1, 3}, {1, 1, 4}, {1, 1, 6}, {1, 1, 8}};
+constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {4, 1, 1},
+                                 {1, 1, 2}, {1, 1, 3}, {1, 1, 4}, {1, 1, 8}};
 
 // A block's share of an operand is whole groups of 8 swizzled lines, or whole sparse panels.
 bool fits(const KernelShape& shape, Cluster cluster) {
@@ -23,11 +23,10 @@ bool fits(const KernelShape& shape, Cluster cluster) {
 std::string name_plan(const Plan& plan) {
   using std::to_string;
   constexpr const char* kSchedules[] = {"solo", "coop", "pingpong"};
-  constexpr const char* kSums[] = {"fast", "precise", "precise"};
   const KernelShape& shape = plan.shape();
   std::string name = shape.sparse ? "sparse_" : "dense_";
   name += std::string(name_of(plan.a_dtype())) + "_" + name_of(plan.b_dtype());
-  name += std::string("_") + kSums[int(shape.sums)] + "_";
+  name += shape.sums == Sums::kFast ? "_fast_" : "_precise_";
   name += (plan.transposed ? "n" : "m") + to_string(shape.rows);
   name += (plan.transposed ? "m" : "n") + to_string(shape.cols);
   name += std::string("_") + kSchedules[int(shape.schedule)];

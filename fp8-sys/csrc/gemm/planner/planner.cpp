@@ -6,10 +6,6 @@
 #include "common/checks.h"
 #include "gemm/planner/cost.h"
 
-extern "C" {
-int fp8_knobs[8] = {};
-}
-
 namespace fp8::gemm {
 namespace {
 
@@ -17,6 +13,8 @@ namespace {
 constexpr int kReservedSharedBytes = 1024;
 // With fewer stages than this, loads cannot run ahead of the two steps in flight.
 constexpr int kMinStages = 3;
+// Up to this K no plan splits: adding the parts would take about as long as it saves.
+constexpr int kMaxUnsplitK = 1024;
 // A band of this many rows of A makes a wave of large tiles about square.
 constexpr int64_t kMinBandRows = 2048;
 
@@ -24,7 +22,7 @@ int count_stages(const Plan& plan, const fp8_device_info& device) {
   const int64_t whole = device.shared_memory_bytes;
   const int64_t budget = plan.slim ? (whole - kReservedSharedBytes) / 2 : whole;
   const int64_t stages = (budget - plan.kernel->fixed_shared_bytes) / plan.shape().stage_bytes();
-  return int(std::min<int64_t>(stages, kMaxStages));
+  return int(std::min<int64_t>(stages, plan.shape().max_stages()));
 }
 
 // The rows of A, and of B, that one cluster covers.
@@ -40,8 +38,8 @@ int64_t patch_n(const Plan& plan) {
 
 // As many rows of A as stay in L2 while B streams past, in bands of about equal width.
 int64_t choose_band(const Plan& plan, const Problem& problem, const fp8_device_info& device) {
-  int64_t rows = std::max(kMinBandRows, device.l2_bytes / 3 / std::max<int64_t>(problem.k, 1));
-  if (fp8_knobs[2]) rows = fp8_knobs[2];
+  const int64_t rows =
+      std::max(kMinBandRows, device.l2_bytes / 3 / std::max<int64_t>(problem.k, 1));
   const int64_t bands = std::max<int64_t>((problem.m + rows / 2) / rows, 1);
   return std::max<int64_t>(ceil_div(ceil_div(problem.m, patch_m(plan)), bands), 1);
 }
@@ -101,7 +99,7 @@ Tiling make_tiling(const Plan& plan, const Problem& problem, const fp8_device_in
   tiling.row_patches = plan.transposed ? n_patches : m_patches;
   tiling.col_patches = plan.transposed ? m_patches : n_patches;
   tiling.k_blocks = ceil_div(problem.k, kBlockK);
-  tiling.splits = std::max(std::min(plan.splits, tiling.k_blocks), 1);
+  tiling.splits = problem.k > kMaxUnsplitK ? plan.splits : 1;
   tiling.band = choose_band(plan, problem, device);
   tiling.stages = count_stages(plan, device);
   tiling.clusters = tiling.patches();
