@@ -35,10 +35,10 @@ bool has_runs_of(const fp8_matrix& matrix, int elements) {
          (matrix.rows == 1 || matrix.stride % elements == 0);
 }
 
-Store choose_store(const fp8_gemm_args& args, const KernelShape& shape) {
+Store choose_store(const fp8_gemm_args& args) {
   const bool plain =
       size_of(args.out.dtype) == 2 && !args.out_amax && !(args.flags & FP8_GEMM_ADD_TO_OUTPUT);
-  if (plain && shape.has_tma_store() && has_runs_of(args.out, 8)) return Store::kTma;
+  if (plain && has_runs_of(args.out, 8)) return Store::kTma;
   return has_runs_of(args.out, 4) ? Store::kVectors : Store::kScalars;
 }
 
@@ -55,7 +55,7 @@ void map_operands(const fp8_gemm_args& args, const KernelShape& shape, Params& p
 }
 
 void map_output(const fp8_matrix& out, const KernelShape& shape, Params& params) {
-  params.out_map = make_map(out, kSlabRows, kBoxCols);
+  if (shape.cols >= kBoxCols) params.out_map = make_map(out, kSlabRows, kBoxCols);
   if (const int edge = shape.cols % kBoxCols) {
     params.out_edge_map =
         params.transposed ? make_map(out, edge, kSlabRows) : make_map(out, kSlabRows, edge);
@@ -108,7 +108,7 @@ void launch(const fp8_gemm_args& args, const Plan& plan, const Tiling& tiling, C
   params.out = make_output(args);
   params.tiling = tiling;
   params.by = make_divisors(tiling, m_patches);
-  params.store = choose_store(args, shape);
+  params.store = choose_store(args);
   params.prefetch_blocks = overlap ? count_prefetch_blocks(shape, params) : 0;
   map_operands(args, shape, params);
   if (params.store == Store::kTma) map_output(args.out, shape, params);

@@ -57,6 +57,11 @@ struct KernelShape {
   // The slabs of one group.
   FP8_HOST_DEVICE constexpr int slabs() const { return rows / kSlabRows / team_groups(); }
 
+  // Only the row operand can be sparse, and a narrow tile is for a small M.
+  FP8_HOST_DEVICE constexpr bool is_always_transposed() const {
+    return sparse || cols < kChunkCols;
+  }
+
   // The accumulator registers of one thread.
   FP8_HOST_DEVICE constexpr int accumulators() const {
     const int partials = sums == Sums::kFast ? 0 : sums == Sums::kPipelined ? 2 : 1;
@@ -85,12 +90,9 @@ struct KernelShape {
                                                         : kMaxStages;
   }
 
-  // Narrow tiles have too little output for TMA to pay.
-  FP8_HOST_DEVICE constexpr bool has_tma_store() const { return cols > kChunkCols; }
   // A second buffer for boxes is worth its memory only where nothing hides the epilogue.
   FP8_HOST_DEVICE constexpr int box_buffers() const {
-    return schedule == Schedule::kCooperative && has_tma_store() && slabs() * cols > kBoxCols ? 2
-                                                                                              : 1;
+    return schedule == Schedule::kCooperative && slabs() * cols > kBoxCols ? 2 : 1;
   }
   // The shared memory in which one group stages its output.
   FP8_HOST_DEVICE constexpr int staging_bytes() const {

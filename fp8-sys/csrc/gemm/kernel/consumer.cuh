@@ -11,18 +11,13 @@ namespace fp8::gemm {
 template <class K>
 FP8_DEVICE void store_tile(const Params& params, Shared<K>& shared, Group<K> group,
                            const TileSums<K>& sums) {
-  if constexpr (K::shape().has_tma_store()) {
-    if (params.store == Store::kTma) {
-      // A sparse B is always the row operand.
-      if (K::kSparse || params.transposed) {
-        TmaEpilogue<K, true>(params, shared, group).store(sums);
-      } else {
-        TmaEpilogue<K, false>(params, shared, group).store(sums);
-      }
-      return;
-    }
+  if (params.store != Store::kTma) {
+    GeneralEpilogue<K>(params, shared, group).store(sums);
+  } else if (K::shape().is_always_transposed() || params.transposed) {
+    TmaEpilogue<K, true>(params, shared, group).store(sums);
+  } else {
+    TmaEpilogue<K, false>(params, shared, group).store(sums);
   }
-  GeneralEpilogue<K>(params, shared, group).store(sums);
 }
 
 template <class K>

@@ -7,43 +7,44 @@
 
 namespace fp8::gemm {
 
-// Sets target[i] = load(origin + i) for i < count. Past `size`, the last value repeats.
-template <int Capacity, class Load>
-FP8_DEVICE void gather(float (&target)[Capacity], int count, int origin, int size, Load load) {
-  constexpr int kRounds = ceil_div(Capacity, kWarpSize);
-  const int lane = threadIdx.x % kWarpSize;
+// Up to `Capacity` values on their way from global to shared memory, spread over a warp.
+template <int Capacity>
+struct Gathered {
+  static constexpr int kRounds = ceil_div(Capacity, kWarpSize);
   float values[kRounds];
+
+  // Value i is `load(origin + i)`. Past `size`, the last one repeats.
+  template <class Load>
+  FP8_DEVICE Gathered(int origin, int size, Load load) {
 #pragma unroll
-  for (int i = 0; i < kRounds; ++i) values[i] = load(min(origin + i * kWarpSize + lane, size - 1));
-#pragma unroll
-  for (int i = 0; i < kRounds; ++i) {
-    if (i * kWarpSize + lane < count) target[i * kWarpSize + lane] = values[i];
+    for (int round = 0; round < kRounds; ++round)
+      values[round] = load(min(origin + index(round), size - 1));
   }
+
+  FP8_DEVICE void store(float (&target)[Capacity]) const {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if (index(round) < Capacity) target[index(round)] = values[round];
+    }
+  }
+
+  FP8_DEVICE static int index(int round) { return round * kWarpSize + threadIdx.x % kWarpSize; }
+};
+
+template <int Count>
+FP8_DEVICE Gathered<Count> gather_scales(const Operand& operand, int origin) {
+  return {origin, operand.size, [&](int row) { return operand.scales[row * operand.scale_step]; }};
 }
 
 template <int Count>
-FP8_DEVICE void gather_scales(float (&target)[Count], const Operand& operand, int origin) {
-  gather(target, Count, origin, operand.size,
-         [&](int row) { return operand.scales[row * operand.scale_step]; });
-}
-
-template <class K>
-FP8_DEVICE void gather_bias(TileFacts<K>& facts, const Params& params, TileOrigin tile) {
-  const auto along_n = [&](auto load) {
-    gather(facts.bias, params.transposed ? K::kRows : K::kCols,
-           params.transposed ? tile.row : tile.col,
-           params.transposed ? params.rows.size : params.cols.size, load);
-  };
-  const Output& out = params.out;
-  if (!out.bias) {
-    along_n([](int) { return -0.0f; });
-  } else if (out.bias_dtype == FP8_DTYPE_F32) {
-    along_n([&](int n) { return static_cast<const float*>(out.bias)[n]; });
-  } else {
-    along_n([&](int n) {
-      return unpack_halves(static_cast<const uint16_t*>(out.bias)[n], out.bias_dtype).x;
-    });
+FP8_DEVICE Gathered<Count> gather_bias(const Output& out, int origin, int size) {
+  if (!out.bias) return {origin, size, [](int) { return -0.0f; }};
+  if (out.bias_dtype == FP8_DTYPE_F32) {
+    return {origin, size, [&](int n) { return static_cast<const float*>(out.bias)[n]; }};
   }
+  return {origin, size, [&](int n) {
+            return unpack_halves(static_cast<const uint16_t*>(out.bias)[n], out.bias_dtype).x;
+          }};
 }
 
 template <class K>
@@ -57,9 +58,13 @@ FP8_DEVICE void fetch_tile_facts(const Params& params, Shared<K>& shared) {
     const TileOrigin tile = locate_tile<K>(params, place, patch);
     TileFacts<K>& facts = shared.facts[team];
     shared.facts_empty[team].wait(phase ^ 1);
-    gather_scales(facts.row_scales, params.rows, tile.row);
-    gather_scales(facts.col_scales, params.cols, tile.col);
-    gather_bias(facts, params, tile);
+    const auto row_scales = gather_scales<K::kRows>(params.rows, tile.row);
+    const auto col_scales = gather_scales<K::kCols>(params.cols, tile.col);
+    row_scales.store(facts.row_scales);
+    col_scales.store(facts.col_scales);
+    gather_bias<TileFacts<K>::kLongerSide>(params.out, params.transposed ? tile.row : tile.col,
+                                           params.transposed ? params.rows.size : params.cols.size)
+        .store(facts.bias);
     if (threadIdx.x % kWarpSize == 0) facts.origin = tile;
     shared.facts_full[team].arrive();
   }

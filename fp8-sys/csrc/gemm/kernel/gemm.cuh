@@ -41,8 +41,10 @@ __global__ __launch_bounds__(K::shape().threads(), K::shape().is_light() ? 2 : 1
 
   if (cute::elect_one_sync()) {
     if (warp < 2) shared.init_barriers(params.tiling, warp);
-    if (warp == kFactsWarp && params.store == Store::kTma)
-      cute::prefetch_tma_descriptor(&params.out_map);
+    if (warp == kFactsWarp && params.store == Store::kTma) {
+      if constexpr (K::kCols >= kBoxCols) cute::prefetch_tma_descriptor(&params.out_map);
+      if constexpr (K::kCols % kBoxCols != 0) cute::prefetch_tma_descriptor(&params.out_edge_map);
+    }
     if (warp == kProducerWarp) Producer<K>(params, shared).prefetch();
   }
   __syncthreads();

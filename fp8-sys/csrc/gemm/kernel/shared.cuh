@@ -25,10 +25,12 @@ struct TileOrigin {
 // All that the epilogue needs to know about a tile.
 template <class K>
 struct TileFacts {
+  static constexpr int kLongerSide = K::kRows > K::kCols ? K::kRows : K::kCols;
+
   alignas(16) float row_scales[K::kRows];
   alignas(16) float col_scales[K::kCols];
   // Along the side that B is on. Without a bias it is -0, which changes no sum.
-  alignas(16) float bias[K::kRows > K::kCols ? K::kRows : K::kCols];
+  alignas(16) float bias[kLongerSide];
   TileOrigin origin;
 };
 

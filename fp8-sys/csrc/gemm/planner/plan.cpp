@@ -42,8 +42,7 @@ std::string name_plan(const Plan& plan) {
 void add_plans(const Kernel& kernel, std::vector<Plan>& plans) {
   const KernelShape& shape = kernel.shape;
   for (const bool transposed : {true, false}) {
-    // Only the row operand can be sparse, and a narrow tile is for a small M.
-    if (!transposed && (shape.sparse || shape.cols < kChunkCols)) continue;
+    if (!transposed && shape.is_always_transposed()) continue;
     for (const Cluster cluster : kClusters) {
       if (!fits(shape, cluster)) continue;
       for (const bool slim : {false, true}) {
