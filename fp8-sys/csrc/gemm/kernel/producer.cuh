@@ -10,9 +10,9 @@ namespace fp8::gemm {
 struct Share {
   int first, rows;
 
-  // `blocks` is a power of two.
+  // `blocks` is 1, 2 or 4, so half of it is its logarithm.
   FP8_DEVICE Share(int all_rows, int blocks, int rank)
-      : first(rank * (all_rows >> (__ffs(blocks) - 1))), rows(all_rows >> (__ffs(blocks) - 1)) {}
+      : first(rank * (all_rows >> blocks / 2)), rows(all_rows >> blocks / 2) {}
 };
 
 template <class K>
