@@ -19,3 +19,8 @@ pub const HIGH_PRECISION: [fp8_core::DType; 3] = {
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/gemm.md")]
 struct GemmPage;
+
+/// Runs the README's example.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;
