@@ -97,84 +97,6 @@ impl Default for fp8_scales {
         }
     }
 }
-pub type fp8_accumulation = i32;
-/// Partial sums move to f32 every 128 values of K.
-pub const FP8_ACCUMULATION_PRECISE: fp8_accumulation = 0;
-/// Sums stay in the tensor cores' narrower accumulator. The error grows with K.
-pub const FP8_ACCUMULATION_FAST: fp8_accumulation = 1;
-/// Accept a K that is not a multiple of 16, as if it were padded with zeros.
-pub const FP8_GEMM_PAD_K: u32 = 1;
-/// Add the result to what `out` holds, in f32, and round once. Not for FP8 output.
-pub const FP8_GEMM_ADD_TO_OUTPUT: u32 = 2;
-/// Use only plans under which a row's bits depend neither on M nor on its position.
-pub const FP8_GEMM_BATCH_INVARIANT: u32 = 4;
-/// Do not start before the stream's previous kernel has ended. Results are the same.
-pub const FP8_GEMM_NO_OVERLAP: u32 = 8;
-/** A kernel and a way to spread it over the GPU.
-
- Plans are constants of the library: they are never freed, and belong to no context. A plan
- serves every shape, given the formats, the accumulation and the sparsity that it was made for.*/
-#[repr(C)]
-#[derive(Debug)]
-pub struct fp8_gemm_plan {
-    _unused: [u8; 0],
-}
-/// out\[M,N\] = (a\[M,K\] \* b\[N,K\]^T) \* (a_scale \* b_scale) + bias
-#[repr(C)]
-#[derive(Debug, Copy, Clone, PartialEq)]
-pub struct fp8_gemm_args {
-    pub struct_size: usize,
-    /// E4M3 or E5M2. `data` and `stride` are multiples of 16.
-    pub a: fp8_matrix,
-    pub b: fp8_matrix,
-    /// Per tensor or per row, independently.
-    pub a_scales: fp8_scales,
-    pub b_scales: fp8_scales,
-    /// Optional: 1 x N, in f32, f16 or bf16.
-    pub bias: fp8_matrix,
-    /// f32, f16, bf16, E4M3 or E5M2, at any stride. It overlaps no input.
-    pub out: fp8_matrix,
-    /// Optional, for FP8 output: one f32 that multiplies the result before it saturates.
-    pub out_multiplier: *const f32,
-    /// Optional: receives the largest magnitude of the result, before the multiplier.
-    pub out_amax: *mut f32,
-    pub accumulation: fp8_accumulation,
-    /// FP8_GEMM_\* flags.
-    pub flags: u32,
-    /// Optional: the most SMs to occupy. A limit also turns launch overlap off.
-    pub sm_limit: i32,
-    /// Optional: overrides the planner's choice.
-    pub plan: *const fp8_gemm_plan,
-    /// Scratch memory of fp8_gemm_workspace_size() bytes.
-    pub workspace: *mut ::core::ffi::c_void,
-    pub workspace_bytes: usize,
-}
-impl Default for fp8_gemm_args {
-    fn default() -> Self {
-        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-/// All that the choice of a plan depends on. The fields mean what they do in fp8_gemm_args.
-#[repr(C)]
-#[derive(Debug, Default, Copy, Clone, PartialEq)]
-pub struct fp8_gemm_problem {
-    pub struct_size: usize,
-    pub m: i64,
-    pub n: i64,
-    pub k: i64,
-    pub a_dtype: fp8_dtype,
-    pub b_dtype: fp8_dtype,
-    pub out_dtype: fp8_dtype,
-    pub accumulation: fp8_accumulation,
-    pub flags: u32,
-    pub sm_limit: i32,
-    /// Non-zero for fp8_sparse_gemm().
-    pub sparse: i32,
-}
 pub type fp8_overflow = i32;
 /// Magnitudes beyond the largest, infinities too, become the largest. NaN stays NaN.
 pub const FP8_OVERFLOW_SATURATE: fp8_overflow = 0;
@@ -399,6 +321,84 @@ impl Default for fp8_update_scales_args {
         }
     }
 }
+pub type fp8_accumulation = i32;
+/// Partial sums move to f32 every 128 values of K.
+pub const FP8_ACCUMULATION_PRECISE: fp8_accumulation = 0;
+/// Sums stay in the tensor cores' narrower accumulator. The error grows with K.
+pub const FP8_ACCUMULATION_FAST: fp8_accumulation = 1;
+/// Accept a K that is not a multiple of 16, as if it were padded with zeros.
+pub const FP8_GEMM_PAD_K: u32 = 1;
+/// Add the result to what `out` holds, in f32, and round once. Not for FP8 output.
+pub const FP8_GEMM_ADD_TO_OUTPUT: u32 = 2;
+/// Use only plans under which a row's bits depend neither on M nor on its position.
+pub const FP8_GEMM_BATCH_INVARIANT: u32 = 4;
+/// Do not start before the stream's previous kernel has ended. Results are the same.
+pub const FP8_GEMM_NO_OVERLAP: u32 = 8;
+/** A kernel and a way to spread it over the GPU.
+
+ Plans are constants of the library: they are never freed, and belong to no context. A plan
+ serves every shape, given the formats, the accumulation and the sparsity that it was made for.*/
+#[repr(C)]
+#[derive(Debug)]
+pub struct fp8_gemm_plan {
+    _unused: [u8; 0],
+}
+/// out\[M,N\] = (a\[M,K\] \* b\[N,K\]^T) \* (a_scale \* b_scale) + bias
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_gemm_args {
+    pub struct_size: usize,
+    /// E4M3 or E5M2. `data` and `stride` are multiples of 16.
+    pub a: fp8_matrix,
+    pub b: fp8_matrix,
+    /// Per tensor or per row, independently.
+    pub a_scales: fp8_scales,
+    pub b_scales: fp8_scales,
+    /// Optional: 1 x N, in f32, f16 or bf16.
+    pub bias: fp8_matrix,
+    /// f32, f16, bf16, E4M3 or E5M2, at any stride. It overlaps no input.
+    pub out: fp8_matrix,
+    /// Optional, for FP8 output: one f32 that multiplies the result before it saturates.
+    pub out_multiplier: *const f32,
+    /// Optional: receives the largest magnitude of the result, before the multiplier.
+    pub out_amax: *mut f32,
+    pub accumulation: fp8_accumulation,
+    /// FP8_GEMM_\* flags.
+    pub flags: u32,
+    /// Optional: the most SMs to occupy. A limit also turns launch overlap off.
+    pub sm_limit: i32,
+    /// Optional: overrides the planner's choice.
+    pub plan: *const fp8_gemm_plan,
+    /// Scratch memory of fp8_gemm_workspace_size() bytes.
+    pub workspace: *mut ::core::ffi::c_void,
+    pub workspace_bytes: usize,
+}
+impl Default for fp8_gemm_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+/// All that the choice of a plan depends on. The fields mean what they do in fp8_gemm_args.
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone, PartialEq)]
+pub struct fp8_gemm_problem {
+    pub struct_size: usize,
+    pub m: i64,
+    pub n: i64,
+    pub k: i64,
+    pub a_dtype: fp8_dtype,
+    pub b_dtype: fp8_dtype,
+    pub out_dtype: fp8_dtype,
+    pub accumulation: fp8_accumulation,
+    pub flags: u32,
+    pub sm_limit: i32,
+    /// Non-zero for fp8_sparse_gemm().
+    pub sparse: i32,
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq)]
 pub struct fp8_sparse_prune_args {
@@ -508,44 +508,6 @@ unsafe extern "C" {
         context: *const fp8_context,
         info: *mut fp8_device_info,
     ) -> fp8_status;
-    /// Multiplies on the tensor cores.
-    pub fn fp8_gemm(
-        context: *mut fp8_context,
-        args: *const fp8_gemm_args,
-        stream: *mut ::core::ffi::c_void,
-    ) -> fp8_status;
-    /** Decodes, then multiplies in f32, slowly. It takes any K, alignment and FP8 operand format,
- and ignores `accumulation`, `sm_limit` and `plan`.*/
-    pub fn fp8_gemm_reference(
-        context: *mut fp8_context,
-        args: *const fp8_gemm_args,
-        stream: *mut ::core::ffi::c_void,
-    ) -> fp8_status;
-    /** A workspace size that serves every plan and every M up to `problem->m`: at most 32 MiB.
-
- Today's kernels need none, so it is 0.*/
-    pub fn fp8_gemm_workspace_size(
-        problem: *const fp8_gemm_problem,
-        bytes: *mut usize,
-    ) -> fp8_status;
-    /** Lists the plans that serve a problem, by rising estimated time. Needs no GPU.
-
- The first is the one that a GEMM uses by default. Writes the first `capacity` to `plans`, and
- how many there are in all to `count`.*/
-    pub fn fp8_gemm_list_plans(
-        device: *const fp8_device_info,
-        problem: *const fp8_gemm_problem,
-        plans: *mut *const fp8_gemm_plan,
-        capacity: usize,
-        count: *mut usize,
-    ) -> fp8_status;
-    /// A plan's unique name, or "" given NULL. Names may change between versions of the library.
-    pub fn fp8_gemm_plan_name(plan: *const fp8_gemm_plan) -> *const ::core::ffi::c_char;
-    /// The plan with this name.
-    pub fn fp8_gemm_find_plan(
-        name: *const ::core::ffi::c_char,
-        plan: *mut *const fp8_gemm_plan,
-    ) -> fp8_status;
     /// Converts to or from FP8 with no scale, rounding once.
     pub fn fp8_cast(
         context: *mut fp8_context,
@@ -595,6 +557,44 @@ unsafe extern "C" {
         context: *mut fp8_context,
         args: *const fp8_update_scales_args,
         stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// Multiplies on the tensor cores.
+    pub fn fp8_gemm(
+        context: *mut fp8_context,
+        args: *const fp8_gemm_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /** Decodes, then multiplies in f32, slowly. It takes any K, alignment and FP8 operand format,
+ and ignores `accumulation`, `sm_limit` and `plan`.*/
+    pub fn fp8_gemm_reference(
+        context: *mut fp8_context,
+        args: *const fp8_gemm_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /** A workspace size that serves every plan and every M up to `problem->m`: at most 32 MiB.
+
+ Today's kernels need none, so it is 0.*/
+    pub fn fp8_gemm_workspace_size(
+        problem: *const fp8_gemm_problem,
+        bytes: *mut usize,
+    ) -> fp8_status;
+    /** Lists the plans that serve a problem, by rising estimated time. Needs no GPU.
+
+ The first is the one that a GEMM uses by default. Writes the first `capacity` to `plans`, and
+ how many there are in all to `count`.*/
+    pub fn fp8_gemm_list_plans(
+        device: *const fp8_device_info,
+        problem: *const fp8_gemm_problem,
+        plans: *mut *const fp8_gemm_plan,
+        capacity: usize,
+        count: *mut usize,
+    ) -> fp8_status;
+    /// A plan's unique name, or "" given NULL. Names may change between versions of the library.
+    pub fn fp8_gemm_plan_name(plan: *const fp8_gemm_plan) -> *const ::core::ffi::c_char;
+    /// The plan with this name.
+    pub fn fp8_gemm_find_plan(
+        name: *const ::core::ffi::c_char,
+        plan: *mut *const fp8_gemm_plan,
     ) -> fp8_status;
     /** Keeps the two values of each group that score highest, and zeroes the others.
 
