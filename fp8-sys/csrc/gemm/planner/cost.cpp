@@ -1,8 +1,9 @@
 // A launch takes as long as the slowest of the resources that it draws on, plus its two ends.
 //
-// The constants are fitted to the times of about 200 plans on each of 135 shapes, none of them from
-// the held-out set of `cargo xtask bench`. The fit rewards ranking the fastest plan first, so a
-// constant also absorbs what its term leaves out: do not read it as a fact about the hardware.
+// The constants are fitted to the times of up to 200 plans on each of 135 shapes on an H200, none
+// of them from the held-out set of `cargo xtask bench`. The fit rewards ranking the fastest plan
+// first, so a constant also absorbs what its term leaves out: do not read it as a fact about the
+// hardware.
 #include "gemm/planner/cost.h"
 
 #include <algorithm>
@@ -13,36 +14,42 @@ namespace fp8::gemm {
 namespace {
 
 // The share of the peak clock that the model's cycles run at.
-constexpr double kClockShare = 0.761;
+constexpr double kClockShare = 0.764;
 
 // Cycles that a slab loses in each block of K.
-constexpr double kSparseSlabCycles = 43.4, kPromotedCycles = 43.1, kPipelinedCycles = 5.2;
-// Cycles for the warps to issue one block of K.
-constexpr double kIssueCycles = 82.7;
+constexpr double kSparseSlabCycles = 57, kPromotedCycles = 49.6, kPipelinedCycles = 9.55;
+// Cycles for the warps to issue one block of K, and more to fetch a sparse one's metadata.
+constexpr double kIssueCycles = 81.5, kMetadataCycles = 42.3;
+// The share of its instructions' time that a lone group cannot overlap with that.
+constexpr double kSoloShare = 0.367;
+// What one SM can take in.
+constexpr double kSmBytesPerCycle = 79.1;
 // Cycles from a stage's release until it is full again, and more each time a multicast doubles.
-constexpr double kRefillCycles = 1150, kMulticastRefillCycles = 253;
+constexpr double kRefillCycles = 1650, kMulticastRefillCycles = 117;
 // Cycles that the tensor cores wait for an epilogue, for each column of each slab.
-constexpr double kEpilogueCycles = 6.67;
+constexpr double kEpilogueCycles = 5.58;
 // Cycles to replace a finished block by a new one.
-constexpr double kRelaunchCycles = 6940;
-// Slowdowns: slim blocks may land two to an SM, and TMA is slow beyond a matrix's edge.
-constexpr double kCrowding = 0.195, kEdge = 0.938;
+constexpr double kRelaunchCycles = 5370;
+// Slowdowns. Slim blocks may land two to an SM, which is worse if they stay for several tiles.
+constexpr double kCrowding = 0.16, kLongCrowding = 0.428;
+// TMA is slow beyond a matrix's edge.
+constexpr double kEdge = 0.348;
 
 // The share of L2 that a band of A can keep.
-constexpr double kL2Share = 0.269;
+constexpr double kL2Share = 0.601;
 // Extra traffic when clusters ask for the same weights at once, and the weight of a written byte.
-constexpr double kRepeatedReads = 1.47, kWrites = 1.05;
-constexpr double kMemoryEfficiency = 1.1;
+constexpr double kRepeatedReads = 1.32, kWrites = 0.45;
+constexpr double kMemoryEfficiency = 1.02;
 // What L2 delivers, and the weight of a byte of B, which is colder than A.
-constexpr double kL2BytesPerCycle = 9910, kColdReads = 1.84;
+constexpr double kL2BytesPerCycle = 11700, kColdReads = 1.02;
 // The power limit, as a cost on every cycle of tensor-core work, on whichever SM it runs.
-constexpr double kPower = 0.587;
+constexpr double kPower = 0.576;
 
-// The last epilogue, which nothing hides. One group does all of it under ping-pong.
-constexpr double kLastEpilogueCycles = 0.167, kPingPongCycles = 951;
-constexpr double kSplitCycles = 699, kSplitCyclesPerByte = 0.019;
+// The last epilogue, which nothing hides, for each column of each of a group's slabs.
+constexpr double kLastEpilogueCycles = 3.09;
+constexpr double kSplitCycles = 915, kSplitCyclesPerByte = 0.0364;
 // Microseconds that the next kernel starts later if it finds no room, or behind multicast.
-constexpr double kNoRoomMicroseconds = 1.73, kMulticastMicroseconds = 1;
+constexpr double kNoRoomMicroseconds = 1.71, kMulticastMicroseconds = 0.385;
 
 // A maximum that gives some weight to the runners-up, since overlap is never perfect.
 double blend(double sharpness, std::initializer_list<double> times) {
@@ -50,7 +57,7 @@ double blend(double sharpness, std::initializer_list<double> times) {
   for (const double time : times) sum += std::pow(time, sharpness);
   return std::pow(sum, 1 / sharpness);
 }
-constexpr double kStepSharpness = 3.16, kLaunchSharpness = 5.7;
+constexpr double kStepSharpness = 7.32, kLaunchSharpness = 3.74;
 
 class Model {
  public:
@@ -64,7 +71,9 @@ class Model {
         kLaunchSharpness, {sm_cycles() / cycles_per_us, power_cycles() / cycles_per_us,
                            l2_bytes() / kL2BytesPerCycle / cycles_per_us,
                            memory_bytes() / (device_.memory_bandwidth * 1e-6 * kMemoryEfficiency)});
-    return body + tail_cycles() / cycles_per_us + (leaves_room() ? 0 : kNoRoomMicroseconds) +
+    const double occupied =
+        leaves_room() ? 0 : std::min(tiles() * tiling_.splits / device_.sm_count, 1.0);
+    return body + tail_cycles() / cycles_per_us + occupied * kNoRoomMicroseconds +
            (tiling_.multicast_blocks() > 1 ? kMulticastMicroseconds : 0);
   }
 
@@ -101,8 +110,11 @@ class Model {
     const double blocks = is_paired() ? 2 : 1;
     const double refill =
         kRefillCycles + kMulticastRefillCycles * std::log2(tiling_.multicast_blocks());
-    const double step = blend(kStepSharpness, {mma_cycles(), kIssueCycles / blocks,
-                                               refill / (tiling_.stages - 1) / blocks});
+    const double issue = kIssueCycles + (shape_.sparse ? kMetadataCycles : 0) +
+                         (shape_.groups() == 1 ? kSoloShare * mma_cycles() : 0);
+    const double step =
+        blend(kStepSharpness, {mma_cycles(), issue / blocks, refill / (tiling_.stages - 1) / blocks,
+                               shape_.stage_bytes() / kSmBytesPerCycle});
     return ceil_div(tiling_.k_blocks, tiling_.splits) * step;
   }
 
@@ -115,8 +127,8 @@ class Model {
                                                  : epilogue;
     const double outside =
         1 - double(problem_.m) * problem_.n / (tiles() * shape_.rows * shape_.cols);
-    return (waves() * mainloop + (waves() - 1) * between) *
-           (1 + kCrowding * leaves_room() + kEdge * outside);
+    const double crowding = !leaves_room() ? 0 : waves() > 1 ? kLongCrowding : kCrowding;
+    return (waves() * mainloop + (waves() - 1) * between) * (1 + crowding + kEdge * outside);
   }
 
   double power_cycles() const {
@@ -137,8 +149,8 @@ class Model {
   }
 
   double tail_cycles() const {
-    const double sent = shape_.team_groups() * shape_.inbox_bytes(tiling_.splits);
-    return kLastEpilogueCycles * slab_cols() + (shape_.teams() == 2 ? kPingPongCycles : 0) +
+    const double sent = shape_.inbox_bytes(tiling_.splits);
+    return kLastEpilogueCycles * shape_.slabs() * shape_.cols +
            (tiling_.splits > 1 ? kSplitCycles + kSplitCyclesPerByte * sent : 0);
   }
 
