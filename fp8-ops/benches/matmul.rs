@@ -1,7 +1,9 @@
 //! What a GEMM costs the CPU: the emulation against a plain f32 product, and one launch on a GPU.
 
+use std::ffi::CStr;
 use std::time::Instant;
 
+use cudarc::driver::{CudaContext, result as cu};
 use fp8_ops::{
     Autotuner, DType, Device, Format, Granularity, MatmulOptions, Result, ScaledTensor, Stream,
     Tensor, Workspace, scaled_mm_into,
@@ -11,9 +13,12 @@ use gemm_common::Parallelism;
 fn main() -> Result<()> {
     compare_with_f32([512, 4096, 4096])?;
     match Device::cuda(0) {
-        Ok(gpu) => [None, Some(Autotuner::new())]
-            .into_iter()
-            .try_for_each(|tuner| time_launches(&gpu, [16, 256, 256], tuner)),
+        Ok(gpu) => {
+            for tuner in [None, Some(Autotuner::new())] {
+                time_launches(&gpu, [16, 256, 256], tuner)?;
+            }
+            time_empty_launches(&gpu)
+        }
         Err(reason) => {
             println!("the host's cost of a launch was not measured: {reason}");
             Ok(())
@@ -26,7 +31,6 @@ struct Layer {
     a: ScaledTensor,
     b: ScaledTensor,
     out: Tensor,
-    stream: Stream,
     workspace: Workspace,
     tuner: Option<Autotuner>,
 }
@@ -43,17 +47,16 @@ impl Layer {
             a: operand(m)?,
             b: operand(n)?,
             out: Tensor::zeros(device, DType::BF16, [m, n])?,
-            stream: Stream::new(device)?,
             workspace: Workspace::default(),
             tuner: None,
         })
     }
 
-    fn run(&mut self) -> Result<()> {
+    fn run(&mut self, stream: &Stream) -> Result<()> {
         let options = MatmulOptions::new(DType::BF16);
         let options = self.tuner.iter().fold(options, MatmulOptions::autotuner);
         scaled_mm_into(
-            &self.stream,
+            stream,
             &self.a,
             &self.b,
             &options,
@@ -78,11 +81,12 @@ fn median(mut samples: Vec<f64>) -> f64 {
 fn compare_with_f32(sizes: [usize; 3]) -> Result<()> {
     const ROUNDS: usize = 11;
     let [m, n, k] = sizes;
-    let mut layer = Layer::new(&Device::cpu(), sizes)?;
+    let cpu = Device::cpu();
+    let (mut layer, stream) = (Layer::new(&cpu, sizes)?, cpu.default_stream());
     let (a, b, mut out) = (vec![0.5f32; m * k], vec![0.25f32; n * k], vec![0f32; m * n]);
     let (mut ours, mut plain) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
-        ours.push(seconds(|| layer.run())?);
+        ours.push(seconds(|| layer.run(&stream))?);
         plain.push(seconds(|| {
             let gemm = gemm_f32::gemm::f32::get_gemm_fn();
             #[rustfmt::skip]
@@ -108,27 +112,68 @@ fn compare_with_f32(sizes: [usize; 3]) -> Result<()> {
     Ok(())
 }
 
-fn time_launches(gpu: &Device, sizes: [usize; 3], tuner: Option<Autotuner>) -> Result<()> {
-    const ROUNDS: usize = 201;
+/// The median of the host's microseconds for one launch on `stream`.
+fn host_cost(stream: &Stream, mut launch: impl FnMut() -> Result<()>) -> Result<f64> {
+    const ROUNDS: usize = 1001;
     /// Few enough that the launch queue never fills, which would time the GPU instead.
     const CALLS: usize = 64;
+    let mut samples = Vec::new();
+    for _ in 0..ROUNDS {
+        samples.push(seconds(|| (0..CALLS).try_for_each(|_| launch()))? / CALLS as f64);
+        stream.synchronize()?;
+    }
+    Ok(median(samples) * 1e6)
+}
+
+/// The driver's own share of a call, which differs a lot between machines.
+fn time_empty_launches(gpu: &Device) -> Result<()> {
+    const PTX: &CStr =
+        c".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }";
+    let _current = CudaContext::new(0).expect("the GPU is open already");
+    // SAFETY: the text is terminated, and the module is never unloaded.
+    let kernel = unsafe {
+        cu::module::load_data(PTX.as_ptr().cast())
+            .and_then(|module| cu::module::get_function(module, c"empty".into()))
+    }
+    .expect("the driver compiles an empty kernel");
+    let stream = Stream::new(gpu)?;
+    let cost = host_cost(&stream, || {
+        // SAFETY: the kernel takes no arguments and touches no memory.
+        unsafe {
+            cu::launch_kernel(
+                kernel,
+                (1, 1, 1),
+                (32, 1, 1),
+                0,
+                stream.as_raw().cast(),
+                &mut [],
+            )
+        }
+        .expect("the driver launches an empty kernel");
+        Ok(())
+    })?;
+    println!(
+        "{}: an empty kernel costs the host {cost:.2} µs",
+        gpu.name()
+    );
+    Ok(())
+}
+
+fn time_launches(gpu: &Device, sizes: [usize; 3], tuner: Option<Autotuner>) -> Result<()> {
     let [m, n, k] = sizes;
     let kind = if tuner.is_some() { "tuned" } else { "planned" };
     let mut layer = Layer {
         tuner,
         ..Layer::new(gpu, sizes)?
     };
+    let stream = Stream::new(gpu)?;
     gpu.warm_up()?;
-    let first = seconds(|| layer.run())?;
-    let mut samples = Vec::new();
-    for _ in 0..ROUNDS {
-        samples.push(seconds(|| (0..CALLS).try_for_each(|_| layer.run()))? / CALLS as f64);
-        layer.stream.synchronize()?;
-    }
+    let first = seconds(|| layer.run(&stream))?;
+    let cost = host_cost(&stream, || layer.run(&stream))?;
     println!(
         "{}, {m}×{n}×{k}: a {kind} call costs the host {:.2} µs, and the first {:.2} ms",
         gpu.name(),
-        median(samples) * 1e6,
+        cost,
         first * 1e3
     );
     Ok(())
