@@ -213,7 +213,9 @@ fn large_tuning_waits_until_after_a_capture(device: &Device) -> Result<()> {
 
 fn large_tuning_is_reused_from_the_file(device: &Device) -> Result<()> {
     let (cache, case) = (Cache::new(), Spec::new(SIZES, Data::Normal).on(device));
-    let (first, options) = (cache.tuner(), case.options(DType::F32));
+    // Precise partial sums are so short that f32 adds them exactly, however K is split.
+    let options = case.options(DType::F32).accumulation(Accumulation::Fast);
+    let (first, key) = (cache.tuner(), KEY.replace("precise", "fast"));
     let problem = problem(&case, &options);
     let tuned = case.run(&options.autotuner(&first));
     let chosen = first.plan(device, &problem)?;
@@ -221,7 +223,7 @@ fn large_tuning_is_reused_from_the_file(device: &Device) -> Result<()> {
     assert_eq!(case.run(&options.plan(chosen.expect("a GPU"))), tuned);
 
     let edited = telltale_plan(device, &case, &options)?;
-    cache.edit(|json| json["plans"][KEY] = edited.name().into());
+    cache.edit(|json| json["plans"][&key] = edited.name().into());
     let (expected, saved) = (case.run(&options.plan(edited)), cache.json());
     assert_eq!(case.run(&options.autotuner(&cache.tuner())), expected);
     assert_eq!(
