@@ -93,7 +93,9 @@ def check_decoding(preset: str, scratch: Path) -> bool:
     stored, ours = (load_file(folder / "model.safetensors") for folder in (written, decoded))
     names = [name for name, tensor in stored.items() if tensor.dtype == torch.float8_e4m3fn]
     equal = sum(
-        torch.equal(ours[name], dequantize(stored[name], stored[f"{name}_scale"], args=scheme.weights))
+        torch.equal(
+            ours[name], dequantize(stored[name], stored[f"{name}_scale"], args=scheme.weights)
+        )
         for name in names
     )
     print(f"{preset}: {equal} of {len(names)} weights decode to the same values")

@@ -151,6 +151,13 @@ pub fn convert(
         copy_companions(from, &folder)?;
     }
     staging.commit()?;
+    if paths.src.is_file()
+        && source
+            .folder()
+            .is_some_and(|from| from.join(INDEX).exists())
+    {
+        super::warn("SRC is one shard, so DST is only a part of a model: name the folder for all");
+    }
     let [read, written] = [read, written].map(|bytes| indicatif::DecimalBytes(bytes as u64));
     Ok(format!("{read} of tensors became {written}"))
 }

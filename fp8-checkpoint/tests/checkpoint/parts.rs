@@ -1,0 +1,92 @@
+//! Fusing layers, and taking one rank's share.
+
+use fp8_checkpoint::{Activations, fuse};
+use fp8_ops::Granularity;
+use safetensors::Dtype;
+use serde_json::json;
+
+use crate::fixture::*;
+
+#[test]
+fn each_rank_gets_its_own_values() {
+    let shape = [256, 512];
+    let schemes = [
+        ("tensor", [1, 1], shape),
+        ("channel", [256, 1], [1, 512]),
+        ("block", [2, 4], [128, 128]),
+    ];
+    for (strategy, scales, block) in schemes {
+        let saved = Model::new(compressed_tensors(strategy))
+            .layer("a", shape, &scales)
+            .save();
+        let (model, whole) = (saved.open(), expected(shape, block));
+        let layer = model.layer("a").unwrap();
+        for rank in 0..2 {
+            let rows = layer.shard_rows(rank, 2).unwrap().load(&CPU).unwrap();
+            assert_eq!(values(&rows), whole[rank * 128 * 512..][..128 * 512]);
+            let cols = layer.shard_cols(rank, 2).unwrap().load(&CPU).unwrap();
+            let halves: Vec<_> = whole.chunks(256).skip(rank).step_by(2).collect();
+            assert_eq!(values(&cols), halves.concat());
+        }
+        let corner = layer
+            .shard_cols(1, 2)
+            .unwrap()
+            .slice_cols(128..131)
+            .unwrap();
+        let corner = corner.slice_rows(128..129).unwrap().load(&CPU).unwrap();
+        assert_eq!(values(&corner), whole[128 * 512 + 384..][..3]);
+    }
+}
+
+#[test]
+fn fusing_expands_scales_and_keeps_codes() {
+    let saved = Model::new(json!({"quant_method": "fp8", "activation_scheme": "static"}))
+        .layer("q", [2, 8], &[])
+        .codes("k", [1, 8])
+        .floats("k.weight_scale", Dtype::F32, &[], |_| 7.0)
+        .floats("q.input_scale", Dtype::F32, &[], |_| 1.0)
+        .floats("k.input_scale", Dtype::F32, &[], |_| 3.0)
+        .save();
+    let model = saved.open();
+    let fused = fuse(&["q", "k"].map(|name| model.layer(name).unwrap()), &CPU).unwrap();
+    assert_eq!(fused.tensor.granularity(), Granularity::PerRow);
+    assert_eq!(
+        fused.tensor.scales().to_vec::<f32>().unwrap(),
+        [scale(0), scale(0), 7.0]
+    );
+    let codes: Vec<_> = (0..16).chain(0..8).map(code).collect();
+    assert_eq!(fused.tensor.codes().to_vec::<u8>().unwrap(), codes);
+    assert_eq!(fused.activations, Activations::Static(3.0));
+}
+
+#[test]
+fn blocks_are_never_split() {
+    let model = Model::new(compressed_tensors("block")).layer("even", [128, 200], &[1, 2]);
+    let saved = model
+        .layer("ragged", [192, 200], &[2, 2])
+        .layer("thin", [8, 8], &[1, 1])
+        .save();
+    let model = saved.open();
+    let [even, ragged, thin] = ["even", "ragged", "thin"].map(|name| model.layer(name).unwrap());
+    let fused = fuse(&[even.clone(), ragged.clone()], &CPU).unwrap();
+    let parts = [[128, 200], [192, 200]].map(|shape| expected(shape, [128, 128]));
+    assert_eq!(values(&fused), parts.concat());
+
+    for (error, cause) in [
+        (ragged.shard_rows(0, 2).unwrap_err(), "inside a block"),
+        (ragged.shard_cols(0, 3).unwrap_err(), "do not divide"),
+        (
+            ragged.shard_rows(0, 0).unwrap_err(),
+            "rank 0 is not one of 0",
+        ),
+        (ragged.slice_rows(128..193).unwrap_err(), "not a part"),
+        (
+            fuse(&[ragged, even.clone()], &CPU).unwrap_err(),
+            "start at row 192",
+        ),
+        (fuse(&[even, thin], &CPU).unwrap_err(), "`thin` is [8, 8]"),
+        (fuse(&[], &CPU).unwrap_err(), "empty"),
+    ] {
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
