@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::Path;
+use std::sync::mpsc::{self, SyncSender};
+use std::thread::{self, JoinHandle};
 
 use safetensors::Dtype;
 use serde_json::{Value, json};
@@ -43,6 +45,9 @@ impl Planned {
 pub struct ShardWriter {
     file: BufWriter<File>,
     starts: BTreeMap<String, u64>,
+    /// Wakes the thread that sends what is written to the disk while the next tensor is made.
+    wake: SyncSender<()>,
+    syncer: JoinHandle<io::Result<()>>,
 }
 
 impl ShardWriter {
@@ -64,11 +69,21 @@ impl ShardWriter {
         file.write_all(&header)?;
         let data_start = file.stream_position()?;
         starts.values_mut().for_each(|start| *start += data_start);
-        Ok(Self { file, starts })
+        let ((wake, wakes), twin) = (mpsc::sync_channel(1), file.get_ref().try_clone()?);
+        let sync = move || wakes.iter().try_for_each(|()| twin.sync_data());
+        let syncer = thread::Builder::new().spawn(sync)?;
+        Ok(Self {
+            file,
+            starts,
+            wake,
+            syncer,
+        })
     }
 
     /// Moves to the start of a planned tensor.
     pub fn start(&mut self, name: &str) -> Result<()> {
+        // If this fails, the thread is already due to run, or has an error for `finish`.
+        let _ = self.wake.try_send(());
         self.file
             .seek(SeekFrom::Start(self.starts[name]))
             .about("cannot write")?;
@@ -81,6 +96,8 @@ impl ShardWriter {
 
     /// Some file systems report a full disk only when they are made to sync.
     fn finish(self) -> io::Result<()> {
+        drop(self.wake);
+        self.syncer.join().expect("syncing does not panic")?;
         self.file.into_inner()?.sync_all()
     }
 }

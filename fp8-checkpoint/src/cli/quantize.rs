@@ -1,7 +1,8 @@
 //! `fp8 quantize`.
 
+use bytemuck::Pod;
 use clap::Args;
-use fp8_ops::{Device, Format, ScaledTensor, quantize};
+use fp8_ops::{Device, Element, Format, Granularity, ScaledTensor, TensorRef, bf16, f16, quantize};
 use rayon::prelude::*;
 use safetensors::Dtype;
 use serde_json::json;
@@ -88,8 +89,7 @@ impl Conversion for Quantizing<'_> {
             check_no_nan(tensor)?;
             return shard.write(tensor.bytes);
         };
-        let granularity = self.recipe.granularity();
-        let weight = quantize(&tensor.upload(&Device::cpu())?, Format::E4M3, granularity)?;
+        let weight = quantize_stored(tensor, self.recipe.granularity())?;
         let scales = weight.scales().host_slice::<f32>();
         // Any value that is not finite makes the scale of its block NaN.
         ensure!(
@@ -107,6 +107,23 @@ impl Conversion for Quantizing<'_> {
         shard.start(&planned.name)?;
         shard.write(bytemuck::cast_slice(scales))
     }
+}
+
+/// Reads the values in place, unless the file leaves them unaligned.
+fn quantize_stored(tensor: Stored, granularity: Granularity) -> Result<ScaledTensor> {
+    fn borrow<T: Element + Pod>(tensor: Stored<'_>) -> Option<TensorRef<'_>> {
+        let values = bytemuck::try_cast_slice::<u8, T>(tensor.bytes).ok()?;
+        TensorRef::from_slice(values, tensor.shape).ok()
+    }
+    let borrowed = match tensor.dtype {
+        Dtype::F32 => borrow::<f32>(tensor),
+        Dtype::F16 => borrow::<f16>(tensor),
+        _ => borrow::<bf16>(tensor),
+    };
+    Ok(match borrowed {
+        Some(values) => quantize(values, Format::E4M3, granularity)?,
+        None => quantize(&tensor.upload(&Device::cpu())?, Format::E4M3, granularity)?,
+    })
 }
 
 /// Infinities pass, because attention masks hold them.

@@ -79,6 +79,24 @@ fn quantizing_and_dequantizing_give_what_the_ops_give() {
 }
 
 #[test]
+fn unaligned_tensors_quantize_like_aligned_ones() {
+    let saved = Model::plain().save();
+    saved.run("quantize src aligned");
+    let bytes = saved.read(SHARD);
+    let (length, rest) = bytes.split_first_chunk().unwrap();
+    let length = u64::from_le_bytes(*length);
+    let (header, data) = rest.split_at(length as usize);
+    saved.write(
+        SHARD,
+        [&(length + 1).to_le_bytes(), header, b" ", data].concat(),
+    );
+    saved.run("quantize src unaligned");
+    let [aligned, unaligned] =
+        ["aligned", "unaligned"].map(|name| fs::read(saved.path(name).join(SHARD)).unwrap());
+    assert_eq!(aligned, unaligned);
+}
+
+#[test]
 fn layers_left_alone_are_declared() {
     for pattern in ["down_proj", "mlp.d*", "re:.*down"] {
         let saved = Model::plain().save();
