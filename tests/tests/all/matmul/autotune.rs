@@ -215,13 +215,14 @@ fn large_tuning_is_reused_from_the_file(device: &Device) -> Result<()> {
     let (cache, case) = (Cache::new(), Spec::new(SIZES, Data::Normal).on(device));
     // Precise partial sums are so short that f32 adds them exactly, however K is split.
     let options = case.options(DType::F32).accumulation(Accumulation::Fast);
-    let (first, key) = (cache.tuner(), KEY.replace("precise", "fast"));
+    let (first, key) = (cache.tuner(), format!("{KEY} fast"));
     let problem = problem(&case, &options);
     let tuned = case.run(&options.autotuner(&first));
     let chosen = first.plan(device, &problem)?;
     assert_eq!(cache.tuner().plan(device, &problem)?, chosen);
     assert_eq!(case.run(&options.plan(chosen.expect("a GPU"))), tuned);
 
+    assert!(cache.plans().contains_key(&key));
     let edited = telltale_plan(device, &case, &options)?;
     cache.edit(|json| json["plans"][&key] = edited.name().into());
     let (expected, saved) = (case.run(&options.plan(edited)), cache.json());
