@@ -363,17 +363,48 @@ enum {
 /** A kernel and a way to spread it over the GPU.
  *
  * Plans are constants of the library: they are never freed, and belong to no context. A plan
- * serves every shape, given the formats, the accumulation and the sparsity that it was made for.
+ * serves every shape, given the dtypes, scales, accumulation and sparsity that it was made for.
  */
 typedef struct fp8_gemm_plan fp8_gemm_plan;
+
+/** Many GEMMs in one launch. The matrices of fp8_gemm_args describe the first.
+ *
+ * Batched    Neither `offsets` nor `counts` is given. Every GEMM has M rows.
+ * Slots      GEMM i computes only its first counts[i] rows, clamped to between 0 and M.
+ * Packed     `a`, `a_scales` and `out` hold the rows of all the GEMMs, and their strides here are
+ *            0. GEMM i ends at row offsets[i], and starts where the one before it ends. An offset
+ *            is clamped to between that start and M, so one that falls makes its GEMM empty.
+ *
+ * Rows of `out` that belong to no GEMM are left as they were.
+ */
+typedef struct fp8_gemm_batch {
+  size_t struct_size;
+  int64_t count;
+  /** Elements from one GEMM's matrix to the next one's. An input with a stride of 0 is shared.
+   * Those of `a` and `b` span a multiple of 16 bytes. No two outputs overlap. */
+  int64_t a_stride;
+  int64_t b_stride;
+  int64_t a_scales_stride;
+  int64_t b_scales_stride;
+  int64_t bias_stride;
+  int64_t out_stride;
+  /** At most one of these: `count` values, which the kernel reads on the device. */
+  const int32_t* offsets;
+  const int32_t* counts;
+  /** Optional, beside either: the rows of an average GEMM. It only guides the planner. */
+  int64_t expected_rows;
+} fp8_gemm_batch;
 
 /** out[M,N] = (a[M,K] * b[N,K]^T) * (a_scale * b_scale) + bias */
 typedef struct fp8_gemm_args {
   size_t struct_size;
-  /** E4M3 or E5M2. `data` and `stride` are multiples of 16. */
+  /** E4M3 or E5M2. Each row starts at a multiple of 16 bytes. For a weight-only GEMM, `a` is f16
+   * or bf16 and `a_scales` is all zeros; `b` is then decoded in registers, and sums are in f32. */
   fp8_matrix a;
   fp8_matrix b;
-  /** Per tensor or per row, independently. */
+  /** Per tensor or per row, independently. Or `a` in groups {1, 128}, and `b` in such groups or
+   * in blocks {128, 128}: then each 128 values of K are scaled as they move to f32, whatever
+   * `accumulation` says. */
   fp8_scales a_scales;
   fp8_scales b_scales;
   /** Optional: 1 x N, in f32, f16 or bf16. */
@@ -394,6 +425,8 @@ typedef struct fp8_gemm_args {
   /** Scratch memory of fp8_gemm_workspace_size() bytes. */
   void* workspace;
   size_t workspace_bytes;
+  /** Optional: makes this a batched or a grouped GEMM. */
+  const fp8_gemm_batch* batch;
 } fp8_gemm_args;
 
 /** Multiplies on the tensor cores. */
@@ -403,6 +436,17 @@ FP8_API fp8_status fp8_gemm(fp8_context* context, const fp8_gemm_args* args, voi
  * and ignores `accumulation`, `sm_limit` and `plan`. */
 FP8_API fp8_status fp8_gemm_reference(fp8_context* context, const fp8_gemm_args* args,
                                       void* stream);
+
+/** Which scales a GEMM has. */
+typedef int32_t fp8_gemm_scaling;
+enum {
+  /** Each operand has one for the tensor, one for each row, or none. */
+  FP8_GEMM_SCALING_ROWS = 0,
+  /** `a` in groups {1, 128}, and `b` in blocks {128, 128}. */
+  FP8_GEMM_SCALING_BLOCKS = 1,
+  /** Both in groups {1, 128}. */
+  FP8_GEMM_SCALING_GROUPS = 2
+};
 
 /** All that the choice of a plan depends on. The fields mean what they do in fp8_gemm_args. */
 typedef struct fp8_gemm_problem {
@@ -418,6 +462,11 @@ typedef struct fp8_gemm_problem {
   int32_t sm_limit;
   /** Non-zero for fp8_sparse_gemm(). */
   int32_t sparse;
+  fp8_gemm_scaling scaling;
+  /** The `count` of a batch, or 0 without one. */
+  int64_t batches;
+  /** Non-zero for a batch with `offsets` or `counts`. `m` is then the rows of an average GEMM. */
+  int32_t grouped;
 } fp8_gemm_problem;
 
 /** A workspace size that serves every plan and every M up to `problem->m`: at most 32 MiB.
@@ -543,7 +592,8 @@ FP8_API fp8_status fp8_sparse_to_portable(fp8_context* context,
 
 /* ---- 2:4 sparse GEMM -------------------------------------------------------------------- */
 
-/** fp8_gemm() with a packed 2:4 sparse `b`. K is a multiple of 32.
+/** fp8_gemm() with a packed 2:4 sparse `b`. K is a multiple of 32, `a` is FP8, the scales are per
+ * tensor or per row, and there is no `batch`.
  *
  * `args->b.data` points to packed bytes that this library wrote, and `packed_bytes` is their
  * count. The other fields of `b` describe the matrix that was packed, and its stride is ignored.

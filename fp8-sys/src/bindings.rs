@@ -337,21 +337,61 @@ pub const FP8_GEMM_NO_OVERLAP: u32 = 8;
 /** A kernel and a way to spread it over the GPU.
 
  Plans are constants of the library: they are never freed, and belong to no context. A plan
- serves every shape, given the formats, the accumulation and the sparsity that it was made for.*/
+ serves every shape, given the dtypes, scales, accumulation and sparsity that it was made for.*/
 #[repr(C)]
 #[derive(Debug)]
 pub struct fp8_gemm_plan {
     _unused: [u8; 0],
+}
+/** Many GEMMs in one launch. The matrices of fp8_gemm_args describe the first.
+
+ Batched    Neither `offsets` nor `counts` is given. Every GEMM has M rows.
+ Slots      GEMM i computes only its first counts\[i\] rows, clamped to between 0 and M.
+ Packed     `a`, `a_scales` and `out` hold the rows of all the GEMMs, and their strides here are
+            0. GEMM i ends at row offsets\[i\], and starts where the one before it ends. An offset
+            is clamped to between that start and M, so one that falls makes its GEMM empty.
+
+ Rows of `out` that belong to no GEMM are left as they were.*/
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_gemm_batch {
+    pub struct_size: usize,
+    pub count: i64,
+    /** Elements from one GEMM's matrix to the next one's. An input with a stride of 0 is shared.
+ Those of `a` and `b` span a multiple of 16 bytes. No two outputs overlap.*/
+    pub a_stride: i64,
+    pub b_stride: i64,
+    pub a_scales_stride: i64,
+    pub b_scales_stride: i64,
+    pub bias_stride: i64,
+    pub out_stride: i64,
+    /// At most one of these: `count` values, which the kernel reads on the device.
+    pub offsets: *const i32,
+    pub counts: *const i32,
+    /// Optional, beside either: the rows of an average GEMM. It only guides the planner.
+    pub expected_rows: i64,
+}
+impl Default for fp8_gemm_batch {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 /// out\[M,N\] = (a\[M,K\] \* b\[N,K\]^T) \* (a_scale \* b_scale) + bias
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq)]
 pub struct fp8_gemm_args {
     pub struct_size: usize,
-    /// E4M3 or E5M2. `data` and `stride` are multiples of 16.
+    /** E4M3 or E5M2. Each row starts at a multiple of 16 bytes. For a weight-only GEMM, `a` is f16
+ or bf16 and `a_scales` is all zeros; `b` is then decoded in registers, and sums are in f32.*/
     pub a: fp8_matrix,
     pub b: fp8_matrix,
-    /// Per tensor or per row, independently.
+    /** Per tensor or per row, independently. Or `a` in groups {1, 128}, and `b` in such groups or
+ in blocks {128, 128}: then each 128 values of K are scaled as they move to f32, whatever
+ `accumulation` says.*/
     pub a_scales: fp8_scales,
     pub b_scales: fp8_scales,
     /// Optional: 1 x N, in f32, f16 or bf16.
@@ -372,6 +412,8 @@ pub struct fp8_gemm_args {
     /// Scratch memory of fp8_gemm_workspace_size() bytes.
     pub workspace: *mut ::core::ffi::c_void,
     pub workspace_bytes: usize,
+    /// Optional: makes this a batched or a grouped GEMM.
+    pub batch: *const fp8_gemm_batch,
 }
 impl Default for fp8_gemm_args {
     fn default() -> Self {
@@ -382,6 +424,14 @@ impl Default for fp8_gemm_args {
         }
     }
 }
+/// Which scales a GEMM has.
+pub type fp8_gemm_scaling = i32;
+/// Each operand has one for the tensor, one for each row, or none.
+pub const FP8_GEMM_SCALING_ROWS: fp8_gemm_scaling = 0;
+/// `a` in groups {1, 128}, and `b` in blocks {128, 128}.
+pub const FP8_GEMM_SCALING_BLOCKS: fp8_gemm_scaling = 1;
+/// Both in groups {1, 128}.
+pub const FP8_GEMM_SCALING_GROUPS: fp8_gemm_scaling = 2;
 /// All that the choice of a plan depends on. The fields mean what they do in fp8_gemm_args.
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone, PartialEq)]
@@ -398,6 +448,11 @@ pub struct fp8_gemm_problem {
     pub sm_limit: i32,
     /// Non-zero for fp8_sparse_gemm().
     pub sparse: i32,
+    pub scaling: fp8_gemm_scaling,
+    /// The `count` of a batch, or 0 without one.
+    pub batches: i64,
+    /// Non-zero for a batch with `offsets` or `counts`. `m` is then the rows of an average GEMM.
+    pub grouped: i32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq)]
@@ -646,7 +701,8 @@ unsafe extern "C" {
         args: *const fp8_sparse_portable_args,
         stream: *mut ::core::ffi::c_void,
     ) -> fp8_status;
-    /** fp8_gemm() with a packed 2:4 sparse `b`. K is a multiple of 32.
+    /** fp8_gemm() with a packed 2:4 sparse `b`. K is a multiple of 32, `a` is FP8, the scales are per
+ tensor or per row, and there is no `batch`.
 
  `args->b.data` points to packed bytes that this library wrote, and `packed_bytes` is their
  count. The other fields of `b` describe the matrix that was packed, and its stride is ignored.*/

@@ -237,6 +237,7 @@ impl MatmulCall<'_> {
             plan: settings.plan.map_or(ptr::null(), Plan::as_raw),
             workspace: optional_pointer(gpu, self.workspace.as_ref().map(TensorMut::view)),
             workspace_bytes: self.workspace.as_ref().map_or(0, TensorMut::len),
+            batch: ptr::null(),
         }
     }
 }

@@ -215,6 +215,7 @@ impl MatmulProblem {
             flags: settings.raw_flags(),
             sm_limit: settings.raw_sm_limit(),
             sparse: self.sparse.into(),
+            ..Default::default()
         };
         Ok(Some((info, problem)))
     }
