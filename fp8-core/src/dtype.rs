@@ -30,6 +30,8 @@ pub enum DType {
     U32,
     /// 64-bit counts.
     U64,
+    /// Offsets, counts and indices.
+    I32,
 }
 
 impl DType {
@@ -37,7 +39,7 @@ impl DType {
     pub const fn size(self) -> usize {
         match self {
             Self::U64 => 8,
-            Self::F32 | Self::U32 => 4,
+            Self::F32 | Self::U32 | Self::I32 => 4,
             Self::F16 | Self::BF16 => 2,
             Self::E4M3 | Self::E5M2 | Self::E4M3Fnuz | Self::E5M2Fnuz | Self::U8 => 1,
         }
@@ -80,6 +82,7 @@ impl fmt::Display for DType {
             (Self::BF16, _) => f.pad("bf16"),
             (Self::U32, _) => f.pad("u32"),
             (Self::U64, _) => f.pad("u64"),
+            (Self::I32, _) => f.pad("i32"),
             _ => f.pad("u8"),
         }
     }
@@ -105,4 +108,4 @@ macro_rules! elements {
     )+};
 }
 
-elements!(f32 => F32, f16 => F16, bf16 => BF16, u8 => U8, u32 => U32, u64 => U64);
+elements!(f32 => F32, f16 => F16, bf16 => BF16, u8 => U8, u32 => U32, u64 => U64, i32 => I32);

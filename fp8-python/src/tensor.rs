@@ -122,7 +122,8 @@ pub fn parse_dtype(op: &str, name: &str, dtype: &str) -> Result<DType> {
         "torch.float8_e5m2fnuz" => DType::E5M2Fnuz,
         "torch.uint8" => DType::U8,
         // PyTorch has few ops on unsigned integers, so flags and counts may be signed.
-        "torch.uint32" | "torch.int32" => DType::U32,
+        "torch.int32" => DType::I32,
+        "torch.uint32" => DType::U32,
         "torch.uint64" | "torch.int64" => DType::U64,
         _ => {
             return Err(error!(
