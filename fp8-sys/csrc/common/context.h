@@ -16,6 +16,8 @@ class Cache;
 struct fp8_context {
   int32_t ordinal = 0;
   bool trusts_pointers = false;
+  // Only Hopper runs the tensor-core GEMMs, clusters and overlapped launches.
+  bool is_hopper = true;
   fp8_device_info info{};
   // The device's primary context, retained for as long as this lives.
   std::shared_ptr<CUctx_st> cuda;
