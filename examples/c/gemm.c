@@ -88,7 +88,7 @@ int main(void) {
   fill(w, N);
 
   fp8_context* context = NULL;
-  check(fp8_context_create(0, 0, &context));
+  check(fp8_context_create(FP8_ABI_VERSION, 0, 0, &context));
   fp8_device_info device = {.struct_size = sizeof(fp8_device_info)};
   check(fp8_context_device_info(context, &device));
   cudaStream_t stream = NULL;

@@ -63,8 +63,13 @@ enum {
   FP8_CONTEXT_TRUST_POINTERS = 1
 };
 
-/** Opens the GPU with ordinal `device`, which must be a Hopper. `flags` are FP8_CONTEXT_*. */
-FP8_API fp8_status fp8_context_create(int32_t device, uint32_t flags, fp8_context** context);
+/** Opens the GPU with ordinal `device`, which must be a Hopper. `flags` are FP8_CONTEXT_*.
+ *
+ * Pass FP8_ABI_VERSION as `abi_version`. A library of another version answers
+ * FP8_ERROR_UNSUPPORTED and names both, so this signature is the same in every version.
+ */
+FP8_API fp8_status fp8_context_create(int32_t abi_version, int32_t device, uint32_t flags,
+                                      fp8_context** context);
 
 /** Frees a context, or does nothing given NULL. Work and graphs made with it stay valid. */
 FP8_API void fp8_context_destroy(fp8_context* context);

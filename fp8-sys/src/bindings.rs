@@ -548,8 +548,12 @@ unsafe extern "C" {
     pub fn fp8_abi_version() -> i32;
     /// The message of this thread's latest failure, valid until its next one. Never NULL.
     pub fn fp8_last_error() -> *const ::core::ffi::c_char;
-    /// Opens the GPU with ordinal `device`, which must be a Hopper. `flags` are FP8_CONTEXT_\*.
+    /** Opens the GPU with ordinal `device`, which must be a Hopper. `flags` are FP8_CONTEXT_\*.
+
+ Pass FP8_ABI_VERSION as `abi_version`. A library of another version answers
+ FP8_ERROR_UNSUPPORTED and names both, so this signature is the same in every version.*/
     pub fn fp8_context_create(
+        abi_version: i32,
         device: i32,
         flags: u32,
         context: *mut *mut fp8_context,

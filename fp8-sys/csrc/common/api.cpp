@@ -48,8 +48,13 @@ fp8_device_info describe_hopper(CUdevice device) {
 
 using namespace fp8;
 
-fp8_status fp8_context_create(int32_t ordinal, uint32_t flags, fp8_context** result) {
+fp8_status fp8_context_create(int32_t abi_version, int32_t ordinal, uint32_t flags,
+                              fp8_context** result) {
   return guard("fp8_context_create", [&] {
+    if (abi_version != FP8_ABI_VERSION) {
+      fail(FP8_ERROR_UNSUPPORTED, "the caller was built for ABI version ", abi_version,
+           ", but this library has version ", FP8_ABI_VERSION, "; rebuild it with this fp8.h");
+    }
     require(result != nullptr, "`context` is a null pointer");
     require((flags & ~FP8_CONTEXT_TRUST_POINTERS) == 0, "`flags` has unknown bits: ", flags);
     const CUdevice device = find_device(ordinal);

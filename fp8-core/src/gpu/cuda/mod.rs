@@ -181,8 +181,9 @@ impl Library {
         let mut context = ptr::null_mut();
         // Views know their device, which spares each call a question to the driver per pointer.
         let flags = fp8_sys::FP8_CONTEXT_TRUST_POINTERS;
+        let version = fp8_sys::FP8_ABI_VERSION;
         // SAFETY: `context` is writable.
-        unsafe { __ffi!(fp8_context_create(ordinal, flags, &mut context)) }?;
+        unsafe { __ffi!(fp8_context_create(version, ordinal, flags, &mut context)) }?;
         Ok(Self(context))
     }
 

@@ -54,7 +54,7 @@ fn a_checking_context_refuses_each_and_host_memory_too(device: &Device) -> Resul
     let fixture = Fixture::new(device);
     let mut context = ptr::null_mut();
     // SAFETY: `context` is writable.
-    unsafe { ffi!(fp8_context_create(0, 0, &mut context)) }?;
+    unsafe { ffi!(fp8_context_create(FP8_ABI_VERSION, 0, 0, &mut context)) }?;
     for faults in [FAULTS, C_FAULTS, NEED_A_CONTEXT] {
         fixture.assert_all_refused(faults, |args| call_c(context, args, device))?;
     }
