@@ -59,7 +59,7 @@ pub fn amax_workspace_size<'a>(
     let args = raw_args(launch, &Lanes::of(granularity, &[x]).get(x, 0), granularity);
     let mut bytes = 0;
     // SAFETY: the query reads `args`, follows none of its pointers, and writes `bytes`.
-    unsafe { ffi!(fp8_amax_workspace_size(&args, &mut bytes)) }?;
+    unsafe { ffi!(fp8_amax_workspace_size(&args, &mut bytes)) }.map_err(|error| error.in_op(OP))?;
     Ok(bytes)
 }
 
@@ -100,6 +100,7 @@ pub fn amax_into<'a, 'b>(
         }
         // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive.
         unsafe { ffi!(fp8_amax(launch.context(), &args, launch.stream())) }
+            .map_err(|error| error.in_op(OP))
     })
 }
 

@@ -69,6 +69,7 @@ pub fn cast_into<'a, 'b>(
     };
     // SAFETY: both matrices are whole views on this GPU, which `launch` keeps alive.
     unsafe { ffi!(fp8_cast(launch.context(), &args, launch.stream())) }
+        .map_err(|error| error.in_op(OP))
 }
 
 fn check_dtypes(from: DType, to: DType) -> Result<()> {

@@ -72,4 +72,5 @@ pub fn count_codes_into<'a, 'b>(
     };
     // SAFETY: both are whole views on this GPU, which `launch` keeps alive, and `counts` has room.
     unsafe { ffi!(fp8_count_codes(launch.context(), &args, launch.stream())) }
+        .map_err(|error| error.in_op(OP))
 }

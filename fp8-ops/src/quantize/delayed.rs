@@ -133,13 +133,9 @@ impl DelayedScaling {
     ///
     /// If `stream` is on another device.
     pub fn update(&mut self, stream: &Stream) -> Result<()> {
+        const OP: &str = "DelayedScaling::update";
         let history = self.history.view();
-        check_placement(
-            "DelayedScaling::update",
-            stream,
-            &[("self", Some(&history))],
-            &[],
-        )?;
+        check_placement(OP, stream, &[("self", Some(&history))], &[])?;
         let Some(launch) = Launch::on(stream) else {
             return self.update_on_cpu();
         };
@@ -159,6 +155,7 @@ impl DelayedScaling {
         };
         // SAFETY: `new` sized each tensor for the history's rows, and `launch` keeps them alive.
         unsafe { ffi!(fp8_update_scales(launch.context(), &args, launch.stream())) }
+            .map_err(|error| error.in_op(OP))
     }
 
     fn update_on_cpu(&mut self) -> Result<()> {

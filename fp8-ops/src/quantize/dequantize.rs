@@ -65,5 +65,6 @@ pub fn dequantize_into<'a, 'b>(
         };
         // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive.
         unsafe { ffi!(fp8_dequantize(launch.context(), &args, launch.stream())) }
+            .map_err(|error| error.in_op(OP))
     })
 }
