@@ -245,7 +245,9 @@ enum {
   /** x / sqrt(mean(x^2) + epsilon) * weight */
   FP8_PRODUCER_RMS_NORM = 2,
   /** x / (1 + exp(-x)) * up */
-  FP8_PRODUCER_SILU_MUL = 3
+  FP8_PRODUCER_SILU_MUL = 3,
+  /** Row i of the values is row indices[i] of the input, or zeros if there is no such row. */
+  FP8_PRODUCER_GATHER = 4
 };
 
 /** A field that the producer does not use must be absent. A producer other than NONE needs an
@@ -255,8 +257,9 @@ typedef struct fp8_quantize_args {
   /** f32, f16 or bf16; or any FP8 format with `in_scales`, to requantize. */
   fp8_matrix in;
   fp8_scales in_scales;
-  /** At least one of these has codes. Those of `out` have the input's shape. Those of
-   * `transposed` are cols x rows, and its blocks and scales are stated for that shape. */
+  /** At least one of these has codes. Those of `out` have the input's shape, or for a gather any
+   * number of rows. Those of `transposed` are cols x rows, and its blocks and scales are stated for
+   * that shape. */
   fp8_quantize_output out;
   fp8_quantize_output transposed;
   /** Optional: 1 x 1, in f32, f16 or bf16. Overwritten with the amax of all the values, taken
@@ -274,6 +277,8 @@ typedef struct fp8_quantize_args {
   fp8_matrix residual_out;
   /** For SiLU-multiply, with the input's shape and dtype. */
   fp8_matrix up;
+  /** For a gather: one for each row of `out.codes`, read on the device. */
+  const int32_t* indices;
   /** Scratch memory of fp8_quantize_workspace_size() bytes. It takes none unless `amax` is
    * present or a dynamic scale spans the tensor, a column, or a row beside `transposed`. */
   void* workspace;

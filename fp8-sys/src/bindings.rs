@@ -210,6 +210,8 @@ pub const FP8_PRODUCER_LAYER_NORM: fp8_producer = 1;
 pub const FP8_PRODUCER_RMS_NORM: fp8_producer = 2;
 /// x / (1 + exp(-x)) \* up
 pub const FP8_PRODUCER_SILU_MUL: fp8_producer = 3;
+/// Row i of the values is row indices\[i\] of the input, or zeros if there is no such row.
+pub const FP8_PRODUCER_GATHER: fp8_producer = 4;
 /** A field that the producer does not use must be absent. A producer other than NONE needs an
  input that is not FP8, no `transposed`, and scales for the tensor, rows or {1, 128} groups.*/
 #[repr(C)]
@@ -219,8 +221,9 @@ pub struct fp8_quantize_args {
     /// f32, f16 or bf16; or any FP8 format with `in_scales`, to requantize.
     pub in_: fp8_matrix,
     pub in_scales: fp8_scales,
-    /** At least one of these has codes. Those of `out` have the input's shape. Those of
- `transposed` are cols x rows, and its blocks and scales are stated for that shape.*/
+    /** At least one of these has codes. Those of `out` have the input's shape, or for a gather any
+ number of rows. Those of `transposed` are cols x rows, and its blocks and scales are stated for
+ that shape.*/
     pub out: fp8_quantize_output,
     pub transposed: fp8_quantize_output,
     /** Optional: 1 x 1, in f32, f16 or bf16. Overwritten with the amax of all the values, taken
@@ -238,6 +241,8 @@ pub struct fp8_quantize_args {
     pub residual_out: fp8_matrix,
     /// For SiLU-multiply, with the input's shape and dtype.
     pub up: fp8_matrix,
+    /// For a gather: one for each row of `out.codes`, read on the device.
+    pub indices: *const i32,
     /** Scratch memory of fp8_quantize_workspace_size() bytes. It takes none unless `amax` is
  present or a dynamic scale spans the tensor, a column, or a row beside `transposed`.*/
     pub workspace: *mut ::core::ffi::c_void,

@@ -36,10 +36,15 @@ pub(super) fn check_one_per_block(
         actual == expected || (is_flat && values.len() == expected.iter().product::<usize>()),
         "{op}: `{name}` must be {expected} for {shape} scaled {granularity}, but it is {actual}"
     );
+    check_packed(op, name, values)
+}
+
+pub(super) fn check_packed(op: &str, name: &str, tensor: &TensorRef) -> Result<()> {
     ensure!(
-        values.is_packed(),
-        "{op}: `{name}` must be packed, but it is {actual} with a row stride of {}",
-        values.row_stride()
+        tensor.is_packed(),
+        "{op}: `{name}` must be packed, but it is {} with a row stride of {}",
+        tensor.shape(),
+        tensor.row_stride()
     );
     Ok(())
 }

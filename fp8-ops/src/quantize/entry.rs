@@ -133,7 +133,7 @@ pub fn quantize_shape<'a>(x: impl Into<Source<'a>>, options: &QuantizeOptions) -
     if options.transpose {
         transposed_shape(&source.x)
     } else {
-        Ok(source.x.shape())
+        source.shape(OP)
     }
 }
 
@@ -168,7 +168,8 @@ pub fn quantize_workspace_size<'a, 'b>(
     };
     let mut bytes = 0;
     // SAFETY: the query reads `args`, follows none of its pointers, and writes `bytes`.
-    unsafe { ffi!(fp8_quantize_workspace_size(&args, &mut bytes)) }?;
+    unsafe { ffi!(fp8_quantize_workspace_size(&args, &mut bytes)) }
+        .map_err(|error| error.in_op(OP))?;
     Ok(bytes)
 }
 
@@ -182,7 +183,7 @@ pub fn quantize_workspace_size<'a, 'b>(
 /// - `x`, a given tensor or an output has the wrong shape or dtype, or is on another device.
 /// - An output overlaps another argument, or the workspace is too small.
 /// - A [`ScaleRule`] or an epsilon is out of range.
-/// - A norm or an activation is transposed, or scaled along the first axis or per block.
+/// - A norm, an activation or a gather is transposed, or scaled along the first axis or per block.
 /// - Scales along the first axis of a tensor that is not a matrix meet a transpose, `amax_out` or
 ///   another granularity.
 pub fn quantize_into<'a, 'b, 'c>(
@@ -238,9 +239,10 @@ fn run(
     if let Some(scratch) = &scratch {
         (args.workspace, args.workspace_bytes) = (launch.pointer(scratch), scratch.len());
     }
-    // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive, and a given
-    // tensor was checked to have a value for each block.
+    // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive, and there is
+    // a given value for each block and an index for each row.
     unsafe { ffi!(fp8_quantize(launch.context(), &args, launch.stream())) }
+        .map_err(|error| error.in_op(OP))
 }
 
 /// The inputs of one lane of a quantization along the first axis.

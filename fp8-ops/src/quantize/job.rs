@@ -86,7 +86,7 @@ impl<'a> Job<'a> {
         self.out.check(if self.transpose {
             transposed_shape(x)?
         } else {
-            x.shape()
+            self.source.shape(OP)?
         })?;
         if let Some(transposed) = &self.transposed_out {
             ensure!(
@@ -194,6 +194,7 @@ impl<'a> Job<'a> {
             ("bias", source.bias.as_ref()),
             ("residual", source.residual.as_ref()),
             ("up", source.up.as_ref()),
+            ("indices", source.indices.as_ref()),
             out.scaling.given(),
             transposed.map_or(("", None), |target| target.scaling.given()),
         ];
@@ -240,6 +241,7 @@ impl<'a> Job<'a> {
                 Producer::LayerNorm => sys::FP8_PRODUCER_LAYER_NORM,
                 Producer::RmsNorm => sys::FP8_PRODUCER_RMS_NORM,
                 Producer::SiluMul => sys::FP8_PRODUCER_SILU_MUL,
+                Producer::Gather => sys::FP8_PRODUCER_GATHER,
             },
             epsilon: if source.producer.is_norm() {
                 source.epsilon_or_default()
@@ -255,6 +257,7 @@ impl<'a> Job<'a> {
             }),
             residual_out: matrix(&self.residual_out),
             up: matrix(&source.up),
+            indices: (source.indices).map_or(std::ptr::null_mut(), |view| launch.pointer(&view)),
             ..Default::default()
         }
     }

@@ -3,16 +3,16 @@
 use std::fmt;
 
 use fp8_core::plumbing::ensure;
-use fp8_core::{DType, Result, ScaledTensor, ScaledTensorRef, Tensor, TensorMut, TensorRef};
+use fp8_core::{DType, Result, ScaledTensor, ScaledTensorRef, Shape, Tensor, TensorMut, TensorRef};
 
-use super::checks::{check_high_precision, check_shape};
+use super::checks::{check_high_precision, check_packed, check_shape};
 
 const DEFAULT_EPSILON: f32 = 1e-5;
 
-/// The values to quantize: a tensor's, a scaled tensor's, or those of a norm or an activation.
+/// The values to quantize: a tensor's, a scaled tensor's, or a norm's, an activation's or a gather's.
 ///
-/// Tensors and scaled tensors convert into it. A norm or an activation is fused: its values stay
-/// in f32 and never reach memory. They can be scaled per tensor, per row or per group.
+/// Tensors and scaled tensors convert into it. The other three are fused: their values stay in f32
+/// and never reach memory. They can be scaled per tensor, per row or per group.
 ///
 /// ```
 /// use fp8_ops::{Device, Format, Granularity, Source, Tensor, quantize};
@@ -37,6 +37,7 @@ pub struct Source<'a> {
     pub(super) bias: Option<TensorRef<'a>>,
     pub(super) residual: Option<TensorRef<'a>>,
     pub(super) up: Option<TensorRef<'a>>,
+    pub(super) indices: Option<TensorRef<'a>>,
 }
 
 /// What turns a row of the input into values.
@@ -46,6 +47,7 @@ pub(super) enum Producer {
     LayerNorm,
     RmsNorm,
     SiluMul,
+    Gather,
 }
 
 impl Producer {
@@ -61,6 +63,7 @@ impl fmt::Display for Producer {
             Self::LayerNorm => "LayerNorm",
             Self::RmsNorm => "RMSNorm",
             Self::SiluMul => "SiLU-multiply",
+            Self::Gather => "a gather",
         })
     }
 }
@@ -81,6 +84,28 @@ impl<'a> Source<'a> {
         Self {
             up: Some(up.into()),
             ..Self::new(x.into(), Producer::SiluMul)
+        }
+    }
+
+    /// Row `indices[i]` of `x` for each `i`, or zeros where `x` has no such row.
+    ///
+    /// The leading axes of `x` flatten into rows. `indices` is packed i32, and is read on the
+    /// device. Its axes become the leading axes of the result.
+    ///
+    /// ```
+    /// use fp8_ops::{Device, Format, Granularity, Source, Tensor, dequantize, quantize};
+    ///
+    /// let cpu = Device::cpu();
+    /// let x = Tensor::from_slice(&cpu, &[7.0f32, 1.0, 14.0, -2.0], [2, 2])?;
+    /// let indices = Tensor::from_slice(&cpu, &[1i32, -1, 0], [3])?;
+    /// let xq = quantize(Source::gather(&x, &indices), Format::E4M3, Granularity::PerRow)?;
+    /// assert_eq!(dequantize(&xq)?.to_vec::<f32>()?, [14.0, -2.0, 0.0, 0.0, 7.0, 1.0]);
+    /// # Ok::<(), fp8_ops::Error>(())
+    /// ```
+    pub fn gather(x: impl Into<TensorRef<'a>>, indices: impl Into<TensorRef<'a>>) -> Self {
+        Self {
+            indices: Some(indices.into()),
+            ..Self::new(x.into(), Producer::Gather)
         }
     }
 
@@ -128,7 +153,21 @@ impl<'a> Source<'a> {
             bias: None,
             residual: None,
             up: None,
+            indices: None,
         }
+    }
+
+    /// The rows of the values, with their leading axes flattened.
+    pub(super) fn rows(&self) -> usize {
+        self.indices.map_or(self.x.rows(), |indices| indices.len())
+    }
+
+    /// The shape of the values.
+    pub(super) fn shape(&self, op: &str) -> Result<Shape> {
+        let Some(indices) = self.indices else {
+            return Ok(self.x.shape());
+        };
+        Shape::new(op, &[&indices.shape()[..], &[self.x.cols()]].concat())
     }
 
     pub(super) fn epsilon_or_default(&self) -> f32 {
@@ -166,7 +205,20 @@ impl<'a> Source<'a> {
         self.check_per_column(op, "weight", self.weight.as_ref())?;
         self.check_per_column(op, "bias", self.bias.as_ref())?;
         self.check_like_x(op, "residual", self.residual.as_ref())?;
-        self.check_like_x(op, "up", self.up.as_ref())
+        self.check_like_x(op, "up", self.up.as_ref())?;
+        self.check_indices(op)
+    }
+
+    fn check_indices(&self, op: &str) -> Result<()> {
+        let Some(indices) = &self.indices else {
+            return Ok(());
+        };
+        let dtype = indices.dtype();
+        ensure!(
+            dtype == DType::I32,
+            "{op}: `indices` must be i32, but it is {dtype}"
+        );
+        check_packed(op, "indices", indices)
     }
 
     fn check_per_column(&self, op: &str, name: &str, vector: Option<&TensorRef>) -> Result<()> {

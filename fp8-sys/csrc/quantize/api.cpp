@@ -47,11 +47,11 @@ void quantize(fp8_context* context, const fp8_quantize_args& args, cudaStream_t 
   }
   check_disjoint(
       {r.codes[0], r.codes[1], r.scales[0], r.scales[1], r.amax, r.residual_out, scratch},
-      {r.in, r.in_scales, r.second, r.weight, r.bias, r.given[0], r.given[1]});
+      {r.in, r.in_scales, r.second, r.weight, r.bias, r.indices, r.given[0], r.given[1]});
 
   const DeviceScope scope(
       context, stream,
-      {r.in, r.in_scales, r.second, r.weight, r.bias, r.given[0], r.given[1], r.codes[0],
+      {r.in, r.in_scales, r.second, r.weight, r.bias, r.indices, r.given[0], r.given[1], r.codes[0],
        r.codes[1], r.scales[0], r.scales[1], r.amax, r.residual_out, scratch});
   run(job, args.workspace, stream);
 }

@@ -19,7 +19,8 @@ constexpr OutputNames kOutputNames[] = {
      "transposed.rule"}};
 
 constexpr const char* kProducerNames[] = {"FP8_PRODUCER_NONE", "FP8_PRODUCER_LAYER_NORM",
-                                          "FP8_PRODUCER_RMS_NORM", "FP8_PRODUCER_SILU_MUL"};
+                                          "FP8_PRODUCER_RMS_NORM", "FP8_PRODUCER_SILU_MUL",
+                                          "FP8_PRODUCER_GATHER"};
 
 // A matrix with data but no dtype is a mistake, not an absence: its checks will say so.
 bool is_given(const fp8_matrix& matrix) { return is_present(matrix) || matrix.data; }
@@ -56,7 +57,7 @@ Region check_like_input(const char* name, const fp8_matrix& matrix, const fp8_ma
 
 void check_producer_fields(const fp8_quantize_args& args) {
   const fp8_producer producer = args.producer;
-  require(producer >= FP8_PRODUCER_NONE && producer <= FP8_PRODUCER_SILU_MUL, "`producer` is ",
+  require(producer >= FP8_PRODUCER_NONE && producer <= FP8_PRODUCER_GATHER, "`producer` is ",
           producer, ", which is no FP8_PRODUCER_* value");
   const auto only_if = [&](bool is_used, const char* name, bool is_set) {
     require(is_used || !is_set, "`", name, "` is set, but ", kProducerNames[producer],
@@ -67,6 +68,7 @@ void check_producer_fields(const fp8_quantize_args& args) {
   only_if(producer == FP8_PRODUCER_LAYER_NORM, "bias", is_given(args.bias));
   only_if(producer == FP8_PRODUCER_RMS_NORM, "residual", is_given(args.residual));
   only_if(producer == FP8_PRODUCER_SILU_MUL, "up", is_given(args.up));
+  only_if(producer == FP8_PRODUCER_GATHER, "indices", args.indices != nullptr);
   only_if(producer == FP8_PRODUCER_NONE, "transposed", is_given(args.transposed.codes));
   require(producer != FP8_PRODUCER_SILU_MUL || is_given(args.up),
           "FP8_PRODUCER_SILU_MUL needs `up`");
@@ -76,6 +78,19 @@ void check_producer_fields(const fp8_quantize_args& args) {
           ", but it must be finite and positive, or 0 for ", kDefaultEpsilon);
   require(producer == FP8_PRODUCER_NONE || is_wide(args.in.dtype), kProducerNames[producer],
           " needs `in` to be f32, f16 or bf16, but it is ", name_of(args.in.dtype));
+}
+
+// The output decides how many rows are gathered.
+Region read_indices(const fp8_quantize_args& args, Source& source) {
+  require(is_given(args.out.codes), "FP8_PRODUCER_GATHER needs `out.codes`");
+  const int64_t rows = args.out.codes.rows;
+  require(rows >= 0 && rows <= INT64_MAX / int{sizeof(int32_t)}, "`out.codes` is ",
+          shape_of(args.out.codes),
+          ", but its rows must neither be negative nor overflow `indices`");
+  source.indices = args.indices;
+  source.stored_rows = args.in.rows;
+  source.in.rows = rows;
+  return check_buffer("indices", args.indices, rows * sizeof(int32_t), alignof(int32_t));
 }
 
 Source read_source(const fp8_quantize_args& args, QuantizeRegions& regions) {
@@ -105,16 +120,18 @@ Source read_source(const fp8_quantize_args& args, QuantizeRegions& regions) {
   regions.residual_out = check_like_input("residual_out", args.residual_out, in);
   regions.weight = check_vector("weight", args.weight, in.cols, "like a row of `in`");
   regions.bias = check_vector("bias", args.bias, in.cols, "like a row of `in`");
+  if (args.producer == FP8_PRODUCER_GATHER) regions.indices = read_indices(args, source);
   return source;
 }
 
-Target read_target(const fp8_quantize_args& args, int side, QuantizeRegions& regions) {
+Target read_target(const fp8_quantize_args& args, Shape values, int side,
+                   QuantizeRegions& regions) {
   const bool transposed = side == 1;
   const fp8_quantize_output& output = transposed ? args.transposed : args.out;
   const OutputNames& names = kOutputNames[side];
   if (!is_given(output.codes)) return {};
 
-  const Shape shape = transposed ? Shape{args.in.cols, args.in.rows} : shape_of(args.in);
+  const Shape shape = transposed ? Shape{values.cols, values.rows} : values;
   regions.codes[side] = check_fp8_matrix(names.codes, output.codes);
   check_shape(names.codes, output.codes, shape, transposed ? "like `in` transposed" : "like `in`");
   require(output.scaling >= FP8_SCALING_DYNAMIC && output.scaling <= FP8_SCALING_GIVEN_SCALE, "`",
@@ -185,7 +202,9 @@ Job read_quantize(const fp8_quantize_args& args, QuantizeRegions& regions) {
   Job job{read_source(args, regions)};
   require(is_given(args.out.codes) || is_given(args.transposed.codes),
           "neither `out` nor `transposed` has codes");
-  for (int side = 0; side < 2; ++side) job.targets[side] = read_target(args, side, regions);
+  for (int side = 0; side < 2; ++side) {
+    job.targets[side] = read_target(args, shape_of(job.source.in), side, regions);
+  }
   regions.amax = check_vector("amax", args.amax, 1, "to hold one value");
   job.amax = args.amax;
   return job;
@@ -219,6 +238,8 @@ void disregard_pointers(fp8_quantize_args& args) {
     disregard_pointer(*matrix);
   }
   args.in_scales.data = is_fp8(args.in.dtype) ? &placeholder : nullptr;
+  args.indices =
+      args.producer == FP8_PRODUCER_GATHER ? reinterpret_cast<int32_t*>(&placeholder) : nullptr;
   for (fp8_quantize_output* output : {&args.out, &args.transposed}) {
     output->scales.data = &placeholder;
     output->given = output->scaling == FP8_SCALING_DYNAMIC ? nullptr : &placeholder;

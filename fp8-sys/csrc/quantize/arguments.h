@@ -15,7 +15,7 @@ Blocks read_blocks(const char* name, Shape block, Shape shape, bool transposed =
 Rule read_rule(const char* name, const fp8_scale_rule& rule, fp8_dtype format);
 
 struct QuantizeRegions {
-  Region in, in_scales, second, weight, bias, given[2];
+  Region in, in_scales, second, weight, bias, indices, given[2];
   Region codes[2], scales[2], amax, residual_out;
 };
 

@@ -30,7 +30,9 @@ bool is_vectorizable(const fp8_matrix& matrix) {
 }
 
 bool is_vectorizable(const Source& source) {
-  return is_vectorizable(source.in) && is_vectorizable(source.second) &&
+  fp8_matrix stored = source.in;
+  if (source.indices) stored.rows = source.stored_rows;
+  return is_vectorizable(stored) && is_vectorizable(source.second) &&
          is_vectorizable(source.residual_out) && is_vectorizable(source.weight) &&
          is_vectorizable(source.bias);
 }
@@ -46,7 +48,8 @@ void flatten(Source& source, Target& target) {
     return blocks.is_tensor() ||
            (blocks.rows == kOne && blocks.cols == kGrouped && source.in.cols % kGroup == 0);
   };
-  if (is_norm(source.producer) || !ignores_rows(source.blocks) || !ignores_rows(target.blocks)) {
+  if (is_norm(source.producer) || source.indices || !ignores_rows(source.blocks) ||
+      !ignores_rows(target.blocks)) {
     return;
   }
   const auto matrices = {&source.in, &source.second, &target.codes};

@@ -19,10 +19,11 @@ FP8_HOST_DEVICE constexpr float largest_of(fp8_dtype format) {
 }
 
 // RMSNorm with a residual, which the kernels treat as a producer of its own.
-constexpr fp8_producer kAddRmsNorm = FP8_PRODUCER_SILU_MUL + 1;
+constexpr fp8_producer kAddRmsNorm = FP8_PRODUCER_GATHER + 1;
 
 FP8_HOST_DEVICE constexpr bool is_norm(fp8_producer producer) {
-  return producer != FP8_PRODUCER_NONE && producer != FP8_PRODUCER_SILU_MUL;
+  return producer == FP8_PRODUCER_LAYER_NORM || producer == FP8_PRODUCER_RMS_NORM ||
+         producer == kAddRmsNorm;
 }
 
 FP8_HOST_DEVICE constexpr bool has_second(fp8_producer producer) {
@@ -72,6 +73,9 @@ struct Source {
   // The residual of RMSNorm, or `up` of SiLU-multiply.
   fp8_matrix second{};
   fp8_matrix residual_out{}, weight{}, bias{};
+  // For a gather, `in.rows` counts the indices, and `stored_rows` the rows at `in.data`.
+  const int32_t* indices = nullptr;
+  int64_t stored_rows = 0;
   // Optional: a thread also prefetches the input this far from its own, for a later block.
   int64_t rows_ahead = 0, cols_ahead = 0;
 };

@@ -76,13 +76,25 @@ impl<'a> RowReader<'a> {
     /// The input, with any residual added.
     fn read_input(&mut self, col: usize, run: &mut [f32]) {
         let source = self.source;
-        load(&source.x, self.row, col, run);
+        match self.input_row() {
+            Some(row) => load(&source.x, row, col, run),
+            None => run.fill(0.0),
+        }
         if source.residual.is_some() {
             self.combine_with(&source.residual, self.row, col, run, |value, residual| {
                 value + residual
             });
             round_to(source.x.dtype(), run);
         }
+    }
+
+    /// The row of `x` behind this row of values, unless a gather's index is out of range.
+    fn input_row(&self) -> Option<usize> {
+        let Some(indices) = &self.source.indices else {
+            return Some(self.row);
+        };
+        let row = usize::try_from(indices.host_slice::<i32>()[self.row]).ok();
+        row.filter(|&row| row < self.source.x.rows())
     }
 
     fn average(&mut self, term: impl Fn(f64) -> f64 + Copy) -> f64 {

@@ -20,10 +20,24 @@ FP8_DEVICE bool has_scales(const Source& source) {
   return is_fp8(Access::dtype_of(source.in)) && source.scales;
 }
 
+// The row of the input that a gather takes for the one at `place`, or -1 if there is none.
+FP8_DEVICE int32_t gathered_row(const Source& source, Place place) {
+  const int32_t row = place.count ? source.indices[place.row] : -1;
+  return row < source.stored_rows ? row : -1;
+}
+
 // Chunk i lies i * kDown rows and i * kAcross columns from the first.
 template <int kDown, int kAcross, class Access, int kChunks, class Places>
 FP8_DEVICE void fetch_inputs(Inputs<Access> (&inputs)[kChunks], const Source& source,
                              fp8_producer producer, Places place_of) {
+  if (producer == FP8_PRODUCER_GATHER) {
+    const int32_t row = gathered_row(source, place_of(0));
+    FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
+      const Place place = place_of(i);
+      inputs[i] = {Access::fetch(source.in, {row, place.col, row < 0 ? 0 : place.count})};
+    }
+    return;
+  }
   FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
     inputs[i] = {Access::fetch(source.in, place_of(i))};
     if (has_second(producer)) inputs[i].second = Access::fetch(source.second, place_of(i));
@@ -41,6 +55,7 @@ FP8_DEVICE void fetch_inputs(Inputs<Access> (&inputs)[kChunks], const Source& so
 template <class Access>
 FP8_DEVICE void prefetch_inputs(const Source& source, fp8_producer producer, Place place) {
   using Element = typename Access::Element;
+  if (producer == FP8_PRODUCER_GATHER) return prefetch_if(place.count, source.indices + place.row);
   prefetch_if(place.count, address_of<Element>(source.in, place));
   if (has_second(producer)) {
     prefetch_if(place.count, address_of<Element>(source.second, place));

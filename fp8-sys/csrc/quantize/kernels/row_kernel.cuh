@@ -103,6 +103,8 @@ Kernel<RowParams> held_row_kernel(fp8_producer producer, Holding holding) {
         return held_row_kernel_for<kDtype, kAddRmsNorm>(holding);
       case FP8_PRODUCER_SILU_MUL:
         return held_row_kernel_for<kDtype, FP8_PRODUCER_SILU_MUL>(holding);
+      case FP8_PRODUCER_GATHER:
+        return held_row_kernel_for<kDtype, FP8_PRODUCER_GATHER>(holding);
     }
   }
   return held_row_kernel_for<kDtype, FP8_PRODUCER_NONE>(holding);
