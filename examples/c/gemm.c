@@ -1,7 +1,5 @@
 /* Quantizes two matrices per row, multiplies them on the GPU and checks the product.
- *
- *     cc -std=c99 gemm.c -I$FP8_INCLUDE -I$CUDA_HOME/include -L$FP8_LIB -L$CUDA_HOME/lib64 \
- *        -lfp8 -lcudart_static -lstdc++ -lm -ldl -lrt -lpthread
+ * docs/c.md says how to build it.
  */
 #include <cuda_runtime_api.h>
 #include <fp8.h>

@@ -9,7 +9,7 @@ usage: run.sh COMMAND
   test [FILTER...]      The Rust tests, on the CPU and the GPU. `test gpu` runs the GPU's alone.
   sanitize [FILTER...]  The small GPU tests, under compute-sanitizer.
   demo [OPTIONS]        The demo, on the bundle's layers too if it has any.
-  c-example             The C example.
+  c-example             The C and C++ examples, on the static and the shared library.
   python [OPTIONS]      The tests of fp8_torch. Options go to pytest.
   bench [RACE] [...]    The races against the peers. `bench --help` lists them.
   program NAME [...]    A Rust benchmark or example. With no name, lists them.
@@ -115,7 +115,7 @@ shift
 case $command in
   test) run_tests "$@" ;;
   sanitize | demo | bench | program) "$command" "$@" ;;
-  c-example) limited "$here/example/c-gemm" ;;
+  c-example) limited "$here/c/bin/gemm" && limited "$here/c/bin/decode" ;;
   python) cd "$here/python-tests" && limited "$python" -m pytest -q -p no:cacheprovider "$@" ;;
   help | --help | -h) usage ;;
   *) usage >&2 && exit 2 ;;

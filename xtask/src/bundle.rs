@@ -7,7 +7,7 @@ use pico_args::Arguments;
 use xshell::{Shell, cmd};
 
 use crate::cargo::{Build, Target, Workspace};
-use crate::{c_example, python};
+use crate::{LICENCES, c_examples, python};
 
 const NAME: &str = "fp8-bundle";
 const MAX_BYTES: u64 = 40_000_000;
@@ -36,12 +36,7 @@ pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
     sh.remove_path(&dir)?;
     add_programs(sh, &workspace, &build, &dir)?;
     add_python(sh, &build, &dir)?;
-    for file in [
-        "LICENSE-MIT",
-        "LICENSE-APACHE",
-        "NOTICE",
-        "xtask/bundle/run.sh",
-    ] {
+    for file in LICENCES.into_iter().chain(["xtask/bundle/run.sh"]) {
         sh.copy_file(file, &dir)?;
     }
     if let Some(weights) = weights {
@@ -79,9 +74,9 @@ fn add_programs(sh: &Shell, workspace: &Workspace, build: &Build, dir: &Path) ->
         let (built, program) = (&artifact.path, sh.create_dir(dir.join(kind))?.join(name));
         cmd!(sh, "strip {built} -o {program}").quiet().run()?;
     }
-    let program = sh.create_dir(dir.join("example"))?.join("c-gemm");
-    c_example::compile(sh, build, &program)?;
-    Ok(cmd!(sh, "strip {program}").quiet().run()?)
+    c_examples::build(sh, build, &dir.join("c"))?;
+    // It is already inside the C example.
+    Ok(sh.remove_path(dir.join("c/lib/libfp8.a"))?)
 }
 
 fn add_python(sh: &Shell, build: &Build, dir: &Path) -> Result<()> {

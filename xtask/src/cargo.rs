@@ -66,10 +66,18 @@ pub struct Build {
 impl Build {
     pub fn new(sh: &Shell, profile: &str, cuda: bool, targets: &[&str]) -> Result<Self> {
         let selection = selection(cuda);
-        let build = cmd!(
+        Self::run(cmd!(
             sh,
             "cargo build --profile {profile} {selection...} {targets...}"
-        );
+        ))
+    }
+
+    /// The C library alone, which is the same in every profile.
+    pub fn kernels(sh: &Shell) -> Result<Self> {
+        Self::run(cmd!(sh, "cargo build --package fp8-sys --features cuda"))
+    }
+
+    fn run(build: xshell::Cmd) -> Result<Self> {
         let mut build = std::process::Command::from(build);
         build
             .arg("--message-format=json-render-diagnostics")

@@ -3,8 +3,9 @@
 #[cfg(feature = "bindgen")]
 mod bindings;
 mod bundle;
-mod c_example;
+mod c_examples;
 mod cargo;
+mod dist;
 mod gpu;
 mod python;
 mod test;
@@ -34,6 +35,8 @@ usage: cargo xtask COMMAND
   bundle [--weights FILE.safetensors] [--torchao] [--profile NAME]
       Write target/fp8-bundle.tar.xz, which runs on a GPU machine with no Rust and no network.
       --weights adds a few layers of a model, and --torchao the peer of the sparse race.
+  dist [--prefix DIR]
+      Write the C package to DIR, by default target/dist.
   bindgen [--check]
       Regenerate fp8-sys/src/bindings.rs from fp8.h. Needs libclang.
 
@@ -42,6 +45,9 @@ PYTHON names the interpreter that has PyTorch. The default is python3.
 
 /// Whether the `cuda` feature can be built here.
 const CUDA_BUILDS: bool = cfg!(target_os = "linux");
+
+/// What ships with every binary.
+const LICENCES: [&str; 3] = ["LICENSE-MIT", "LICENSE-APACHE", "NOTICE"];
 
 fn main() -> ExitCode {
     match run(Arguments::from_env()) {
@@ -66,6 +72,7 @@ fn run(mut args: Arguments) -> Result<()> {
         Some("test") => test::run(&sh, args),
         Some("bench") => bench(&sh, args.finish()),
         Some("bundle") => bundle::run(&sh, args),
+        Some("dist") => dist::run(&sh, args),
         Some("bindgen") => {
             let check = args.contains("--check");
             finish(args)?;

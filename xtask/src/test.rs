@@ -5,7 +5,7 @@ use pico_args::Arguments;
 use xshell::{Shell, cmd};
 
 use crate::cargo::{self, Build, Workspace};
-use crate::{CUDA_BUILDS, c_example, gpu, python};
+use crate::{CUDA_BUILDS, c_examples, gpu, python};
 
 pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
     let require_gpu = args.contains("--gpu");
@@ -56,13 +56,14 @@ pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
         // Naming the tests keeps their dependencies' features on, so nothing builds twice.
         let build = Build::new(sh, "dev", cuda, &["--lib", "--test", "all"])?;
         if cuda {
-            let program = Workspace::read(sh)?.target_dir.join("c-example");
-            c_example::compile(sh, &build, &program)?;
-            if no_gpu.is_none() {
-                cmd!(sh, "{program}").run()?;
+            let prefix = Workspace::read(sh)?.target_dir.join("c-examples");
+            for program in c_examples::build(sh, &build, &prefix)? {
+                if no_gpu.is_none() {
+                    cmd!(sh, "{program}").run()?;
+                }
             }
         }
-        summary.push(("C example", on_gpu("passed")));
+        summary.push(("C examples", on_gpu("passed")));
         summary.push(("Python", python_tests(sh, &build, no_gpu.is_none())?));
     }
 

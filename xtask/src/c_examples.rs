@@ -1,0 +1,44 @@
+//! Builds the C and C++ examples as their users would: against the C package.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::cargo::Build;
+use crate::dist::{self, SYSTEM_LIBRARIES};
+
+const STRICT: [&str; 5] = ["-O2", "-pedantic", "-Wall", "-Wextra", "-Werror"];
+
+/// Installs the package in `prefix`, and returns the examples, which are in its `bin`.
+///
+/// One links the static library and the other the shared one, so that both get to run.
+pub fn build(sh: &Shell, build: &Build, prefix: &Path) -> Result<[PathBuf; 2]> {
+    dist::install(sh, build, prefix)?;
+    let bin = sh.create_dir(prefix.join("bin"))?;
+    let (gemm, decode) = (bin.join("gemm"), bin.join("decode"));
+    let compiler = |variable: &str, default: &str| sh.var(variable).unwrap_or(default.to_owned());
+    let (cc, cxx) = (compiler("CC", "cc"), compiler("CXX", "c++"));
+    let cuda_include = build.variable("FP8_CUDA_INCLUDE")?;
+    let cuda_lib = build.variable("FP8_CUDA_LIB")?;
+    for command in [
+        cmd!(sh, "{cc} -std=c99 examples/c/gemm.c -o {gemm} -l:libfp8.a"),
+        cmd!(
+            sh,
+            "{cxx} -std=c++17 examples/cpp/decode.cpp -o {decode} -lfp8"
+        )
+        .arg("-Wl,-rpath,$ORIGIN/../lib"),
+    ] {
+        command
+            .args(STRICT)
+            .args(["-s", "-isystem", cuda_include, "-L", cuda_lib, "-I"])
+            .arg(prefix.join("include"))
+            .arg("-L")
+            .arg(prefix.join("lib"))
+            .arg("-lcudart_static")
+            .args(SYSTEM_LIBRARIES)
+            .quiet()
+            .run()?;
+    }
+    Ok([gemm, decode])
+}
