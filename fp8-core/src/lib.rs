@@ -4,6 +4,7 @@
 //! pairs FP8 codes with their scales: `real = code × scale`. The ops are in `fp8-ops`, which
 //! re-exports this crate.
 
+mod batch;
 mod buffer;
 mod device;
 mod dtype;
@@ -18,6 +19,7 @@ mod stream;
 mod tensor;
 mod workspace;
 
+pub use batch::{BatchMut, BatchRef};
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};

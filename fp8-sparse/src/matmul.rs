@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use fp8_ops::plumbing::{Launch, ensure, error, new_output};
+use fp8_ops::plumbing::error;
 use fp8_ops::{
-    Format, MatmulCall, MatmulOptions, MatmulProblem, MatmulWeight, Result, ScaledTensorRef, Shape,
-    Stream, Tensor, TensorMut, Workspace,
+    BatchMut, Format, MatmulCall, MatmulOperand, MatmulOptions, MatmulProblem, Result,
+    ScaledTensorRef, Shape, SparseLayout, Stream, Tensor, TensorMut, Workspace,
 };
 
 use crate::SparseWeightRef;
@@ -28,26 +28,7 @@ pub fn sparse_mm<'a>(
     b: impl Into<SparseWeightRef<'a>>,
     options: &MatmulOptions,
 ) -> Result<Tensor> {
-    let (a, b) = (a.into(), b.into());
-    ensure!(
-        !options.adds_to_output(),
-        "{OP}: `add_to_output` needs an output to add to; call `sparse_mm_into`"
-    );
-    let device = a.device();
-    let shape = sparse_mm_shape(a.shape(), b.shape())?;
-    let [n, k] = b.description.sizes();
-    let problem = sparse_mm_problem([a.codes().rows(), n, k], [a.format(), b.format()], options);
-    let mut workspace = Workspace::new(device, problem.workspace_size(device)?)?;
-    let mut out = new_output(OP, device, options.out_dtype(), shape)?;
-    sparse_mm_into(
-        &device.default_stream(),
-        a,
-        b,
-        options,
-        &mut out,
-        &mut workspace,
-    )?;
-    Ok(out)
+    with_call(a.into(), b.into(), options, |call| call.allocate_and_run())
 }
 
 /// [`sparse_mm`] on `stream`, into the caller's `out`.
@@ -80,7 +61,10 @@ pub fn sparse_mm_into<'a>(
     out: impl Into<TensorMut<'a>>,
     workspace: &mut Workspace,
 ) -> Result<()> {
-    run(stream, a.into(), b.into(), options, out.into(), workspace)
+    let out = BatchMut::single(out.into());
+    with_call(a.into(), b.into(), options, |call| {
+        call.run(stream, out, None, workspace)
+    })
 }
 
 /// The shape of the product of operands of these shapes: `[…, K]` and `[N, K]` give `[…, N]`.
@@ -105,14 +89,12 @@ pub fn sparse_mm_problem(
     MatmulProblem::new(sizes, formats, options).sparse()
 }
 
-fn run(
-    stream: &Stream,
+fn with_call<T>(
     a: ScaledTensorRef,
     b: SparseWeightRef,
     options: &MatmulOptions,
-    out: TensorMut,
-    workspace: &mut Workspace,
-) -> Result<()> {
+    run: impl FnOnce(&MatmulCall) -> Result<T>,
+) -> Result<T> {
     if !options.uses_tensor_cores() {
         return Err(error!(
             Unsupported,
@@ -120,33 +102,25 @@ fn run(
              for another, `decompress` it and call `scaled_mm`"
         ));
     }
-    let call = MatmulCall {
-        op: OP,
-        a,
-        b: MatmulWeight {
-            storage: b.packed(),
-            shape: b.shape(),
-            format: b.format(),
-            scales: b.scales(),
-            granularity: b.granularity(),
-            sparse: true,
-        },
-        options,
-        out,
-        amax: None,
-        workspace: workspace.view_mut(),
+    let layout = SparseLayout {
+        shape: b.shape(),
+        format: b.format(),
+        decode,
     };
-    call.check(stream)?;
-    if let Some(gpu) = Launch::on(stream) {
-        // SAFETY: the call has been checked on this stream, and `b` was when it was made.
-        return unsafe { call.launch(gpu) };
+    // SAFETY: the parts of `b` were checked when it was made.
+    let b = unsafe { MatmulOperand::sparse(b.packed(), &layout, b.scales(), b.granularity()) };
+    run(&MatmulCall::single(OP, a.into(), b, options))
+}
+
+fn decode(
+    matrix: &SparseLayout,
+    packed: &[u8],
+    row: usize,
+    depth: Range<usize>,
+    values: &mut [f32],
+) {
+    let spans = layout::spans(packed, matrix.shape[1], row, depth.start);
+    for (values, span) in values.chunks_exact_mut(SPAN_COLS).zip(spans) {
+        matrix.format.decode_slice(&span.to_dense(), values);
     }
-    let (packed, k) = (b.packed().host_slice(), b.shape()[1]);
-    call.emulate(|row, depth: Range<usize>, values: &mut [f32]| {
-        let spans = layout::spans(packed, k, row, depth.start);
-        for (values, span) in values.chunks_exact_mut(SPAN_COLS).zip(spans) {
-            b.format().decode_slice(&span.to_dense(), values);
-        }
-    });
-    Ok(())
 }

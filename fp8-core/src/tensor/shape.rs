@@ -36,6 +36,14 @@ impl Shape {
         Self { sizes, rank: 2 }
     }
 
+    #[doc(hidden)]
+    #[inline]
+    pub fn stack(count: usize, rows: usize, cols: usize) -> Self {
+        let mut sizes = [0; MAX_RANK];
+        (sizes[0], sizes[1], sizes[2]) = (count, rows, cols);
+        Self { sizes, rank: 3 }
+    }
+
     /// This shape with another size for one axis. A scalar counts as a vector of one.
     #[inline]
     pub(crate) fn with_axis(mut self, axis: usize, size: usize) -> Self {

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use fp8_core::{Device, Result};
+use fp8_core::{Device, Granularity, Result};
 
-use crate::matmul::Settings;
+use crate::matmul::{Batching, Settings};
 use crate::{Accumulation, Backend, MatmulProblem, Plan};
 
 /// No tile is narrower, so all smaller M run alike.
@@ -25,6 +25,7 @@ impl Bucket {
     pub fn of(problem: &MatmulProblem) -> Option<Self> {
         let ([m, n, k], settings) = (problem.sizes, problem.settings);
         if problem.sizes.contains(&0)
+            || problem.count() == 0
             || settings.plan.is_some()
             || settings.backend != Backend::Cutlass
         {
@@ -70,7 +71,7 @@ fn largest_m(m: usize) -> Option<usize> {
 /// The bucket's key in the cache file.
 impl fmt::Display for Bucket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ([m, n, k], [a, b]) = (self.0.sizes, self.0.formats);
+        let ([m, n, k], [a, b]) = (self.0.sizes, self.0.dtypes);
         let Settings {
             out_dtype,
             accumulation,
@@ -84,6 +85,14 @@ impl fmt::Display for Bucket {
             plan: _,
         } = self.0.settings;
         write!(f, "n={n} k={k} m<={m} a={a} b={b} out={out_dtype}")?;
+        if let Some([Some(rows), Some(cols)]) = self.0.blocks.map(Granularity::block_extent) {
+            write!(f, " blocks={rows}x{cols}")?;
+        }
+        match self.0.batching {
+            Batching::Single => {}
+            Batching::Batched(count) => write!(f, " batches={count}")?,
+            Batching::Grouped(count) => write!(f, " groups={count}")?,
+        }
         let flags = [
             (self.0.sparse, "sparse"),
             (accumulation == Accumulation::Fast, "fast"),
@@ -138,6 +147,12 @@ mod tests {
         let problems = [
             problem(sizes, options),
             problem(sizes, options).sparse(),
+            problem(sizes, options).b_granularity(Granularity::Group1x128),
+            problem(sizes, options).b_granularity(Granularity::Block128x128),
+            problem(sizes, options).batched(4),
+            problem(sizes, options).batched(5),
+            problem(sizes, options).grouped(4),
+            MatmulProblem::new(sizes, [DType::BF16, DType::E4M3], &options),
             problem([17, 48, 64], options),
             problem([12, 64, 48], options),
             problem(sizes, MatmulOptions::new(DType::F32)),
@@ -164,6 +179,7 @@ mod tests {
         for sizes in [[0, 16, 16], [16, 0, 16], [16, 16, 0]] {
             assert_eq!(Bucket::of(&problem(sizes, options)), None);
         }
+        assert_eq!(Bucket::of(&problem([16; 3], options).batched(0)), None);
         let reference = options.backend(Backend::Reference);
         assert_eq!(Bucket::of(&problem([16; 3], reference)), None);
     }

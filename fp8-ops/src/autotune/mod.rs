@@ -18,6 +18,7 @@ use self::bucket::Bucket;
 use self::cache::CacheFile;
 use self::report::Reporter;
 use self::trial::Trial;
+use crate::matmul::Outputs;
 use crate::{MatmulCall, MatmulProblem, Plan};
 
 /// What the cache file says of a bucket in which no plan beat the planner's choice.
@@ -121,7 +122,12 @@ impl Autotuner {
     /// # Safety
     ///
     /// As for [`MatmulCall::launch`].
-    pub(crate) unsafe fn choose(&self, stream: &Stream, call: &MatmulCall) -> Result<Option<Plan>> {
+    pub(crate) unsafe fn choose(
+        &self,
+        stream: &Stream,
+        call: &MatmulCall,
+        outputs: &Outputs,
+    ) -> Result<Option<Plan>> {
         let Some(bucket) = Bucket::of(&call.problem()) else {
             return Ok(None);
         };
@@ -135,7 +141,7 @@ impl Autotuner {
         // Another thread or process may have tuned the bucket meanwhile.
         let choice = match self.remember(device, bucket, self.read_cache(device, bucket)) {
             // SAFETY: the caller's promise is passed on.
-            Choice::Open => unsafe { self.tune(stream, call, bucket) }?,
+            Choice::Open => unsafe { self.tune(stream, call, outputs, bucket) }?,
             known => known,
         };
         Ok(self.remember(device, bucket, choice).plan())
@@ -161,12 +167,18 @@ impl Autotuner {
     /// # Safety
     ///
     /// As for [`MatmulCall::launch`].
-    unsafe fn tune(&self, stream: &Stream, call: &MatmulCall, bucket: Bucket) -> Result<Choice> {
+    unsafe fn tune(
+        &self,
+        stream: &Stream,
+        call: &MatmulCall,
+        outputs: &Outputs,
+        bucket: Bucket,
+    ) -> Result<Choice> {
         let (started, reporter) = (Instant::now(), &self.shared.reporter);
         let plans = bucket.candidates(stream.device(), &call.problem())?;
         reporter.progress(format_args!("timing {} plans for {bucket}", plans.len()));
         // SAFETY: the caller's promise is passed on.
-        let winner = match unsafe { Trial::run(stream, call, &plans) } {
+        let winner = match unsafe { Trial::run(stream, call, outputs, &plans) } {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 reporter.warn(format!("leaving {bucket} to the planner: {error}"));
                 return Ok(Choice::Planner);

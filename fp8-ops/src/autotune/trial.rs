@@ -2,9 +2,10 @@
 //! that are not in L2.
 
 use fp8_core::plumbing::{Launch, device_info};
-use fp8_core::{ErrorKind, Graph, Result, Stream, Tensor};
+use fp8_core::{BatchRef, ErrorKind, Graph, Result, Stream, Tensor};
 
 use super::race::{self, Stage, Winner};
+use crate::matmul::Outputs;
 use crate::{MatmulCall, Plan};
 
 /// A graph runs about this long, so that its own launch hardly counts.
@@ -22,6 +23,7 @@ const PROBES: usize = 3;
 pub(super) struct Trial<'a> {
     stream: &'a Stream,
     call: &'a MatmulCall<'a>,
+    outputs: &'a Outputs<'a>,
     out: Tensor,
     copies_of_b: Vec<Tensor>,
 }
@@ -35,12 +37,18 @@ impl<'a> Trial<'a> {
     pub unsafe fn run(
         stream: &'a Stream,
         call: &'a MatmulCall<'a>,
+        outputs: &'a Outputs<'a>,
         plans: &[Plan],
     ) -> Result<Winner> {
         let mut trial = Self {
             stream,
             call,
-            out: Tensor::zeros(stream.device(), call.out.dtype(), call.out.shape())?,
+            outputs,
+            out: Tensor::zeros(
+                stream.device(),
+                call.options.out_dtype(),
+                outputs.out.shape(),
+            )?,
             copies_of_b: Vec::new(),
         };
         let launch_microseconds = trial.probe(plans[race::INCUMBENT])?;
@@ -76,7 +84,10 @@ impl<'a> Trial<'a> {
 
     /// Makes enough copies for `launches` to find their weights cold, or as many as memory allows.
     fn copy_b(&mut self, launches: usize) -> Result<()> {
-        let b = self.call.b.storage;
+        // A copy of any other batch would not have its layout.
+        let Some(b) = self.call.b.storage.stacked() else {
+            return Ok(());
+        };
         let l2_bytes = device_info(self.stream.device()).map_or(0, |info| info.l2_bytes as usize);
         let lap = (COLD_L2_MULTIPLE * l2_bytes).div_ceil(b.len());
         for _ in 1..lap.min(launches) {
@@ -89,21 +100,32 @@ impl<'a> Trial<'a> {
     }
 
     fn capture(&self, plan: Plan, launches: usize) -> Result<Graph> {
-        let copies = self.copies_of_b.iter().map(Tensor::view);
-        let weights = copies.chain([self.call.b.storage]).cycle().take(launches);
+        let outputs = Outputs {
+            out: in_place_of(&self.outputs.out, &self.out),
+            amax: None,
+            ..*self.outputs
+        };
+        let b = &self.call.b.storage;
+        let copies = self.copies_of_b.iter().map(|copy| in_place_of(b, copy));
+        let weights = copies.chain([*b]).cycle().take(launches);
         self.stream.device().capture(|stream| {
             let gpu = Launch::on(stream).expect("only a GPU can capture");
-            let mut args = self.call.raw_args(gpu);
-            args.out = gpu.matrix(&self.out.view());
-            args.out_amax = std::ptr::null_mut();
-            args.plan = plan.as_raw();
+            let mut call = *self.call;
             for b in weights {
-                (args.b.data, args.b.stride) = (gpu.pointer(&b), b.row_stride() as i64);
+                call.b.storage = b;
                 // SAFETY: the call is checked, and `out` and `b` have the shapes of those that they
                 // replace. The graph replays only while the call lasts, and only on its stream.
-                unsafe { self.call.launch_raw(gpu, &args) }?;
+                unsafe { call.launch(gpu, &outputs, Some(plan)) }?;
             }
             Ok(())
         })
+    }
+}
+
+/// `tensor`, which has the shape of `original`, as the same kind of batch.
+fn in_place_of<'a>(original: &BatchRef, tensor: &'a Tensor) -> BatchRef<'a> {
+    match original.count() {
+        Some(_) => tensor.into(),
+        None => BatchRef::shared(tensor.view()),
     }
 }

@@ -1,191 +1,36 @@
-//! The dense GEMM: `out = (a · bᵀ) × (scale_a × scale_b) + bias`.
+//! The GEMMs: `out = (a · bᵀ) × (scale_a × scale_b) + bias`.
+//!
+//! Each op's file turns its arguments into one [`MatmulCall`]. That passes `checks`, and then goes
+//! to the C API in its `raw` form, or to `cpu`.
 
+mod batched;
 mod call;
+mod checks;
 mod cpu;
+mod grouped;
+mod operand;
 mod options;
 mod plan;
+mod problem;
+mod raw;
+mod scaled;
+mod weight_only;
 
-use fp8_core::plumbing::{Launch, ensure, new_output};
-use fp8_core::{Result, ScaledTensorRef, Shape, Stream, Tensor, TensorMut, Workspace};
-
-pub use call::{MatmulCall, MatmulWeight};
+pub use batched::{batched_mm, batched_mm_into, batched_mm_shape};
+pub(crate) use call::Outputs;
+pub use grouped::{Groups, grouped_mm, grouped_mm_into, grouped_mm_shape};
+pub use operand::ScaledBatch;
 pub(crate) use options::Settings;
 pub use options::{Accumulation, Backend, MatmulOptions};
-pub use plan::{MatmulProblem, Plan};
+pub use plan::Plan;
+pub(crate) use problem::Batching;
+pub use problem::MatmulProblem;
+pub use scaled::{scaled_mm, scaled_mm_amax_into, scaled_mm_into, scaled_mm_shape};
+pub use weight_only::{weight_only_mm, weight_only_mm_into, weight_only_mm_shape};
 
 #[doc(hidden)]
-pub use call::{check_granularity, check_tensor_core_format, product_shape};
-
-const OP: &str = "scaled_mm";
-
-/// Multiplies `a[…, K]` by the transpose of `b[N, K]`, into a new tensor of `[…, N]`.
-///
-/// Each element is `(Σ a·b) × (scale_a × scale_b) + bias`, as one fused multiply-add in f32,
-/// rounded to the output's dtype. Each operand is E4M3 or E5M2, and scaled per tensor or per row.
-/// The work goes on the device's default stream.
-///
-/// ```
-/// use fp8_ops::{DType, Device, Format, Granularity, MatmulOptions, ScaledTensor, Tensor};
-///
-/// let device = Device::cpu();
-/// let ones = |rows: usize, scale: f32| {
-///     let codes = Tensor::from_codes(&device, &vec![0x38; rows * 16], Format::E4M3, [rows, 16])?;
-///     let scale = Tensor::from_slice(&device, &[scale], [1])?;
-///     ScaledTensor::from_parts(codes, scale, Granularity::PerTensor, DType::F32)
-/// };
-/// let bias = Tensor::from_slice(&device, &[1.0f32, 2.0], [2])?;
-///
-/// let options = MatmulOptions::new(DType::F32).bias(&bias);
-/// let y = fp8_ops::scaled_mm(&ones(1, 0.5)?, &ones(2, 3.0)?, &options)?;
-/// assert_eq!(y.to_vec::<f32>()?, [25.0, 26.0]);
-/// # Ok::<(), fp8_ops::Error>(())
-/// ```
-///
-/// # Errors
-///
-/// As for [`scaled_mm_into`]. Also if the options add to the output, the device is out of memory,
-/// or during a capture.
-pub fn scaled_mm<'a>(
-    a: impl Into<ScaledTensorRef<'a>>,
-    b: impl Into<ScaledTensorRef<'a>>,
-    options: &MatmulOptions,
-) -> Result<Tensor> {
-    let (a, b) = (a.into(), b.into());
-    ensure!(
-        !options.settings.add_to_output,
-        "{OP}: `add_to_output` needs an output to add to; call `scaled_mm_into`"
-    );
-    let device = a.device();
-    let workspace_size = MatmulProblem::of(a, b, options)?.workspace_size(device)?;
-    let shape = scaled_mm_shape(a.shape(), b.shape())?;
-    let mut out = new_output(OP, device, options.settings.out_dtype, shape)?;
-    let mut workspace = Workspace::new(device, workspace_size)?;
-    scaled_mm_into(
-        &device.default_stream(),
-        a,
-        b,
-        options,
-        &mut out,
-        &mut workspace,
-    )?;
-    Ok(out)
-}
-
-/// [`scaled_mm`] on `stream`, into the caller's `out`.
-///
-/// On a GPU it neither allocates nor synchronizes, and the kernel reads the scales, so it can be
-/// captured in a graph. An [`Autotuner`](crate::Autotuner) does both, when it tunes.
-///
-/// `out` has `a`'s rows and N columns, at any stride. `workspace` has at least
-/// [`MatmulProblem::workspace_size`] bytes.
-///
-/// ```
-/// # use fp8_ops::*;
-/// # let device = Device::cpu();
-/// # let (e4m3, per_row) = (Format::E4M3, Granularity::PerRow);
-/// # let zeros = |rows| ScaledTensor::zeros(&device, e4m3, [rows, 64], per_row, DType::BF16);
-/// # let (x, weight) = (zeros(8)?, zeros(32)?);
-/// let options = MatmulOptions::new(DType::BF16);
-/// let problem = MatmulProblem::of(&x, &weight, &options)?;
-/// let mut workspace = Workspace::new(&device, problem.workspace_size(&device)?)?;
-/// let mut y = Tensor::zeros(&device, DType::BF16, scaled_mm_shape(x.shape(), weight.shape())?)?;
-///
-/// let stream = Stream::new(&device)?;
-/// scaled_mm_into(&stream, &x, &weight, &options, &mut y, &mut workspace)?;
-/// # Ok::<(), Error>(())
-/// ```
-///
-/// # Errors
-///
-/// Nothing is written if:
-///
-/// - a shape or a dtype does not fit, or the scales are neither per tensor nor per row;
-/// - a tensor is not on the stream's device, or `out` overlaps an input;
-/// - K is not a multiple of 16 and [`pad_k`](MatmulOptions::pad_k) is off, or an operand's address
-///   or row stride is not ([`Backend::Reference`] takes any);
-/// - an operand has an FNUZ format, on a GPU's tensor cores;
-/// - the workspace is too small, or a forced plan does not serve the problem.
-pub fn scaled_mm_into<'a>(
-    stream: &Stream,
-    a: impl Into<ScaledTensorRef<'a>>,
-    b: impl Into<ScaledTensorRef<'a>>,
-    options: &MatmulOptions,
-    out: impl Into<TensorMut<'a>>,
-    workspace: &mut Workspace,
-) -> Result<()> {
-    run(
-        stream,
-        a.into(),
-        b.into(),
-        options,
-        out.into(),
-        None,
-        workspace,
-    )
-}
-
-/// [`scaled_mm_into`], which also overwrites `amax` with the largest magnitude of the result.
-///
-/// That is taken in f32, before the [multiplier](MatmulOptions::result_multiplier) and the
-/// rounding. It is NaN if any element is, and 0 if there are none.
-///
-/// # Errors
-///
-/// As for [`scaled_mm_into`], and if `amax` is not one f32 of its own.
-pub fn scaled_mm_amax_into<'a>(
-    stream: &Stream,
-    a: impl Into<ScaledTensorRef<'a>>,
-    b: impl Into<ScaledTensorRef<'a>>,
-    options: &MatmulOptions,
-    out: impl Into<TensorMut<'a>>,
-    amax: impl Into<TensorMut<'a>>,
-    workspace: &mut Workspace,
-) -> Result<()> {
-    run(
-        stream,
-        a.into(),
-        b.into(),
-        options,
-        out.into(),
-        Some(amax.into()),
-        workspace,
-    )
-}
-
-/// The shape of the product of operands of these shapes: `[…, K]` and `[N, K]` give `[…, N]`.
-///
-/// # Errors
-///
-/// If `a` is a scalar, `b` is not a matrix, or they differ in K.
-pub fn scaled_mm_shape(a: impl AsRef<[usize]>, b: impl AsRef<[usize]>) -> Result<Shape> {
-    call::product_shape(OP, Shape::new(OP, a.as_ref())?, Shape::new(OP, b.as_ref())?)
-}
-
-fn run(
-    stream: &Stream,
-    a: ScaledTensorRef,
-    b: ScaledTensorRef,
-    options: &MatmulOptions,
-    out: TensorMut,
-    amax: Option<TensorMut>,
-    workspace: &mut Workspace,
-) -> Result<()> {
-    let workspace = workspace.view_mut();
-    let call = MatmulCall {
-        op: OP,
-        a,
-        b: b.into(),
-        options,
-        out,
-        amax,
-        workspace,
-    };
-    call.check(stream)?;
-
-    let Some(gpu) = Launch::on(stream) else {
-        call.emulate(cpu::row_decoder(b));
-        return Ok(());
-    };
-    // SAFETY: the call has been checked on this stream, and `b` is a scaled tensor's own.
-    unsafe { call.launch(gpu) }
-}
+pub use self::{
+    call::MatmulCall,
+    checks::{check_granularity, check_tensor_core_format, product_shape},
+    operand::{MatmulOperand, SparseLayout},
+};

@@ -84,6 +84,8 @@ impl<'a> MatmulOptions<'a> {
     }
 
     /// Adds a vector of N values of f32, f16 or bf16 to each row of the result.
+    ///
+    /// A batched or a grouped GEMM also takes a matrix, with one such vector for each product.
     pub fn bias(mut self, bias: impl Into<TensorRef<'a>>) -> Self {
         self.bias = Some(bias.into());
         self
