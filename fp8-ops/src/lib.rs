@@ -5,8 +5,10 @@
 mod autotune;
 mod matmul;
 mod quantize;
+mod rows;
 
 pub use autotune::Autotuner;
 pub use fp8_core::*;
 pub use matmul::*;
 pub use quantize::*;
+pub use rows::*;

@@ -159,14 +159,14 @@ enum {
 
 typedef struct fp8_cast_args {
   size_t struct_size;
-  /** Of one shape. One is FP8, and the other is f32, f16 or bf16. */
+  /** Of one shape. At most one is FP8. */
   fp8_matrix in;
   fp8_matrix out;
-  /** Ignored by a cast from FP8, which is exact. */
+  /** For a cast to FP8. A cast to f16 or bf16 overflows to infinity. */
   fp8_overflow overflow;
 } fp8_cast_args;
 
-/** Converts to or from FP8 with no scale, rounding once. */
+/** Converts to or from FP8 with no scale, or between f32, f16 and bf16, rounding once. */
 FP8_API fp8_status fp8_cast(fp8_context* context, const fp8_cast_args* args, void* stream);
 
 typedef struct fp8_amax_args {
@@ -348,6 +348,82 @@ typedef struct fp8_update_scales_args {
  */
 FP8_API fp8_status fp8_update_scales(fp8_context* context, const fp8_update_scales_args* args,
                                      void* stream);
+
+/* ---- Moving and summing rows --------------------------------------------------------------
+ *
+ * Layout and overlap are as for casts. Indices are read on the device, and one that is out of
+ * range is skipped, so -1 can mark padding.
+ */
+
+typedef struct fp8_column_sums_args {
+  size_t struct_size;
+  /** f32, f16 or bf16. */
+  fp8_matrix in;
+  /** 1 x cols, in f32, f16 or bf16. */
+  fp8_matrix out;
+  /** Non-zero to add the sums to what `out` holds, in f32, and round once. */
+  int32_t add_to_output;
+  /** Scratch memory of fp8_column_sums_workspace_size() bytes, aligned to 16. */
+  void* workspace;
+  size_t workspace_bytes;
+} fp8_column_sums_args;
+
+/** Sums the rows in f32, in an order that depends on the shape alone. No rows give zeros. */
+FP8_API fp8_status fp8_column_sums(fp8_context* context, const fp8_column_sums_args* args,
+                                   void* stream);
+
+/** At most 512 KiB. It reads only the shape of `in`, needs no GPU, and also serves fewer rows. */
+FP8_API fp8_status fp8_column_sums_workspace_size(const fp8_column_sums_args* args, size_t* bytes);
+
+typedef struct fp8_combine_rows_args {
+  size_t struct_size;
+  /** R x N, in f32, f16 or bf16. */
+  fp8_matrix rows;
+  /** T x J, in f32, f16 or bf16. */
+  fp8_matrix weights;
+  /** T x J, with `indices_stride` elements from the start of one row to the next. */
+  const int32_t* indices;
+  int64_t indices_stride;
+  /** T x N, in f32, f16 or bf16. */
+  fp8_matrix out;
+  /** Non-zero to start each sum from what `out` holds. */
+  int32_t add_to_output;
+} fp8_combine_rows_args;
+
+/** out[t] = the sum over j of weights[t][j] * rows[indices[t][j]].
+ *
+ * Each term is one fused multiply-add in f32, in the order of j.
+ */
+FP8_API fp8_status fp8_combine_rows(fp8_context* context, const fp8_combine_rows_args* args,
+                                    void* stream);
+
+typedef struct fp8_copy_args {
+  size_t struct_size;
+  /** Of one dtype, which may be any. */
+  fp8_matrix in;
+  fp8_matrix out;
+} fp8_copy_args;
+
+/** Copies bit for bit, between matrices of one shape. */
+FP8_API fp8_status fp8_copy(fp8_context* context, const fp8_copy_args* args, void* stream);
+
+/** Transposes bit for bit. For a scaled matrix, transpose the scales too, and swap their block. */
+FP8_API fp8_status fp8_transpose(fp8_context* context, const fp8_copy_args* args, void* stream);
+
+typedef struct fp8_write_rows_args {
+  size_t struct_size;
+  /** Any dtype. It has a row for each index, or a single row for them all. */
+  fp8_matrix in;
+  /** The dtype and the columns of `in`. */
+  fp8_matrix out;
+  /** The row of `out` that each row goes to. One that is named twice receives a mix of the two. */
+  const int32_t* indices;
+  int64_t index_count;
+} fp8_write_rows_args;
+
+/** out[indices[i]] = in[i], bit for bit, such as new keys into their slots of a cache. */
+FP8_API fp8_status fp8_write_rows(fp8_context* context, const fp8_write_rows_args* args,
+                                  void* stream);
 
 /* ---- GEMM ------------------------------------------------------------------------------- */
 

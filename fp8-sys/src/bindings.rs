@@ -106,10 +106,10 @@ pub const FP8_OVERFLOW_NON_FINITE: fp8_overflow = 1;
 #[derive(Debug, Copy, Clone, PartialEq)]
 pub struct fp8_cast_args {
     pub struct_size: usize,
-    /// Of one shape. One is FP8, and the other is f32, f16 or bf16.
+    /// Of one shape. At most one is FP8.
     pub in_: fp8_matrix,
     pub out: fp8_matrix,
-    /// Ignored by a cast from FP8, which is exact.
+    /// For a cast to FP8. A cast to f16 or bf16 overflows to infinity.
     pub overflow: fp8_overflow,
 }
 impl Default for fp8_cast_args {
@@ -318,6 +318,92 @@ pub struct fp8_update_scales_args {
     pub rule: fp8_scale_rule,
 }
 impl Default for fp8_update_scales_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_column_sums_args {
+    pub struct_size: usize,
+    /// f32, f16 or bf16.
+    pub in_: fp8_matrix,
+    /// 1 x cols, in f32, f16 or bf16.
+    pub out: fp8_matrix,
+    /// Non-zero to add the sums to what `out` holds, in f32, and round once.
+    pub add_to_output: i32,
+    /// Scratch memory of fp8_column_sums_workspace_size() bytes, aligned to 16.
+    pub workspace: *mut ::core::ffi::c_void,
+    pub workspace_bytes: usize,
+}
+impl Default for fp8_column_sums_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_combine_rows_args {
+    pub struct_size: usize,
+    /// R x N, in f32, f16 or bf16.
+    pub rows: fp8_matrix,
+    /// T x J, in f32, f16 or bf16.
+    pub weights: fp8_matrix,
+    /// T x J, with `indices_stride` elements from the start of one row to the next.
+    pub indices: *const i32,
+    pub indices_stride: i64,
+    /// T x N, in f32, f16 or bf16.
+    pub out: fp8_matrix,
+    /// Non-zero to start each sum from what `out` holds.
+    pub add_to_output: i32,
+}
+impl Default for fp8_combine_rows_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_copy_args {
+    pub struct_size: usize,
+    /// Of one dtype, which may be any.
+    pub in_: fp8_matrix,
+    pub out: fp8_matrix,
+}
+impl Default for fp8_copy_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_write_rows_args {
+    pub struct_size: usize,
+    /// Any dtype. It has a row for each index, or a single row for them all.
+    pub in_: fp8_matrix,
+    /// The dtype and the columns of `in`.
+    pub out: fp8_matrix,
+    /// The row of `out` that each row goes to. One that is named twice receives a mix of the two.
+    pub indices: *const i32,
+    pub index_count: i64,
+}
+impl Default for fp8_write_rows_args {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -572,7 +658,7 @@ unsafe extern "C" {
         context: *const fp8_context,
         info: *mut fp8_device_info,
     ) -> fp8_status;
-    /// Converts to or from FP8 with no scale, rounding once.
+    /// Converts to or from FP8 with no scale, or between f32, f16 and bf16, rounding once.
     pub fn fp8_cast(
         context: *mut fp8_context,
         args: *const fp8_cast_args,
@@ -620,6 +706,43 @@ unsafe extern "C" {
     pub fn fp8_update_scales(
         context: *mut fp8_context,
         args: *const fp8_update_scales_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// Sums the rows in f32, in an order that depends on the shape alone. No rows give zeros.
+    pub fn fp8_column_sums(
+        context: *mut fp8_context,
+        args: *const fp8_column_sums_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// At most 512 KiB. It reads only the shape of `in`, needs no GPU, and also serves fewer rows.
+    pub fn fp8_column_sums_workspace_size(
+        args: *const fp8_column_sums_args,
+        bytes: *mut usize,
+    ) -> fp8_status;
+    /** out\[t\] = the sum over j of weights\[t\]\[j\] \* rows\[indices\[t\]\[j\]\].
+
+ Each term is one fused multiply-add in f32, in the order of j.*/
+    pub fn fp8_combine_rows(
+        context: *mut fp8_context,
+        args: *const fp8_combine_rows_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// Copies bit for bit, between matrices of one shape.
+    pub fn fp8_copy(
+        context: *mut fp8_context,
+        args: *const fp8_copy_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// Transposes bit for bit. For a scaled matrix, transpose the scales too, and swap their block.
+    pub fn fp8_transpose(
+        context: *mut fp8_context,
+        args: *const fp8_copy_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// out\[indices\[i\]\] = in\[i\], bit for bit, such as new keys into their slots of a cache.
+    pub fn fp8_write_rows(
+        context: *mut fp8_context,
+        args: *const fp8_write_rows_args,
         stream: *mut ::core::ffi::c_void,
     ) -> fp8_status;
     /// Multiplies on the tensor cores.

@@ -1,4 +1,4 @@
-//! Casts to and from FP8, with no scale.
+//! Casts between dtypes, with no scale.
 
 use fp8_core::plumbing::{Launch, check_placement, ensure, ffi, new_output, sys};
 use fp8_core::{DType, Overflow, Result, Stream, Tensor, TensorMut, TensorRef};
@@ -8,9 +8,11 @@ use super::{Source, cpu};
 
 const OP: &str = "cast";
 
-/// Converts f32, f16 or bf16 to FP8, rounding once to nearest even, or FP8 back, exactly.
+/// Converts f32, f16 or bf16 to FP8 or to each other, rounding once to nearest even, or FP8 back,
+/// exactly.
 ///
-/// The result has the shape of `x`. `overflow` has no effect on a cast from FP8.
+/// The result has the shape of `x`. `overflow` is for a cast to FP8: a cast to f16 or bf16
+/// overflows to infinity, so that a loss scaler can see it.
 ///
 /// ```
 /// use fp8_ops::{DType, Device, Overflow, Tensor, cast};
@@ -24,8 +26,8 @@ const OP: &str = "cast";
 ///
 /// # Errors
 ///
-/// Unless one dtype is FP8 and the other is f32, f16 or bf16, and if the result cannot be
-/// allocated. Between two FP8 formats, use [`requantize`](crate::requantize).
+/// If a dtype is an integer, both are FP8, or the result cannot be allocated. Between two FP8
+/// formats, use [`requantize`](crate::requantize).
 pub fn cast<'a>(x: impl Into<TensorRef<'a>>, dtype: DType, overflow: Overflow) -> Result<Tensor> {
     let x = x.into();
     check_dtypes(x.dtype(), dtype)?;
@@ -79,8 +81,8 @@ fn check_dtypes(from: DType, to: DType) -> Result<()> {
         "{OP}: there is no direct cast from {from} to {to}; use `requantize`, which chooses new scales"
     );
     ensure!(
-        (is_fp8(from) && to.is_high_precision()) || (from.is_high_precision() && is_fp8(to)),
-        "{OP}: one side must be FP8 and the other f32, f16 or bf16, but this is from {from} to {to}"
+        (is_fp8(from) || from.is_high_precision()) && (is_fp8(to) || to.is_high_precision()),
+        "{OP}: each side must be FP8, f32, f16 or bf16, but this is from {from} to {to}"
     );
     Ok(())
 }

@@ -3,7 +3,7 @@
 use fp8_core::plumbing::ensure;
 use fp8_core::{DType, Granularity, Result, Shape, TensorRef};
 
-pub(super) fn check_high_precision(op: &str, name: &str, dtype: DType) -> Result<()> {
+pub(crate) fn check_high_precision(op: &str, name: &str, dtype: DType) -> Result<()> {
     ensure!(
         dtype.is_high_precision(),
         "{op}: `{name}` must be f32, f16 or bf16, but it is {dtype}"
@@ -11,7 +11,7 @@ pub(super) fn check_high_precision(op: &str, name: &str, dtype: DType) -> Result
     Ok(())
 }
 
-pub(super) fn check_shape(op: &str, name: &str, actual: Shape, expected: Shape) -> Result<()> {
+pub(crate) fn check_shape(op: &str, name: &str, actual: Shape, expected: Shape) -> Result<()> {
     ensure!(
         actual == expected,
         "{op}: `{name}` must be {expected}, but it is {actual}"

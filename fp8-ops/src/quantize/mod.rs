@@ -18,7 +18,9 @@ mod source;
 
 pub use amax::{amax, amax_into, amax_workspace_size};
 pub use cast::{cast, cast_into};
+pub(crate) use checks::{check_high_precision, check_shape};
 pub use count::{count_codes, count_codes_into};
+pub(crate) use cpu::{RUN, combine, load, store};
 pub use delayed::{AmaxChoice, DelayedOptions, DelayedScaling};
 pub use dequantize::{dequantize, dequantize_as, dequantize_into};
 pub use entry::{

@@ -3,6 +3,7 @@
 #include "common/driver.h"
 #include "common/launch.h"
 #include "gemm/cache.h"
+#include "rows/launcher.h"
 
 namespace fp8 {
 namespace {
@@ -79,6 +80,7 @@ fp8_status fp8_context_warm_up(fp8_context* context) {
     const DeviceScope scope(context);
     context->gemm_cache->load_kernels();
     quantize::load_kernels();
+    rows::load_kernels();
     sparse::load_kernels();
   });
 }

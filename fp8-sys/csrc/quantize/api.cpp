@@ -1,6 +1,7 @@
 // The C functions of casts and quantization. Each checks its arguments before it needs a GPU.
 #include "common/context.h"
 #include "quantize/arguments.h"
+#include "rows/launcher.h"
 
 namespace fp8::quantize {
 namespace {
@@ -10,8 +11,6 @@ void cast(fp8_context* context, const fp8_cast_args& args, cudaStream_t stream) 
   const char *from = name_of(args.in.dtype), *to = name_of(args.out.dtype);
   require(is_wide(args.in.dtype) || is_wide(args.out.dtype), "there is no direct cast from ", from,
           " to ", to, "; requantize with fp8_quantize() instead");
-  require(is_fp8(args.in.dtype) || is_fp8(args.out.dtype),
-          "one of `in` and `out` must have an FP8 format, but they are ", from, " and ", to);
   check_shape("out", args.out, shape_of(args.in), "like `in`");
   require(args.overflow == FP8_OVERFLOW_SATURATE || args.overflow == FP8_OVERFLOW_NON_FINITE,
           "`overflow` is ", args.overflow, ", which is no FP8_OVERFLOW_* value");
@@ -20,6 +19,7 @@ void cast(fp8_context* context, const fp8_cast_args& args, cudaStream_t stream) 
   const DeviceScope scope(context, stream, {in, out});
   if (is_empty(args.in)) return;
   if (is_fp8(args.in.dtype)) return Launcher(stream).dequantize(Source{args.in}, args.out);
+  if (is_wide(args.out.dtype)) return rows::convert(args.in, args.out, stream);
   Target target{args.out};
   target.saturates = args.overflow == FP8_OVERFLOW_SATURATE;
   Launcher(stream).rows(Source{args.in}, target, {});

@@ -1,9 +1,9 @@
 // Conversions between the three forms of a 2:4 matrix. A block takes a panel, and a thread a span.
+#include "common/byte_rows.cuh"
 #include "common/launch.h"
 #include "common/overlap.cuh"
 #include "sparse/group.cuh"
 #include "sparse/layout.h"
-#include "sparse/rows.cuh"
 
 namespace fp8::sparse {
 namespace {

@@ -1,11 +1,11 @@
 // Pruning, and the search for a group that breaks the pattern. A thread takes 16 bytes of a row.
 #include <algorithm>
 
+#include "common/byte_rows.cuh"
 #include "common/launch.h"
 #include "common/numbers.cuh"
 #include "common/overlap.cuh"
 #include "sparse/group.cuh"
-#include "sparse/rows.cuh"
 
 namespace fp8::sparse {
 namespace {

@@ -14,7 +14,8 @@ pub(super) use grid::count_blocks;
 use rayon::join;
 use rayon::prelude::*;
 pub(super) use runs::largest_magnitude;
-use runs::{HighPrecision, RUN, combine, larger_magnitude, load, store};
+use runs::{HighPrecision, larger_magnitude};
+pub(crate) use runs::{RUN, combine, load, store};
 use window::Window;
 
 use super::{QuantizeOptions, Scaling, Source};

@@ -5,10 +5,10 @@ use half::slice::HalfFloatSliceExt;
 use multiversion::multiversion;
 
 /// The most values in a run. Runs start at multiples of 128, so a group is never split.
-pub(super) const RUN: usize = 512;
+pub(crate) const RUN: usize = 512;
 
 /// Fills `run` from one row of `tensor`, starting at `col`.
-pub(super) fn load(tensor: &TensorRef, row: usize, col: usize, run: &mut [f32]) {
+pub(crate) fn load(tensor: &TensorRef, row: usize, col: usize, run: &mut [f32]) {
     let cols = col..col + run.len();
     match (tensor.dtype(), tensor.dtype().format()) {
         (_, Some(format)) => format.decode_slice(&tensor.host_row(row)[cols], run),
@@ -48,7 +48,7 @@ fn widen_bf16(halves: &[bf16], run: &mut [f32]) {
 }
 
 /// Rounds `run` into one row of `tensor`, starting at `col`.
-pub(super) fn store(
+pub(crate) fn store(
     run: &[f32],
     overflow: Overflow,
     tensor: &mut TensorMut,
@@ -81,7 +81,7 @@ pub(super) fn round_to(dtype: DType, run: &mut [f32]) {
 
 /// `run[i] = op(run[i], others[i])`
 #[inline]
-pub(super) fn combine(run: &mut [f32], others: &[f32], op: impl Fn(f32, f32) -> f32) {
+pub(crate) fn combine(run: &mut [f32], others: &[f32], op: impl Fn(f32, f32) -> f32) {
     run.iter_mut()
         .zip(others)
         .for_each(|(value, &other)| *value = op(*value, other));

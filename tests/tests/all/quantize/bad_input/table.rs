@@ -167,7 +167,6 @@ pub const SHARED: &[Fault] = &[
         (d.args.in_.dtype, d.args.in_scales) = (E4M3, d.row_scales(5, 7));
     }),
     (Op::Cast, &["e5m2", "e4m3", "requantize"], |d| d.args.in_.dtype = FP8_DTYPE_E5M2),
-    (Op::Cast, &["fp8", "bf16", "f32"], |d| d.args.out.codes.dtype = F32),
     (Op::Cast, &["`out`", "6×40", "5×40"], |d| d.args.out.codes.rows = 5),
     (Op::Cast, &["overlap"], |d| d.args.out.codes.data = d.slot(0)),
     (Op::Amax, &["bf16", "e4m3"], |d| d.args.in_.dtype = E4M3),

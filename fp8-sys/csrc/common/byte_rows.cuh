@@ -3,7 +3,7 @@
 
 #include "common/basics.h"
 
-namespace fp8::sparse {
+namespace fp8 {
 
 // Adjacent bytes of a row, in registers.
 template <int kCount>
@@ -26,7 +26,7 @@ struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
 
 class Rows {
  public:
-  explicit Rows(const fp8_matrix& matrix)
+  FP8_HOST_DEVICE explicit Rows(const fp8_matrix& matrix)
       : data_(static_cast<uint8_t*>(matrix.data)),
         row_bytes_(matrix.cols * size_of(matrix.dtype)),
         pitch_(matrix.rows > 1 ? matrix.stride * size_of(matrix.dtype) : 0) {}
@@ -68,4 +68,4 @@ class Rows {
   int64_t row_bytes_, pitch_;
 };
 
-}  // namespace fp8::sparse
+}  // namespace fp8

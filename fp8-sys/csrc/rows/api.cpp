@@ -1,0 +1,117 @@
+// The C functions that move and sum rows. Each checks its arguments before it needs a GPU.
+#include "common/context.h"
+#include "rows/launcher.h"
+
+namespace fp8::rows {
+namespace {
+
+void check_out_shape(const fp8_matrix& out, Shape expected) {
+  require(out.rows == expected.rows && out.cols == expected.cols, "`out` must be ", expected,
+          ", but it is ", shape_of(out));
+}
+
+void check_same_dtype(const fp8_matrix& in, const fp8_matrix& out) {
+  require(in.dtype == out.dtype, "`out` must be ", name_of(in.dtype), " like `in`, but it is ",
+          name_of(out.dtype));
+}
+
+// Indices lie in memory as a matrix of f32 would.
+Region check_indices(const int32_t* indices, Shape shape, int64_t stride) {
+  return check_matrix(
+      "indices", {const_cast<int32_t*>(indices), shape.rows, shape.cols, stride, FP8_DTYPE_F32});
+}
+
+void run(fp8_context* context, const fp8_column_sums_args& args, cudaStream_t stream) {
+  const Region in = check_wide_matrix("in", args.in), out = check_wide_matrix("out", args.out);
+  check_out_shape(args.out, {1, args.in.cols});
+  const Region scratch =
+      check_workspace(args.workspace, args.workspace_bytes, column_sums_workspace_bytes(args.in));
+  check_disjoint({out, scratch}, {in});
+
+  const DeviceScope scope(context, stream, {in, out, scratch});
+  sum_columns(args, stream);
+}
+
+void run(fp8_context* context, const fp8_combine_rows_args& args, cudaStream_t stream) {
+  const Region rows = check_wide_matrix("rows", args.rows);
+  const Region weights = check_wide_matrix("weights", args.weights);
+  const Region indices = check_indices(args.indices, shape_of(args.weights), args.indices_stride);
+  const Region out = check_wide_matrix("out", args.out);
+  check_out_shape(args.out, {args.weights.rows, args.rows.cols});
+  check_disjoint({out}, {rows, weights, indices});
+
+  const DeviceScope scope(context, stream, {rows, weights, indices, out});
+  combine(args, stream);
+}
+
+void run(fp8_context* context, const fp8_write_rows_args& args, cudaStream_t stream) {
+  const Region in = check_matrix("in", args.in), out = check_matrix("out", args.out);
+  const Region indices = check_indices(args.indices, {1, args.index_count}, args.index_count);
+  check_same_dtype(args.in, args.out);
+  const Shape written{args.index_count, args.out.cols};
+  require(args.in.cols == written.cols && (args.in.rows == written.rows || args.in.rows == 1),
+          "`in` must be ", written, " or one such row, but it is ", shape_of(args.in));
+  int64_t elements = 0;
+  require(!__builtin_mul_overflow(written.rows, written.cols, &elements), "the size of a write of ",
+          written, " overflows");
+  check_disjoint({out}, {in, indices});
+
+  const DeviceScope scope(context, stream, {in, indices, out});
+  write_rows(args, stream);
+}
+
+enum class Orientation { kSame, kTransposed };
+
+void run(fp8_context* context, const fp8_copy_args& args, cudaStream_t stream,
+         Orientation orientation) {
+  const Region in = check_matrix("in", args.in), out = check_matrix("out", args.out);
+  check_same_dtype(args.in, args.out);
+  const bool turns = orientation == Orientation::kTransposed;
+  check_out_shape(args.out, turns ? Shape{args.in.cols, args.in.rows} : shape_of(args.in));
+  check_disjoint({out}, {in});
+
+  const DeviceScope scope(context, stream, {in, out});
+  if (turns) return transpose(args.in, args.out, stream);
+  write_rows({sizeof(fp8_write_rows_args), args.in, args.out, nullptr, args.in.rows}, stream);
+}
+
+template <class Args, class... More>
+fp8_status call(const char* name, fp8_context* context, const Args* args, void* stream,
+                More... more) {
+  return guard(name,
+               [&] { run(context, read_struct("args", args), cudaStream_t(stream), more...); });
+}
+
+}  // namespace
+}  // namespace fp8::rows
+
+using namespace fp8;
+
+fp8_status fp8_column_sums(fp8_context* context, const fp8_column_sums_args* args, void* stream) {
+  return rows::call(__func__, context, args, stream);
+}
+
+fp8_status fp8_column_sums_workspace_size(const fp8_column_sums_args* args, size_t* bytes) {
+  return guard(__func__, [&] {
+    const fp8_matrix in = read_struct("args", args).in;
+    require(bytes != nullptr, "`bytes` is a null pointer");
+    require(in.rows >= 0 && in.cols >= 0, "the shape of `in` is negative: ", shape_of(in));
+    *bytes = rows::column_sums_workspace_bytes(in);
+  });
+}
+
+fp8_status fp8_combine_rows(fp8_context* context, const fp8_combine_rows_args* args, void* stream) {
+  return rows::call(__func__, context, args, stream);
+}
+
+fp8_status fp8_copy(fp8_context* context, const fp8_copy_args* args, void* stream) {
+  return rows::call(__func__, context, args, stream, rows::Orientation::kSame);
+}
+
+fp8_status fp8_transpose(fp8_context* context, const fp8_copy_args* args, void* stream) {
+  return rows::call(__func__, context, args, stream, rows::Orientation::kTransposed);
+}
+
+fp8_status fp8_write_rows(fp8_context* context, const fp8_write_rows_args* args, void* stream) {
+  return rows::call(__func__, context, args, stream);
+}

@@ -1,0 +1,24 @@
+// The kernels that convert, move and sum rows. Their arguments have been checked, and an empty
+// output launches nothing.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/basics.h"
+
+namespace fp8::rows {
+
+// Between f32, f16 and bf16.
+void convert(const fp8_matrix& in, const fp8_matrix& out, cudaStream_t stream);
+
+// Without `indices`, each row goes to the row of the same number.
+void write_rows(const fp8_write_rows_args& args, cudaStream_t stream);
+void transpose(const fp8_matrix& in, const fp8_matrix& out, cudaStream_t stream);
+void combine(const fp8_combine_rows_args& args, cudaStream_t stream);
+
+size_t column_sums_workspace_bytes(const fp8_matrix& in);
+void sum_columns(const fp8_column_sums_args& args, cudaStream_t stream);
+
+void load_kernels();
+
+}  // namespace fp8::rows
