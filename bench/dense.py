@@ -1,7 +1,6 @@
 """Races the dense GEMM. The races run in one pass, sharing each shape's operands and rounds."""
 
-import argparse
-import sys
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,9 +9,12 @@ import torch
 import fp8_torch
 import planner
 import shapes
+from command import Parser
+from operands import MODES
 from peers import cublaslt_best
-from problem import MODES, Contender, Problem
-from report import Comparison, TimesFile, ratio_table
+from problem import Problem
+from referee import Contender, Heat, Referee
+from report import Comparison, floor_goals
 
 
 class Race(NamedTuple):
@@ -48,6 +50,13 @@ def chain_contenders(problem: Problem) -> dict[str, Contender]:
     }
 
 
+def backend_contenders(problem: Problem) -> dict[str, Contender]:
+    gemm = functools.partial(fp8_torch.scaled_mm, backend="cublaslt")
+    return problem.peers() | {
+        f"fp8_cublaslt_{mode}": problem.contender(gemm, mode, None, rowwise=False) for mode in MODES
+    }
+
+
 RACES = {
     "gemm": Race(Problem.peers, against_peers("", "{}")),
     "no-overlap": Race(
@@ -67,57 +76,48 @@ RACES = {
         ],
     ),
     "planner": Race(planner.contenders, planner.COMPARISONS),
+    "backend": Race(
+        backend_contenders,
+        [
+            Comparison(
+                f"cuBLASLt back end, {mode}",
+                f"torch tensorwise, {mode}",
+                f"fp8_cublaslt_{mode}",
+                (f"torch_tensorwise_{mode}",),
+                floor=0.97,
+            )
+            for mode in MODES
+        ],
+    ),
 }
 
 # Each set of shapes, and the races that it runs unless others are named.
 SETS = {"main": (shapes.MAIN, list(RACES)), "held-out": (shapes.HELD_OUT, ["gemm", "planner"])}
 
 
-def run(
-    selected: list[shapes.Shape],
-    races: list[Race],
-    results: TimesFile,
-    device: torch.device,
-    rounds: int,
-    round_us: float,
-) -> str:
-    """Fills `results`, and returns the table of ratios."""
-    torch.manual_seed(0)
-    for done, shape in enumerate(selected):
-        if sys.stderr.isatty():
-            print(f"{done}/{len(selected)} {shape!s:20}", end="\r", file=sys.stderr)
+def run(referee: Referee, name: str, selected: list[shapes.Shape], races: list[Race]) -> str:
+    def prepare(shape: shapes.Shape, device: torch.device) -> Heat:
         problem = Problem(shape, device)
         contenders = {f"fp8_{mode}": problem.ours(mode) for mode in MODES}
         for race in races:
             contenders |= race.contenders(problem)
-        plans = {name: contender.plan for name, contender in contenders.items()}
-        results.add(shape, problem.race(contenders, rounds, round_us), plans)
-    return ratio_table(results.times, (c for race in races for c in race.comparisons))
+        return Heat(contenders, len(problem.weights.cold))
+
+    results = referee.series(f"dense-{name}", selected, prepare)
+    comparisons = [comparison for race in races for comparison in race.comparisons]
+    return results.report(comparisons, floor_goals(results.times, comparisons), list_times=False)
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="bench dense", description=__doc__)
+    parser = Parser("dense", __doc__)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--races", nargs="+", choices=RACES, help="default: all that suit a set")
-    parser.add_argument("--shapes", default="*", help=shapes.FILTER_HELP)
-    parser.add_argument("--rounds", type=int, default=9, help="default: %(default)s")
-    parser.add_argument(
-        "--round-us", type=float, default=3000, help="a contender's time in a round (%(default)s)"
-    )
     args = parser.parse_args(argv)
-    selections = {name: shapes.select(SETS[name][0], args.shapes) for name in args.sets}
-    if not any(selections.values()):
-        parser.error(f"no shape matches {args.shapes!r}; give {shapes.FILTER_HELP}")
-    if args.rounds < 1:
-        parser.error(f"--rounds must be at least 1, but it is {args.rounds}")
-    if not torch.cuda.is_available():
-        parser.error("this PyTorch finds no GPU")
-
-    device = torch.device("cuda")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Above 1, ours is faster.")
-    for name, selected in selections.items():
-        if selected:
-            races = [RACES[race] for race in args.races or SETS[name][1]]
-            results = TimesFile(f"dense-{name}", torch.cuda.get_device_name())
-            ratios = run(selected, races, results, device, args.rounds, args.round_us)
-            print(f"\n{len(selected)} {name} shapes, in {results.path}\n\n{ratios}")
+    wanted = parser.select(args, [shape for name in args.sets for shape in SETS[name][0]])
+    referee = parser.start(args)
+    for name in args.sets:
+        members, default_races = SETS[name]
+        if selected := [shape for shape in members if shape in wanted]:
+            races = [RACES[race] for race in args.races or default_races]
+            print(run(referee, name, selected, races))
+    referee.finish()

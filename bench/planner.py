@@ -1,7 +1,9 @@
 """The planner's choice against the autotuner's."""
 
 import fp8_torch
-from problem import MODES, Contender, Problem
+from operands import MODES
+from problem import Problem
+from referee import Contender
 from report import Comparison
 
 COMPARISONS = [

@@ -2,9 +2,20 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatch
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-CLASSES = ("decode", "mid", "large")
+
+class Case(Protocol):
+    """A named tuple of sizes. It prints as the name that a filter matches."""
+
+    @property
+    def kind(self) -> str:
+        """Its class: a column of a table of ratios."""
+
+    def _asdict(self) -> dict[str, Any]: ...
+
+
+AnyCase = TypeVar("AnyCase", bound=Case)
 
 
 class Shape(NamedTuple):
@@ -16,7 +27,7 @@ class Shape(NamedTuple):
         return f"{self.m}x{self.n}x{self.k}"
 
     @property
-    def size_class(self) -> str:
+    def kind(self) -> str:
         return "decode" if self.m <= 64 else "mid" if self.m < 2048 else "large"
 
     def tflops(self, us: float) -> float:
@@ -29,6 +40,8 @@ LLAMA_70B = [(10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)]
 QWEN_2_5_7B = [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)]
 GEMMA_2_9B = [(8192, 3584), (3584, 4096), (28672, 3584), (3584, 14336)]
 PHI_3_MINI = [(9216, 3072), (3072, 3072), (16384, 3072), (3072, 8192)]
+# (N, K) of the attention output, a routed expert's gate and up, and the query's up projection.
+DEEPSEEK_V3 = [(7168, 16384), (4096, 7168), (24576, 1536)]
 
 
 def grid(layers: Iterable[tuple[int, int]], batches: tuple[int, ...]) -> list[Shape]:
@@ -44,13 +57,13 @@ MAIN = [
 # These show whether the planner generalizes, so never tune on them.
 HELD_OUT = grid(QWEN_2_5_7B + GEMMA_2_9B + PHI_3_MINI, (4, 48, 200, 768, 3000))
 
-FILTER_HELP = "comma-separated classes or MxNxK patterns, such as 'decode,512x*x4096'"
+FILTER_HELP = "comma-separated classes or patterns of shapes, such as 'decode,512x*x4096'"
 
 
-def select(shapes: Iterable[Shape], patterns: str) -> list[Shape]:
+def select(shapes: Iterable[AnyCase], patterns: str) -> list[AnyCase]:
     """The shapes that match a filter (see FILTER_HELP)."""
     return [
         shape
         for shape in shapes
-        if any(p == shape.size_class or fnmatch(str(shape), p) for p in patterns.split(","))
+        if any(p == shape.kind or fnmatch(str(shape), p) for p in patterns.split(","))
     ]

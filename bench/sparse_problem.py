@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torchao.ops
 
 import fp8_torch
 import timing
-from problem import BF16, MODES, quantize_rows
+from operands import BF16, MODES, cold, normal, quantize_rows
+from referee import Contender
 from shapes import Shape
 
 CUSPARSELT_ROW_MULTIPLE = 16
@@ -34,30 +34,22 @@ def torchao_linear(
     return y
 
 
-class Entry(NamedTuple):
-    call: Callable[[int], torch.Tensor]
-    expected: torch.Tensor
-    plan: str = ""
-
-
 class Weights:
     """Cold copies of an N×K weight: pruned for the sparse contenders, and whole for the dense."""
 
     def __init__(self, n: int, k: int, device: torch.device) -> None:
-        codes, self.scales = quantize_rows(torch.randn(n, k, device=device, dtype=BF16))
+        codes, self.scales = quantize_rows(normal(device, n, k))
         pruned = fp8_torch.sparse_prune(codes)
         self.decoded, self.decoded_pruned = codes.float().T, pruned.float().T
         ours = fp8_torch.sparse_compress(pruned, self.scales)
         self.copies = timing.copies(ours.packed.nbytes)
+        copied = functools.partial(cold, copies=self.copies)
 
-        def cold(tensor: torch.Tensor) -> list[torch.Tensor]:
-            return [tensor.clone() for _ in range(self.copies)]
-
-        self.ours = [dataclasses.replace(ours, packed=packed) for packed in cold(ours.packed)]
+        self.ours = [dataclasses.replace(ours, packed=packed) for packed in copied(ours.packed)]
         values, metadata = torchao_compress(pruned)
-        self.torchao = list(zip(cold(values), cold(metadata), strict=True))
-        self.cusparselt = cold(torch._cslt_compress(pruned))
-        self.dense = [copy.T for copy in cold(codes)]
+        self.torchao = list(zip(copied(values), copied(metadata), strict=True))
+        self.cusparselt = copied(torch._cslt_compress(pruned))
+        self.dense = copied(codes.T)
 
 
 _weights = functools.lru_cache(maxsize=1)(Weights)
@@ -65,10 +57,9 @@ _weights = functools.lru_cache(maxsize=1)(Weights)
 
 class SparseProblem:
     def __init__(self, shape: Shape, device: torch.device) -> None:
-        self.shape = shape
         self.weights = _weights(shape.n, shape.k, device)
         rows = shape.m + -shape.m % CUSPARSELT_ROW_MULTIPLE
-        self._padded, scales = quantize_rows(torch.randn(rows, shape.k, device=device, dtype=BF16))
+        self._padded, scales = quantize_rows(normal(device, rows, shape.k))
         self.codes, self.scales = self._padded[: shape.m].clone(), scales[: shape.m].clone()
         self._unscaled = self._padded.float() @ self.weights.decoded_pruned
         self._scaled = self._unscaled[: shape.m] * self.scales * self.weights.scales.T
@@ -78,16 +69,16 @@ class SparseProblem:
         weight = self.weights.ours[0]
         return fp8_torch.list_sparse_plans(self.codes, weight, BF16, mode == "fast", **options)
 
-    def ours(self, mode: str, **options: Any) -> Entry:
+    def ours(self, mode: str, **options: Any) -> Contender:
         def call(index: int) -> torch.Tensor:
             weight = self.weights.ours[index]
             return fp8_torch.sparse_linear(
                 self.codes, self.scales, weight, None, BF16, mode == "fast", **options
             )
 
-        return Entry(call, self._scaled, options.get("plan") or self.plans(mode, **options)[0])
+        return Contender(call, self._scaled, options.get("plan") or self.plans(mode, **options)[0])
 
-    def tuned(self, mode: str) -> Entry:
+    def tuned(self, mode: str) -> Contender:
         """The autotuner's choice. It is then forgotten, so that the others get the planner's."""
         with fp8_torch.autotune():
             self.ours(mode).call(0)
@@ -95,35 +86,35 @@ class SparseProblem:
         fp8_torch.reset_autotune()
         return self.ours(mode, plan=plan)
 
-    def peers(self) -> dict[str, Entry]:
+    def peers(self) -> dict[str, Contender]:
         return {"torchao": self._torchao(), "cusparselt": self._cusparselt(), **self._cublaslt()}
 
-    def _torchao(self) -> Entry:
+    def _torchao(self) -> Contender:
         x, x_scales, weights = self.codes, self.scales, self.weights
-        return Entry(
+        return Contender(
             lambda i: torchao_linear(x, x_scales, weights.torchao[i], weights.scales), self._scaled
         )
 
-    def _cusparselt(self) -> Entry:
+    def _cusparselt(self) -> Contender:
         """With the algorithm that its own search finds. It applies no scales, and writes N×M."""
-        x, cold = self._padded.T, self.weights.cusparselt
+        x, weights = self._padded.T, self.weights.cusparselt
         search = torch._C._cusparselt.mm_search  # type: ignore[attr-defined]
-        algorithm, split, mode, _ = search(cold[0], x, None, None, BF16, False)
-        return Entry(
+        algorithm, split, mode, _ = search(weights[0], x, None, None, BF16, False)
+        return Contender(
             lambda i: torch._cslt_sparse_mm(
-                cold[i], x, out_dtype=BF16, alg_id=algorithm, split_k=split, split_k_mode=mode
+                weights[i], x, out_dtype=BF16, alg_id=algorithm, split_k=split, split_k_mode=mode
             ),
             self._unscaled.T,
             f"algorithm {algorithm}, split {split}",
         )
 
-    def _cublaslt(self) -> dict[str, Entry]:
+    def _cublaslt(self) -> dict[str, Contender]:
         """Every mode of `torch._scaled_mm`, on the weight before it was pruned."""
         x, weights, one = self.codes, self.weights, torch.ones((), device=self.codes.device)
         unscaled = x.float() @ weights.decoded
 
-        def entry(a: torch.Tensor, b: torch.Tensor, fast: bool) -> Entry:
-            return Entry(
+        def contender(a: torch.Tensor, b: torch.Tensor, fast: bool) -> Contender:
+            return Contender(
                 lambda i: torch._scaled_mm(
                     x, weights.dense[i], a, b, out_dtype=BF16, use_fast_accum=fast
                 ),
@@ -132,7 +123,7 @@ class SparseProblem:
 
         scalings = {"tensorwise": (one, one), "rowwise": (self.scales, weights.scales.T)}
         return {
-            f"torch_{scaling}_{mode}": entry(*scales, fast=mode == "fast")
+            f"torch_{scaling}_{mode}": contender(*scales, fast=mode == "fast")
             for scaling, scales in scalings.items()
             for mode in MODES
         }

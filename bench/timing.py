@@ -4,6 +4,7 @@ import functools
 import random
 import statistics
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -44,6 +45,11 @@ def race(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def on_capture_stream() -> AbstractContextManager[None]:
+    """Makes current the stream that `race` captures on."""
+    return torch.cuda.stream(_capture_stream())
+
+
 @dataclass
 class _Runner:
     name: str
@@ -62,7 +68,7 @@ def _capture(contenders: Mapping[str, Call], calls: int) -> list[_Runner]:
     # The graphs run one at a time and nobody reads their results, so they can share memory.
     pool = torch.cuda.graph_pool_handle()
     torch.cuda.synchronize()
-    with torch.cuda.stream(_capture_stream()):
+    with on_capture_stream():
         for name, call in contenders.items():
             call(0)  # loads kernels, and sets up this stream's cuBLASLt workspace
             graph = torch.cuda.CUDAGraph()

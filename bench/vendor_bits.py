@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import fp8_torch
 import shapes
-from problem import E4M3
+from operands import E4M3
 from report import table
 from shapes import Shape
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import timing
+from referee import Referee
 
 
 class FakeGpu:
@@ -20,6 +21,15 @@ class FakeGpu:
     def spend(self, us):
         if self.capturing:
             self.capturing.us += us
+
+    def taking(self, us, compute):
+        """`compute`, made to take a fixed time."""
+
+        def call(*args, **options):
+            self.spend(us)
+            return compute(*args, **options)
+
+        return call
 
     def graph(self):
         def begin(pool):
@@ -58,3 +68,21 @@ def fake_gpu(monkeypatch):
     monkeypatch.setattr(timing, "MAX_COPIES", 2)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     return fake
+
+
+@pytest.fixture
+def referee(fake_gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("FP8_RESULTS", str(tmp_path))
+    torch.manual_seed(0)
+    return Referee(torch.device("cpu"), "Fake GPU", rounds=3, round_us=100)
+
+
+@pytest.fixture
+def rows():
+    """Splits a report into the cells of its tables' rows."""
+
+    def split(report):
+        cells = ([cell.strip() for cell in line.split("|")[1:-1]] for line in report.splitlines())
+        return [row for row in cells if row]
+
+    return split

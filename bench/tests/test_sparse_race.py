@@ -13,15 +13,9 @@ PLAN_US = {"planned": 10, "best": 8}
 
 
 @pytest.fixture
-def sparse(fake_gpu, monkeypatch, tmp_path):
+def sparse(fake_gpu, monkeypatch):
     """The race's module. Every contender computes on the CPU, and takes a fixed time."""
-
-    def taking(us, compute):
-        def call(*args, **options):
-            fake_gpu.spend(us)
-            return compute(*args, **options)
-
-        return call
+    taking = fake_gpu.taking
 
     def ours(*args, plan="planned", real=fp8_torch.sparse_linear, **options):
         return taking(PLAN_US[plan], real)(*args, **options)
@@ -50,19 +44,12 @@ def sparse(fake_gpu, monkeypatch, tmp_path):
     monkeypatch.setattr(fp8_torch, "sparse_linear", ours)
     monkeypatch.setattr(fp8_torch, "sparse_compress", taking(10, fp8_torch.sparse_compress))
     monkeypatch.setattr(fp8_torch, "list_sparse_plans", list_plans)
-    monkeypatch.setenv("FP8_RESULTS", str(tmp_path))
     importlib.reload(importlib.import_module("sparse_problem"))
     return importlib.reload(importlib.import_module("sparse"))
 
 
-def rows(report):
-    cells = ([cell.strip() for cell in line.split("|")[1:-1]] for line in report.splitlines())
-    return [row for row in cells if row]
-
-
-def test_goals_are_taken_against_the_right_peers(sparse):
-    race = sparse.Race(torch.device("cpu"), 3, 100)
-    report = rows(race.gemms(SMALL, True, "Fake GPU"))
+def test_goals_are_taken_against_the_right_peers(sparse, referee, rows):
+    report = rows(sparse.race_gemms(referee, SMALL, True))
     assert [(row[1], row[3]) for row in report[-4:]] == [
         ("1.200", "met"),
         ("0.900", "MISSED"),
@@ -70,23 +57,17 @@ def test_goals_are_taken_against_the_right_peers(sparse):
         ("1.500", "met"),
     ]
     assert ["fast, autotuned", "torchao", "1.500"] in [row[:3] for row in report]
-    assert not race.faults
+    assert not referee.faults
 
 
-def test_the_compressors_race_and_the_size_is_counted(sparse):
-    race = sparse.Race(torch.device("cpu"), 3, 100)
-    size, pruning, _ = rows(race.compressors(64, 1024))[-3:]
+def test_the_compressors_race_and_the_size_is_counted(sparse, referee, rows):
+    size, pruning, _ = rows(sparse.race_compressors(referee, 64, 1024))[-3:]
     assert (size[1], pruning[1]) == ("0.629", "0.250")
-    assert not race.faults
+    assert not referee.faults
 
 
-def test_a_wrong_result_is_a_fault(sparse, monkeypatch):
+def test_a_wrong_result_is_a_fault(sparse, referee, monkeypatch):
     right = fp8_torch.sparse_linear
     monkeypatch.setattr(fp8_torch, "sparse_linear", lambda *args, **kw: right(*args, **kw) * 1.05)
-    race = sparse.Race(torch.device("cpu"), 1, 100)
-    race.gemms(SMALL[:1], False, "Fake GPU")
-    assert {fault.split()[0] for fault in race.faults} == {
-        "fp8_fast",
-        "fp8_precise",
-        "fp8_fast_no_overlap",
-    }
+    sparse.race_gemms(referee, SMALL[:1], False)
+    assert referee.faults == ["fp8_fast", "fp8_precise", "fp8_fast_no_overlap"]
