@@ -1,0 +1,111 @@
+"""Races Float8Linear against bf16 and compiled torchao: forward and backward, with all the
+quantizing, in time and in peak memory."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+import inductor
+import shapes
+import timing
+from command import Parser
+from linear_problem import Layer, LinearProblem
+from referee import Referee, with_progress
+from report import Comparison, Goal, TimesFile, figure_table, floor_goals, worst_first
+from shapes import Shape
+
+HEADLINE = Shape(16384, 8192, 8192)
+HEADLINE_FLOOR = 1.5
+SHAPES = [HEADLINE, Shape(4096, 4096, 4096), *shapes.grid(shapes.LLAMA_8B, (8192,))]
+TORCHAO_RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
+RECIPES = (*TORCHAO_RECIPES, "blockwise")
+TORCHAO_FLOORS = {"tensorwise": 1.0, "rowwise": 1.1}
+# Each holds a few gigabytes of the GPU's memory.
+MAX_WORKERS = 9
+MIB = 1 << 20
+
+Figures = Mapping[Shape, Mapping[str, float]]
+
+
+def against_bf16(recipe: str) -> Comparison:
+    return Comparison(recipe, "bf16", f"fp8_{recipe}", ("bf16",))
+
+
+def against_torchao(recipe: str) -> Comparison:
+    peer = f"torchao_{recipe}"
+    return Comparison(recipe, "torchao", f"fp8_{recipe}", (peer,), TORCHAO_FLOORS.get(recipe))
+
+
+def goals(times: Figures, peaks: Figures, peers: Sequence[Comparison]) -> list[Goal]:
+    found = []
+    if HEADLINE in times:
+        speed = against_bf16("tensorwise").ratio(times[HEADLINE])
+        found.append(Goal(f"tensorwise at {HEADLINE}, against bf16", speed, HEADLINE_FLOOR))
+    found += floor_goals(times, peers)
+    for peer in peers:
+        share = 1 / min(map(peer.ratio, peaks.values()), key=worst_first, default=math.nan)
+        found.append(Goal(f"{peer.label}, highest peak memory of torchao's", share, 1.0, True))
+    return found
+
+
+def race(
+    referee: Referee, shape: Shape, peer_recipes: Sequence[str]
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Microseconds and peak mebibytes, by contender."""
+    problem = LinearProblem(shape, referee.device)
+    builders: dict[str, Callable[[], Layer]] = {"bf16": lambda: problem.bf16}
+    builders |= {f"fp8_{r}": functools.partial(problem.ours, r) for r in RECIPES}
+    builders |= {f"torchao_{r}": functools.partial(problem.torchao, r) for r in peer_recipes}
+    steps, peaks = {}, {}
+    for name, build in builders.items():
+        with referee.attempt(name, shape):
+            layer = build()
+            problem.check(layer)
+            peaks[name] = problem.peak_bytes(layer) / MIB
+            steps[name] = functools.partial(problem.step, layer)
+    # One copy will do, since a step moves several times the size of L2.
+    return referee.time(steps, copies=1), peaks
+
+
+def run(referee: Referee, selected: list[Shape], peer_recipes: Sequence[str]) -> str:
+    results: TimesFile[Shape] = TimesFile("linear", referee.device_name)
+    peaks = {}
+    # Autograd ties a parameter to the stream of its first use, and a capture cannot cross streams.
+    with timing.on_capture_stream():
+        for shape in with_progress(selected):
+            times, peaks[shape] = race(referee, shape, peer_recipes)
+            results.add(shape, times, {})
+    peers = [against_torchao(recipe) for recipe in peer_recipes]
+    comparisons = [*map(against_bf16, RECIPES), *peers]
+    report = results.report(comparisons, goals(results.times, peaks, peers))
+    return f"\n{figure_table('peak MiB', peaks)}\n{report}"
+
+
+def compile_peer(job: tuple[Shape, str]) -> None:
+    shape, recipe = job
+    problem = LinearProblem(shape, torch.device("cuda"))
+    problem.step(problem.torchao(recipe))
+    del problem
+    torch.cuda.empty_cache()
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser("linear", __doc__)
+    parser.add_argument(
+        "--torchao",
+        nargs="*",
+        choices=TORCHAO_RECIPES,
+        default=TORCHAO_RECIPES,
+        help="the peer's recipes, each of which is compiled for each shape (default: all)",
+    )
+    inductor.add_options(parser, MAX_WORKERS)
+    args = parser.parse_args(argv)
+    selected = parser.select(args, SHAPES)
+    referee = parser.start(args)
+    jobs = [(shape, recipe) for recipe in args.torchao for shape in selected]
+    inductor.precompile(args, compile_peer, jobs)
+    if args.only != "compile":
+        print(run(referee, selected, args.torchao))
+        referee.finish()
