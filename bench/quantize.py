@@ -5,16 +5,15 @@ import csv
 import fnmatch
 import functools
 import itertools
-import multiprocessing
-import os
 import sys
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
+import inductor
+from command import positive
 from quantize_ops import E4M3, LAYER_NORM, OPS, Form, Operands
 from report import geomean, results_dir, table
 from timing import Call, copies, race
@@ -75,22 +74,6 @@ def compile_peer(op: str) -> Form:
 def _fill_cache(case: Case) -> None:
     compile_peer(case.op)(Operands.random(case.shape, DTYPES[case.dtype], torch.device("cuda")))
     torch.cuda.empty_cache()
-
-
-def precompile(cases: Sequence[Case], workers: int) -> None:
-    """Fills inductor's caches on disk, which takes minutes in one process."""
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, configure_inductor) as pool:
-        list(pool.map(_fill_cache, cases))
-
-
-def configure_inductor() -> None:
-    from torch._inductor import config
-
-    # The workers share the GPU, so their choices among a kernel's configurations are noise. This
-    # makes the racing process choose afresh.
-    config.autotune_local_cache = False
-    config.compile_threads = 1
 
 
 def check(case: Case, ours: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
@@ -201,24 +184,18 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--cases", nargs="+", default=["*"], help="patterns for names such as 'row 16x4096 bf16'"
     )
-    parser.add_argument("--rounds", type=int, default=7, help="default: %(default)s")
-    parser.add_argument(
-        "--workers",
-        type=int,
-        default=min(MAX_WORKERS, len(os.sched_getaffinity(0))),
-        help="processes that compile the peers (%(default)s)",
-    )
+    parser.add_argument("--rounds", type=positive, default=7, help="default: %(default)s")
+    inductor.add_options(parser, MAX_WORKERS)
     args = parser.parse_args(argv)
     cases = [c for c in all_cases() if any(fnmatch.fnmatch(str(c), p) for p in args.cases)]
     if not cases:
         parser.error(f"no case matches {args.cases}; the ops are {', '.join(OPS)}")
-    if min(args.rounds, args.workers) < 1:
-        parser.error("--rounds and --workers must be at least 1")
     if not torch.cuda.is_available():
         parser.error("this PyTorch finds no GPU")
 
-    configure_inductor()
-    precompile(cases, min(args.workers, len(cases)))
+    inductor.precompile(args, _fill_cache, cases)
+    if args.only == "compile":
+        return
     name = torch.cuda.get_device_name()
     results = run(cases, torch.device("cuda"), name, args.rounds)
     print(f"{name}, torch {torch.__version__}. Above 1, ours is faster.")
