@@ -1,5 +1,6 @@
 //! What the ops in our other crates are built from. It is not part of the public API.
 
+use std::any::Any;
 use std::ffi::c_void;
 use std::ptr;
 
@@ -7,6 +8,7 @@ pub use fp8_sys as sys;
 use fp8_sys::{fp8_context, fp8_device_info, fp8_dtype, fp8_matrix, fp8_scales};
 
 use crate::buffer::Fill;
+use crate::gpu::Gpu;
 pub use crate::gpu::{check_status, plan_name};
 use crate::tensor::Layout;
 pub use crate::{__ensure as ensure, __error as error, __ffi as ffi};
@@ -83,6 +85,11 @@ pub fn device_info(device: &Device) -> Option<&fp8_device_info> {
     device.gpu().map(|gpu| gpu.info())
 }
 
+/// Whether the device is a GPU that runs our tensor-core kernels.
+pub fn is_hopper(device: &Device) -> bool {
+    device.gpu().is_some_and(|gpu| gpu.is_hopper())
+}
+
 /// The C API's name for a dtype. Integers have none, and become a value that it refuses.
 #[inline]
 pub fn raw_dtype(dtype: DType) -> fp8_dtype {
@@ -104,20 +111,37 @@ pub fn raw_dtype(dtype: DType) -> fp8_dtype {
 #[derive(Clone, Copy)]
 pub struct Launch<'a> {
     stream: &'a Stream,
-    context: *mut fp8_context,
+    gpu: &'a Gpu,
 }
 
 impl<'a> Launch<'a> {
     /// `None` on the CPU.
     #[inline]
     pub fn on(stream: &'a Stream) -> Option<Self> {
-        let context = stream.device().gpu()?.context();
-        Some(Self { stream, context })
+        let gpu = stream.device().gpu()?;
+        Some(Self { stream, gpu })
     }
 
     #[inline]
     pub fn context(self) -> *mut fp8_context {
-        self.context
+        self.gpu.context()
+    }
+
+    /// Whether the GPU runs our tensor-core kernels.
+    #[inline]
+    pub fn is_hopper(self) -> bool {
+        self.gpu.is_hopper()
+    }
+
+    /// Makes the GPU's context current until the result is dropped, for other libraries' calls.
+    pub fn enter(self) -> Result<impl Sized> {
+        self.gpu.enter()
+    }
+
+    /// State that lives as long as the device. One type in the program can be attached.
+    pub fn attachment<T: Any + Default + Send + Sync>(self) -> &'a T {
+        let attached = self.gpu.attachment().get_or_init(|| Box::new(T::default()));
+        attached.downcast_ref().expect("a GPU has one attachment")
     }
 
     #[inline]

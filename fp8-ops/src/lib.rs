@@ -6,6 +6,8 @@ mod autotune;
 mod matmul;
 mod quantize;
 mod rows;
+#[allow(dead_code, unused_imports)]
+mod vendor;
 
 pub use autotune::Autotuner;
 pub use fp8_core::*;

@@ -32,3 +32,18 @@
 mod bindings;
 
 pub use bindings::*;
+
+// What `fp8-ops` needs around a vendor's GEMM, from `csrc/vendor/fill.h`. It is not API.
+#[cfg(feature = "cuda")]
+unsafe extern "C" {
+    #[doc(hidden)]
+    pub fn fp8_internal_fill(
+        context: *mut fp8_context,
+        out: *const fp8_matrix,
+        values: *const core::ffi::c_void,
+        row_step: i64,
+        col_step: i64,
+        add: i32,
+        stream: *mut core::ffi::c_void,
+    ) -> fp8_status;
+}

@@ -1,5 +1,8 @@
 //! The GPU of a build without `cuda`: types with no values, so callers need no `cfg`.
 
+use std::any::Any;
+use std::sync::OnceLock;
+
 use fp8_sys::{fp8_context, fp8_device_info, fp8_gemm_plan, fp8_status};
 
 use super::{RawStream, RowCopy, User};
@@ -39,6 +42,7 @@ pub unsafe fn plan_name(_: *const fp8_gemm_plan) -> &'static str {
 
 pub(crate) enum Gpu {}
 pub(crate) enum Executable {}
+pub(crate) enum Current {}
 
 macro_rules! unreachable_methods {
     ($($(#[$safety:ident])? $name:ident($($argument:ty),*) $(-> $result:ty)?;)+) => {$(
@@ -57,6 +61,9 @@ impl Gpu {
         ordinal() -> usize;
         name() -> &str;
         info() -> &fp8_device_info;
+        is_hopper() -> bool;
+        attachment() -> &OnceLock<Box<dyn Any + Send + Sync>>;
+        enter() -> Result<Current>;
         context() -> *mut fp8_context;
         default_stream() -> RawStream;
         lend_stream() -> Result<RawStream>;

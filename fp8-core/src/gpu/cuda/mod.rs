@@ -4,9 +4,10 @@ mod event;
 mod graph;
 mod memory;
 
+use std::any::Any;
 use std::ffi::CStr;
 use std::ptr;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::result::{self as cu, DriverError};
 use cudarc::driver::sys;
@@ -72,6 +73,9 @@ pub(crate) struct Gpu {
     ordinal: usize,
     name: String,
     info: fp8_device_info,
+    is_hopper: bool,
+    /// What the crates above keep for this GPU.
+    attachment: OnceLock<Box<dyn Any + Send + Sync>>,
     library: Library,
     primary: Primary,
     default_stream: OwnedStream,
@@ -103,6 +107,8 @@ impl Gpu {
             ordinal,
             name: name.to_string_lossy().into_owned(),
             info,
+            is_hopper: is_hopper(index)?,
+            attachment: OnceLock::new(),
             library,
             primary,
             default_stream: OwnedStream::new(primary)?,
@@ -122,6 +128,19 @@ impl Gpu {
 
     pub fn info(&self) -> &fp8_device_info {
         &self.info
+    }
+
+    #[inline]
+    pub fn is_hopper(&self) -> bool {
+        self.is_hopper
+    }
+
+    pub fn attachment(&self) -> &OnceLock<Box<dyn Any + Send + Sync>> {
+        &self.attachment
+    }
+
+    pub fn enter(&self) -> Result<Current> {
+        self.primary.enter()
     }
 
     #[inline]
@@ -167,6 +186,14 @@ impl Drop for Gpu {
             self.primary.destroy_stream(stream);
         }
     }
+}
+
+fn is_hopper(ordinal: i32) -> Result<bool> {
+    let major = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+    // SAFETY: the driver has just given us `device`.
+    let major = cu::device::get(ordinal)
+        .and_then(|device| unsafe { cu::device::get_attribute(device, major) });
+    Ok(major.map_err(failed("query the GPU"))? == 9)
 }
 
 fn handle(stream: RawStream) -> sys::CUstream {
@@ -249,7 +276,7 @@ impl Primary {
 }
 
 /// Restores the thread's context and capture mode when it is dropped.
-struct Current {
+pub(crate) struct Current {
     earlier_mode: sys::CUstreamCaptureMode,
 }
 
