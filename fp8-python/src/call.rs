@@ -1,33 +1,20 @@
-//! What surrounds every op: its device and stream, the interpreter's lock, and exceptions.
+//! What surrounds every op: its device, its stream, its scratch memory and the interpreter's lock.
 
 use std::collections::BTreeMap;
 use std::ptr;
 use std::sync::{Mutex, PoisonError};
 
-use fp8_ops::{Device, Error, ErrorKind, Result, Stream};
-use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
+use fp8_ops::{Device, Stream, Workspace};
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
+
+use crate::error::Result;
+use crate::tensor::{Object, Op, Tensor};
+use crate::torch;
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(warm_up, module)?)
-}
-
-/// A CUDA ordinal, or `None` for the CPU, and a `CUstream`: see `current_stream` in `_raw.py`.
-#[derive(Clone, Copy, FromPyObject)]
-pub struct RawStream(Option<usize>, usize);
-
-/// Runs an op on the caller's stream while other Python threads go on, and raises its error.
-pub fn run<T: Send>(
-    py: Python,
-    RawStream(ordinal, handle): RawStream,
-    op: impl FnOnce(&Stream) -> Result<T> + Send,
-) -> PyResult<T> {
-    let result = py.detach(|| {
-        let handle = ptr::with_exposed_provenance_mut(handle);
-        // SAFETY: PyTorch's streams are of the primary context, and last as long as the process.
-        op(&unsafe { Stream::from_raw(device(ordinal)?, handle) })
-    });
-    result.map_err(exception)
 }
 
 /// Opens each GPU on first use. Like PyTorch's own contexts, it then stays open.
@@ -46,17 +33,44 @@ pub fn device(ordinal: Option<usize>) -> Result<&'static Device> {
     Ok(gpus.entry(ordinal).or_insert(gpu))
 }
 
-fn exception(error: Error) -> PyErr {
-    match error.kind() {
-        ErrorKind::InvalidArgument => PyValueError::new_err(error.to_string()),
-        ErrorKind::OutOfMemory => PyMemoryError::new_err(error.to_string()),
-        _ => PyRuntimeError::new_err(error.to_string()),
+/// Runs `op` on PyTorch's current stream of the device of `on`, while other Python threads go on.
+pub fn run<T: Send>(
+    on: &Tensor,
+    op: impl FnOnce(&Stream) -> fp8_ops::Result<T> + Send,
+) -> Result<T> {
+    let py = on.object.py();
+    let handle = match on.ordinal {
+        Some(ordinal) => torch::current_stream(py, ordinal)?,
+        None => 0,
+    };
+    // SAFETY: PyTorch's streams are of the primary context, and last as long as the process.
+    let stream = unsafe { Stream::from_raw(on.device, ptr::with_exposed_provenance_mut(handle)) };
+    Ok(py.detach(|| op(&stream))?)
+}
+
+/// As [`run`], with a workspace of `bytes` from PyTorch's allocator.
+pub fn run_with_workspace(
+    on: &Tensor,
+    bytes: usize,
+    op: impl FnOnce(&Stream, &mut Workspace) -> fp8_ops::Result<()> + Send,
+) -> Result<()> {
+    if bytes == 0 {
+        return run(on, |stream| op(stream, &mut Workspace::default()));
     }
+    let py = on.object.py();
+    let keywords = [(intern!(py, "dtype"), torch::byte_dtype(py)?)].into_py_dict(py)?;
+    let memory = (on.object).call_method(intern!(py, "new_empty"), (bytes,), Some(&keywords))?;
+    let address = memory.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    let data = ptr::with_exposed_provenance_mut(address);
+    // SAFETY: `memory` is ours alone and outlives the call. After that, PyTorch reuses it only for
+    // later work on the same stream.
+    let mut workspace = unsafe { Workspace::from_raw_parts(on.device, data, bytes) }?;
+    run(on, |stream| op(stream, &mut workspace))
 }
 
 #[pyfunction]
-fn warm_up(py: Python, stream: RawStream) -> PyResult<()> {
-    run(py, stream, |stream| {
+fn warm_up(on: Object) -> Result<()> {
+    run(&Op("warm_up").tensor("device", on)?, |stream| {
         stream.refuse_if_capturing("warm_up")?;
         stream.device().warm_up()
     })

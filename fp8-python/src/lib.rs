@@ -1,22 +1,34 @@
-//! `fp8_torch._native`: the ops of `fp8-ops` over raw pointers and streams.
+//! `fp8_torch._native`: the library's ops on PyTorch's tensors.
 //!
-//! It knows nothing of PyTorch's ABI, so one build serves every version. Only the package's own
-//! Python calls it, with descriptions of tensors that stay alive for the call.
+//! It reads tensors through their Python attributes and knows nothing of PyTorch's ABI, so one
+//! build serves every version. Only the package's own Python calls it.
+
+#![expect(
+    clippy::too_many_arguments,
+    reason = "an op's arguments are those of its PyTorch schema, which has no structs"
+)]
 
 mod autotune;
+mod batched;
 mod call;
+mod error;
+mod gemm;
 mod matmul;
 mod quantize;
+mod rows;
 mod sparse;
 mod tensor;
+mod torch;
 
 use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     autotune::register(module)?;
+    batched::register(module)?;
     call::register(module)?;
     quantize::register(module)?;
+    rows::register(module)?;
     sparse::register(module)?;
     matmul::register(module)
 }

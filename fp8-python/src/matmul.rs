@@ -1,211 +1,101 @@
-//! The dense GEMM, under the conventions of `torch._scaled_mm`.
+//! The dense and the weight-only GEMM, under the conventions of `torch._scaled_mm`.
 
-use fp8_ops::plumbing::{ensure, error};
-use fp8_ops::{
-    Accumulation, DType, Device, Format, Granularity, MatmulOptions, MatmulProblem, Plan, Result,
-    ScaledTensorRef, Workspace, scaled_mm_into,
-};
+use fp8_ops::{MatmulProblem, Workspace, scaled_mm_into, weight_only_mm_into};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
 
-use crate::autotune::Autotuner;
-use crate::call::{RawStream, run};
-use crate::tensor::{RawTensor, parse_dtype};
+use crate::call::run;
+use crate::error::Result;
+use crate::gemm::{RawSettings, Scales, Settings, weight};
+use crate::tensor::{Object, Op};
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(scaled_mm, module)?)?;
+    module.add_function(wrap_pyfunction!(weight_only_mm, module)?)?;
     module.add_function(wrap_pyfunction!(list_plans, module)?)
 }
 
-/// The settings that any GEMM takes: see `GemmSettings` in `_native.pyi`.
-pub struct GemmSettings {
-    out_dtype: PyBackedStr,
-    fast: bool,
-    plan: Option<PyBackedStr>,
-    overlap: bool,
-    batch_invariant: bool,
-    sm_limit: Option<i64>,
-    autotuner: Option<Py<Autotuner>>,
-}
-
-impl<'py> FromPyObject<'_, 'py> for GemmSettings {
-    type Error = PyErr;
-
-    fn extract(tuple: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let (out_dtype, fast, plan, overlap, batch_invariant, sm_limit, autotuner) =
-            tuple.extract()?;
-        Ok(Self {
-            out_dtype,
-            fast,
-            plan,
-            overlap,
-            batch_invariant,
-            sm_limit,
-            autotuner,
-        })
-    }
-}
-
-impl GemmSettings {
-    pub fn options(&self, op: &str) -> Result<MatmulOptions<'_>> {
-        let mut options = MatmulOptions::new(parse_dtype(op, "out_dtype", &self.out_dtype)?)
-            .accumulation(if self.fast {
-                Accumulation::Fast
-            } else {
-                Accumulation::Precise
-            })
-            .overlap(self.overlap)
-            .batch_invariant(self.batch_invariant);
-        if let Some(name) = &self.plan {
-            options = options.plan(Plan::from_name(name)?);
-        }
-        if let Some(limit) = self.sm_limit {
-            ensure!(
-                limit > 0,
-                "{op}: `sm_limit` must be positive, but it is {limit}"
-            );
-            options = options.sm_limit(usize::try_from(limit).unwrap_or(usize::MAX));
-        }
-        if let Some(tuner) = &self.autotuner {
-            options = options.autotuner(&tuner.get().0);
-        }
-        Ok(options)
-    }
-
-    /// The names of the plans that serve `problem`: the one that it gets, then the others by rank.
-    pub fn plan_names(&self, device: &Device, problem: &MatmulProblem) -> Result<Vec<String>> {
-        let mut plans = problem.plans(device)?;
-        if let Some(tuner) = &self.autotuner
-            && let Some(chosen) = tuner.get().0.plan(device, problem)?
-        {
-            plans.retain(|&plan| plan != chosen);
-            plans.insert(0, chosen);
-        }
-        Ok(plans.iter().map(|plan| plan.name().to_owned()).collect())
-    }
-}
-
-#[pyfunction]
-#[expect(
-    clippy::too_many_arguments,
-    reason = "they are those of torch._scaled_mm"
-)]
-fn scaled_mm(
-    py: Python,
-    stream: RawStream,
-    input: RawTensor,
-    mat2: RawTensor,
-    scale_a: RawTensor,
-    scale_b: RawTensor,
-    bias: Option<RawTensor>,
-    scale_result: Option<RawTensor>,
-    mut out: RawTensor,
-    settings: GemmSettings,
-) -> PyResult<()> {
-    const OP: &str = "scaled_mm";
-    run(py, stream, |stream| {
-        let a_granularity = granularity(OP, &input, &scale_a, input.shape.len().saturating_sub(1))?;
-        let b_granularity = granularity(OP, &mat2, &scale_b, 0)?;
-        let (weight, scale_b) = (as_rows(OP, mat2)?, scale_b.transposed());
-        let a = operand(OP, &input, &scale_a, a_granularity)?;
-        let b = operand(OP, &weight, &scale_b, b_granularity)?;
-
-        let mut options = settings.options(OP)?;
-        if let Some(bias) = RawTensor::optional(&bias, OP)? {
-            options = options.bias(bias);
-        }
-        if let Some(multiplier) = RawTensor::optional(&scale_result, OP)? {
-            options = options.result_multiplier(multiplier);
-        }
-        scaled_mm_into(
-            stream,
-            a,
-            b,
-            &options,
-            out.view_mut(OP)?,
-            &mut Workspace::default(),
-        )
-    })
-}
-
-#[pyfunction]
-fn list_plans(
-    py: Python,
-    stream: RawStream,
-    input: RawTensor,
-    mat2: RawTensor,
-    settings: GemmSettings,
-) -> PyResult<Vec<String>> {
-    const OP: &str = "list_plans";
-    run(py, stream, |stream| {
-        let weight = as_rows(OP, mat2)?;
-        let (a, b) = (input.view(OP)?, weight.view(OP)?);
-        fp8_ops::scaled_mm_shape(a.shape(), b.shape())?;
-        let formats = [format(OP, &input)?, format(OP, &weight)?];
-        let problem = MatmulProblem::new(
-            [a.rows(), b.rows(), a.cols()],
-            formats,
-            &settings.options(OP)?,
-        );
-        settings.plan_names(stream.device(), &problem)
-    })
-}
-
-/// PyTorch takes the second operand as K×N in column-major order, which is our N×K.
-fn as_rows(op: &str, mat2: RawTensor) -> Result<RawTensor> {
-    let weight = mat2.transposed();
-    ensure!(
-        weight.shape.len() == 2 && weight.row_stride(op).is_ok(),
-        "{op}: `mat2` must be a column-major K×N matrix, such as `weight.T`, but its shape is {:?} \
-         and its strides are {:?}",
-        Vec::from_iter(weight.shape.iter().rev()),
-        Vec::from_iter(weight.strides.iter().rev()),
+#[pyfunction(signature = (out, input, mat2, scale_a, scale_b, bias, scale_result, *settings))]
+fn scaled_mm<'py>(
+    out: Object<'py>,
+    input: Object<'py>,
+    mat2: Object<'py>,
+    scale_a: Object<'py>,
+    scale_b: Object<'py>,
+    bias: Option<Object<'py>>,
+    scale_result: Option<Object<'py>>,
+    settings: RawSettings<'py>,
+) -> Result<()> {
+    const OP: Op = Op("scaled_mm");
+    let (input, weight) = (
+        OP.tensor("input", input)?,
+        weight(OP.tensor("mat2", mat2)?)?,
     );
-    Ok(weight)
-}
-
-/// PyTorch states a granularity by the scales' shape: one element, or the operand's with K as 1.
-pub fn granularity(
-    op: &str,
-    codes: &RawTensor,
-    scales: &RawTensor,
-    k_axis: usize,
-) -> Result<Granularity> {
-    if scales.shape.iter().all(|&size| size == 1) {
-        return Ok(Granularity::PerTensor);
-    }
-    let sizes = codes.shape.iter().enumerate();
-    let per_row = sizes.map(|(axis, &size)| if axis == k_axis { 1 } else { size });
-    ensure!(
-        per_row.clone().eq(scales.shape.iter().copied()),
-        "{op}: `{}` must have one element or the shape {:?}, since `{}` is {:?}, but it is {:?}",
-        scales.name,
-        Vec::from_iter(per_row),
-        codes.name,
-        codes.shape,
-        scales.shape
+    let scale_b = Scales::of_weight(&weight, OP.tensor("scale_b", scale_b)?)?;
+    let scale_a = Scales::of_input(
+        &input,
+        OP.tensor("scale_a", scale_a)?,
+        scale_b.is_blockwise(),
+    )?;
+    let (bias, multiplier) = (
+        OP.optional("bias", bias)?,
+        OP.optional("scale_result", scale_result)?,
     );
-    Ok(Granularity::PerRow)
-}
+    let mut out = OP.tensor("out", out)?;
+    let settings = Settings::read(OP, &settings, out.dtype)?;
 
-/// Joins codes and scales. A GEMM never looks at the dtype that they were quantized from.
-pub fn operand<'a>(
-    op: &str,
-    codes: &'a RawTensor,
-    scales: &'a RawTensor,
-    granularity: Granularity,
-) -> Result<ScaledTensorRef<'a>> {
-    format(op, codes)?;
-    ScaledTensorRef::from_parts(codes.view(op)?, scales.view(op)?, granularity, DType::F32)
-        .map_err(|error| scales.blame(op, error))
-}
-
-pub fn format(op: &str, codes: &RawTensor) -> Result<Format> {
-    let (name, dtype) = (&codes.name, codes.dtype(op)?);
-    dtype.format().ok_or_else(|| {
-        error!(
-            InvalidArgument,
-            "{op}: `{name}` must be FP8, but it is {dtype}"
-        )
+    let a = input.scaled(&scale_a.tensor, scale_a.granularity)?;
+    let b = weight.scaled(&scale_b.tensor, scale_b.granularity)?;
+    let (mut options, out) = (settings.options(&bias)?, out.view_mut()?);
+    if let Some(multiplier) = &multiplier {
+        options = options.result_multiplier(multiplier.view()?);
+    }
+    run(&input, |stream| {
+        scaled_mm_into(stream, a, b, &options, out, &mut Workspace::default())
     })
+}
+
+#[pyfunction(signature = (out, input, mat2, scale_b, bias, *settings))]
+fn weight_only_mm<'py>(
+    out: Object<'py>,
+    input: Object<'py>,
+    mat2: Object<'py>,
+    scale_b: Object<'py>,
+    bias: Option<Object<'py>>,
+    settings: RawSettings<'py>,
+) -> Result<()> {
+    const OP: Op = Op("weight_only_mm");
+    let (input, weight) = (
+        OP.tensor("input", input)?,
+        weight(OP.tensor("mat2", mat2)?)?,
+    );
+    let scale_b = Scales::of_weight(&weight, OP.tensor("scale_b", scale_b)?)?;
+    let (bias, mut out) = (OP.optional("bias", bias)?, OP.tensor("out", out)?);
+    let settings = Settings::read(OP, &settings, out.dtype)?;
+
+    let (a, b) = (
+        input.view()?,
+        weight.scaled(&scale_b.tensor, scale_b.granularity)?,
+    );
+    let (options, out) = (settings.options(&bias)?, out.view_mut()?);
+    run(&input, |stream| {
+        weight_only_mm_into(stream, a, b, &options, out, &mut Workspace::default())
+    })
+}
+
+#[pyfunction(signature = (input, mat2, *settings))]
+fn list_plans(input: Object, mat2: Object, settings: RawSettings) -> Result<Vec<String>> {
+    const OP: Op = Op("list_plans");
+    let (input, weight) = (
+        OP.tensor("input", input)?,
+        weight(OP.tensor("mat2", mat2)?)?,
+    );
+    let settings = Settings::read(OP, &settings, input.dtype)?;
+    let (a, b) = (input.view()?, weight.view()?);
+    fp8_ops::scaled_mm_shape(a.shape(), b.shape())?;
+    let problem = MatmulProblem::new(
+        [a.rows(), b.rows(), a.cols()],
+        [input.format()?, weight.format()?],
+        &settings.options(&None)?,
+    );
+    settings.plan_names(input.device, &problem)
 }

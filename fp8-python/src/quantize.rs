@@ -1,21 +1,16 @@
 //! Casts and quantization.
-//!
-//! An op that may need a workspace returns the bytes that it lacks, having done nothing, or 0 once
-//! it has run. So most calls cross from Python once, and PyTorch allocates for the others.
 
-use fp8_ops::plumbing::error;
 use fp8_ops::{
-    DType, Granularity, Overflow, QuantizeOptions, Result, ScaleRule, ScaledTensorMut, Scaling,
-    Shape, Source, Workspace,
+    Granularity, Overflow, QuantizeOptions, ScaleRule, ScaledTensorMut, Scaling, Source,
 };
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
-use crate::call::{RawStream, run};
-use crate::matmul::operand;
-use crate::tensor::RawTensor;
+use crate::call::{run, run_with_workspace};
+use crate::error::{Result, choose, invalid};
+use crate::tensor::{Object, Op, Tensor, view_optional};
 
-const QUANTIZE: &str = "quantize";
+const QUANTIZE: Op = Op("quantize");
 
 const GRANULARITIES: [(&str, Granularity); 6] = [
     ("tensor", Granularity::PerTensor),
@@ -27,253 +22,225 @@ const GRANULARITIES: [(&str, Granularity); 6] = [
 ];
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(scales_shape, module)?)?;
     module.add_function(wrap_pyfunction!(cast, module)?)?;
     module.add_function(wrap_pyfunction!(amax, module)?)?;
     module.add_function(wrap_pyfunction!(quantize, module)?)?;
+    module.add_function(wrap_pyfunction!(quantize_both, module)?)?;
     module.add_function(wrap_pyfunction!(dequantize, module)?)
 }
 
-fn parse_granularity(op: &str, name: &str) -> Result<Granularity> {
-    let known = GRANULARITIES.iter().find(|(known, _)| *known == name);
-    known.map(|&(_, granularity)| granularity).ok_or_else(|| {
-        let names = GRANULARITIES.map(|(name, _)| name);
-        error!(
-            InvalidArgument,
-            "{op}: `granularity` must be one of {names:?}, but it is {name:?}"
-        )
-    })
+fn parse_granularity(Op(op): Op, name: &str) -> Result<Granularity> {
+    choose(op, "granularity", &GRANULARITIES, name)
 }
 
-/// A kind, `x`, two operands and epsilon: see `RawSource` in `_sources.py`.
-#[derive(FromPyObject)]
-struct RawSource(
-    PyBackedStr,
-    RawTensor,
-    Option<RawTensor>,
-    Option<RawTensor>,
-    f32,
-);
+/// What to quantize: see `describe` in `_sources.py`.
+struct Input<'py> {
+    /// A producer's name, or the granularity of FP8 codes.
+    kind: PyBackedStr,
+    x: Tensor<'py>,
+    operands: [Option<Tensor<'py>>; 2],
+    epsilon: f32,
+}
 
-impl RawSource {
+impl<'py> Input<'py> {
+    fn read(
+        kind: PyBackedStr,
+        x: Object<'py>,
+        [first, second]: [Option<Object<'py>>; 2],
+        epsilon: f32,
+    ) -> Result<Self> {
+        let names = match &*kind {
+            "plain" | "layer_norm" => ["x", "weight", "bias"],
+            "rms_norm" => ["x", "weight", "residual"],
+            "silu_mul" => ["x", "up", ""],
+            "gather" => ["x", "indices", ""],
+            _ => ["codes", "scales", ""],
+        };
+        Ok(Self {
+            kind,
+            x: QUANTIZE.tensor(names[0], x)?,
+            operands: [
+                QUANTIZE.optional(names[1], first)?,
+                QUANTIZE.optional(names[2], second)?,
+            ],
+            epsilon,
+        })
+    }
+
     fn view(&self) -> Result<Source<'_>> {
-        let Self(kind, x, first, second, epsilon) = self;
-        let view = x.view(QUANTIZE)?;
-        let operands = [
-            RawTensor::optional(first, QUANTIZE)?,
-            RawTensor::optional(second, QUANTIZE)?,
-        ];
+        let [first, second] = &self.operands;
+        let (x, operands) = (
+            self.x.view()?,
+            [view_optional(first)?, view_optional(second)?],
+        );
         let norm = |norm| {
             operands[0]
                 .into_iter()
                 .fold(norm, Source::weight)
-                .epsilon(*epsilon)
+                .epsilon(self.epsilon)
         };
-        Ok(match (&**kind, first, operands) {
-            ("layer_norm", _, [_, bias]) => bias
-                .into_iter()
-                .fold(norm(Source::layer_norm(view)), Source::bias),
-            ("rms_norm", _, [_, residual]) => residual
-                .into_iter()
-                .fold(norm(Source::rms_norm(view)), Source::residual),
-            ("silu_mul", _, [Some(up), _]) => Source::silu_mul(view, up),
-            (granularity, Some(scales), _) => operand(
-                QUANTIZE,
-                x,
-                scales,
-                parse_granularity(QUANTIZE, granularity)?,
-            )?
+        Ok(match (&*self.kind, first, operands[1].into_iter()) {
+            ("plain", ..) => x.into(),
+            ("layer_norm", _, bias) => bias.fold(norm(Source::layer_norm(x)), Source::bias),
+            ("rms_norm", _, residual) => residual.fold(norm(Source::rms_norm(x)), Source::residual),
+            ("silu_mul", Some(up), _) => Source::silu_mul(x, up.view()?),
+            ("gather", Some(indices), _) => Source::gather(x, indices.view()?),
+            (granularity, Some(scales), _) => (self
+                .x
+                .scaled(scales, parse_granularity(QUANTIZE, granularity)?)?)
             .into(),
-            _ => view.into(),
+            (kind, None, _) => {
+                return Err(invalid!(
+                    "quantize: the source {kind:?} needs a second tensor, but it is None"
+                ));
+            }
         })
     }
 }
 
-/// `power_of_two`, `margin`, `max_amax` and `max_multiplier`.
-#[derive(FromPyObject)]
-struct RawRule(bool, u32, Option<f32>, Option<f32>);
+/// Codes and scales to write.
+struct Output<'py>(Tensor<'py>, Tensor<'py>);
 
-impl RawRule {
-    fn build(&self) -> ScaleRule {
-        let &Self(power_of_two, margin, max_amax, max_multiplier) = self;
-        let rule = ScaleRule::new().power_of_two(power_of_two).margin(margin);
-        let rule = max_amax.into_iter().fold(rule, ScaleRule::max_amax);
-        max_multiplier
-            .into_iter()
-            .fold(rule, ScaleRule::max_multiplier)
-    }
-}
-
-/// Codes, scales, their granularity, a rule, and a given tensor whose name tells what it is.
-#[derive(FromPyObject)]
-struct RawOutput(
-    RawTensor,
-    RawTensor,
-    PyBackedStr,
-    RawRule,
-    Option<RawTensor>,
-);
-
-impl RawOutput {
-    fn view_mut(&mut self) -> Result<(ScaledTensorMut<'_>, Scaling<'_>)> {
-        let Self(codes, scales, granularity, rule, given) = self;
-        let dtype = codes.dtype(QUANTIZE)?;
-        dtype.format().ok_or_else(|| {
-            error!(
-                InvalidArgument,
-                "{QUANTIZE}: `dtype` must be FP8, but it is {dtype}"
-            )
-        })?;
-        let scaling = match &*given {
-            None => Scaling::Dynamic(rule.build()),
-            Some(given) if given.name == "multiplier" => Scaling::Multiplier(given.view(QUANTIZE)?),
-            Some(given) if given.name == "scale" => Scaling::Scale(given.view(QUANTIZE)?),
-            Some(given) => Scaling::FromAmax(given.view(QUANTIZE)?, rule.build()),
-        };
-        let (codes, scales) = (codes.view_mut(QUANTIZE)?, scales.view_mut(QUANTIZE)?);
-        let granularity = parse_granularity(QUANTIZE, granularity)?;
-        Ok((
-            ScaledTensorMut::from_parts(codes, scales, granularity, DType::F32)?,
-            scaling,
+impl<'py> Output<'py> {
+    fn read(codes: Object<'py>, scales: Object<'py>) -> Result<Self> {
+        // The caller chose the codes through this argument.
+        Ok(Self(
+            QUANTIZE.tensor("dtype", codes)?,
+            QUANTIZE.tensor("scales", scales)?,
         ))
     }
-}
 
-/// The optional `amax_out` and `residual_out`. The second is named "residual" if it is also that.
-#[derive(FromPyObject)]
-struct RawExtras(Option<RawTensor>, Option<RawTensor>);
-
-impl RawExtras {
-    fn options(&mut self) -> Result<QuantizeOptions<'_>> {
-        let mut options = QuantizeOptions::new();
-        if let Some(amax) = &mut self.0 {
-            options = options.amax_out(amax.view_mut(QUANTIZE)?);
-        }
-        let Some(sum) = &mut self.1 else {
-            return Ok(options);
-        };
-        Ok(if sum.name == "residual" {
-            options.residual_in_place(sum.view_mut(QUANTIZE)?)
-        } else {
-            options.residual_out(sum.view_mut(QUANTIZE)?)
-        })
+    fn view_mut(&mut self, granularity: &str) -> Result<ScaledTensorMut<'_>> {
+        (self.0).scaled_mut(&mut self.1, parse_granularity(QUANTIZE, granularity)?)
     }
 }
 
-/// Runs `op` if it needs no workspace or has one. Otherwise returns the bytes that it needs.
-fn with_workspace(
-    name: &str,
-    needed: usize,
-    memory: &mut Option<RawTensor>,
-    op: impl FnOnce(&mut Workspace) -> Result<()>,
-) -> Result<usize> {
-    let mut workspace = match memory {
-        None if needed > 0 => return Ok(needed),
-        None => Workspace::default(),
-        Some(memory) => {
-            let mut bytes = memory.view_mut(name)?;
-            // SAFETY: these are the bytes of a writable view, which outlives the workspace.
-            unsafe { Workspace::from_raw_parts(bytes.device(), bytes.as_mut_ptr(), bytes.len()) }?
-        }
-    };
-    op(&mut workspace).map(|()| 0)
+fn launch(input: &Input, options: QuantizeOptions, out: ScaledTensorMut) -> Result<()> {
+    let source = input.view()?;
+    let bytes = fp8_ops::quantize_workspace_size(source, &options, &out)?;
+    run_with_workspace(&input.x, bytes, |stream, workspace| {
+        fp8_ops::quantize_into(stream, source, options, out, workspace)
+    })
 }
 
 #[pyfunction]
-fn scales_shape(
-    py: Python,
-    stream: RawStream,
-    op: &str,
+fn quantize<'py>(
+    codes: Object<'py>,
+    scales: Object<'py>,
+    amax_out: Option<Object<'py>>,
+    residual_out: Option<Object<'py>>,
+    x: Object<'py>,
+    kind: PyBackedStr,
+    first: Option<Object<'py>>,
+    second: Option<Object<'py>>,
+    epsilon: f32,
+    _dtype: Object<'py>,
     granularity: &str,
-    shape: Vec<usize>,
-) -> PyResult<Vec<usize>> {
-    run(py, stream, |_| {
-        Ok(parse_granularity(op, granularity)?
-            .scales_shape(Shape::new(op, &shape)?)
-            .to_vec())
-    })
-}
+    transpose: bool,
+    multiplier: Option<Object<'py>>,
+    scale: Option<Object<'py>>,
+    amax: Option<Object<'py>>,
+    power_of_two: bool,
+    margin: u32,
+    max_amax: Option<f32>,
+    max_multiplier: Option<f32>,
+) -> Result<()> {
+    let mut input = Input::read(kind, x, [first, second], epsilon)?;
+    let mut out = Output::read(codes, scales)?;
+    let mut amax_out = QUANTIZE.optional("amax_out", amax_out)?;
+    let mut residual_out = QUANTIZE.optional("residual_out", residual_out)?;
+    let given = (
+        QUANTIZE.optional("multiplier", multiplier)?,
+        QUANTIZE.optional("scale", scale)?,
+        QUANTIZE.optional("amax", amax)?,
+    );
 
-#[pyfunction]
-fn cast(
-    py: Python,
-    stream: RawStream,
-    x: RawTensor,
-    mut out: RawTensor,
-    saturate: bool,
-) -> PyResult<()> {
-    const OP: &str = "cast";
-    let overflow = if saturate {
-        Overflow::Saturate
-    } else {
-        Overflow::NonSaturating
+    let rule = ScaleRule::new().power_of_two(power_of_two).margin(margin);
+    let rule = max_amax.into_iter().fold(rule, ScaleRule::max_amax);
+    let rule = max_multiplier
+        .into_iter()
+        .fold(rule, ScaleRule::max_multiplier);
+    let scaling = match &given {
+        (Some(multiplier), ..) => Scaling::Multiplier(multiplier.view()?),
+        (_, Some(scale), _) => Scaling::Scale(scale.view()?),
+        (.., Some(amax)) => Scaling::FromAmax(amax.view()?, rule),
+        _ => Scaling::Dynamic(rule),
     };
-    run(py, stream, |stream| {
-        fp8_ops::cast_into(stream, x.view(OP)?, overflow, out.view_mut(OP)?)
-    })
-}
-
-#[pyfunction]
-fn amax(
-    py: Python,
-    stream: RawStream,
-    x: RawTensor,
-    granularity: &str,
-    mut out: RawTensor,
-    mut workspace: Option<RawTensor>,
-) -> PyResult<usize> {
-    const OP: &str = "amax";
-    run(py, stream, |stream| {
-        let (x, granularity) = (x.view(OP)?, parse_granularity(OP, granularity)?);
-        let needed = fp8_ops::amax_workspace_size(x, granularity)?;
-        with_workspace(OP, needed, &mut workspace, |workspace| {
-            fp8_ops::amax_into(stream, x, granularity, out.view_mut(OP)?, workspace)
-        })
-    })
-}
-
-#[pyfunction]
-fn quantize(
-    py: Python,
-    stream: RawStream,
-    source: RawSource,
-    mut outputs: [Option<RawOutput>; 2],
-    mut extras: RawExtras,
-    mut workspace: Option<RawTensor>,
-) -> PyResult<usize> {
-    run(py, stream, |stream| {
-        let (source, options) = (source.view()?, extras.options()?);
-        let [straight, transposed] = outputs
-            .each_mut()
-            .map(|output| output.as_mut().map(RawOutput::view_mut));
-        let (options, (out, scaling)) = match (straight.transpose()?, transposed.transpose()?) {
-            (Some(out), Some((transposed, scaling))) => {
-                (options.transposed_out(transposed, scaling), out)
-            }
-            (Some(out), None) => (options, out),
-            (None, Some(out)) => (options.transpose(true), out),
-            (None, None) => return Ok(0),
+    let mut options = QuantizeOptions::new().scaling(scaling).transpose(transpose);
+    if let Some(amax) = &mut amax_out {
+        options = options.amax_out(amax.view_mut()?);
+    }
+    if let Some(sum) = &mut residual_out {
+        options = match input.operands[1].take_if(|residual| residual.is_same(sum)) {
+            Some(_) => options.residual_in_place(sum.view_mut()?),
+            None => options.residual_out(sum.view_mut()?),
         };
-        let options = options.scaling(scaling);
-        let needed = fp8_ops::quantize_workspace_size(source, &options, &out)?;
-        with_workspace(QUANTIZE, needed, &mut workspace, |workspace| {
-            fp8_ops::quantize_into(stream, source, options, out, workspace)
-        })
+    }
+    launch(&input, options, out.view_mut(granularity)?)
+}
+
+#[pyfunction]
+fn quantize_both<'py>(
+    codes: Object<'py>,
+    scales: Object<'py>,
+    transposed_codes: Object<'py>,
+    transposed_scales: Object<'py>,
+    x: Object<'py>,
+    kind: PyBackedStr,
+    first: Option<Object<'py>>,
+    second: Option<Object<'py>>,
+    epsilon: f32,
+    _dtype: Object<'py>,
+    granularity: &str,
+    power_of_two: bool,
+) -> Result<()> {
+    let input = Input::read(kind, x, [first, second], epsilon)?;
+    let mut out = Output::read(codes, scales)?;
+    let mut transposed = Output::read(transposed_codes, transposed_scales)?;
+    let scaling = Scaling::Dynamic(ScaleRule::new().power_of_two(power_of_two));
+    let options = QuantizeOptions::new().scaling(scaling);
+    let options = options.transposed_out(transposed.view_mut(granularity)?, scaling);
+    launch(&input, options, out.view_mut(granularity)?)
+}
+
+#[pyfunction]
+fn cast(out: Object, x: Object, _dtype: Object, saturate: bool) -> Result<()> {
+    const OP: Op = Op("cast");
+    let (x, mut out) = (OP.tensor("x", x)?, OP.tensor("dtype", out)?);
+    let overflow = match saturate {
+        true => Overflow::Saturate,
+        false => Overflow::NonSaturating,
+    };
+    let (values, out) = (x.view()?, out.view_mut()?);
+    run(&x, |stream| {
+        fp8_ops::cast_into(stream, values, overflow, out)
     })
 }
 
 #[pyfunction]
-fn dequantize(
-    py: Python,
-    stream: RawStream,
-    codes: RawTensor,
-    scales: RawTensor,
-    granularity: &str,
-    mut out: RawTensor,
-) -> PyResult<()> {
-    const OP: &str = "dequantize";
-    run(py, stream, |stream| {
-        let x = operand(OP, &codes, &scales, parse_granularity(OP, granularity)?)?;
-        fp8_ops::dequantize_into(stream, x, out.view_mut(OP)?)
+fn amax(out: Object, x: Object, granularity: &str) -> Result<()> {
+    const OP: Op = Op("amax");
+    let (x, mut out) = (OP.tensor("x", x)?, OP.tensor("out", out)?);
+    let (values, out) = (x.view()?, out.view_mut()?);
+    let granularity = parse_granularity(OP, granularity)?;
+    let bytes = fp8_ops::amax_workspace_size(values, granularity)?;
+    run_with_workspace(&x, bytes, |stream, workspace| {
+        fp8_ops::amax_into(stream, values, granularity, out, workspace)
     })
+}
+
+#[pyfunction]
+fn dequantize<'py>(
+    out: Object<'py>,
+    codes: Object<'py>,
+    scales: Object<'py>,
+    granularity: &str,
+    _dtype: Object<'py>,
+) -> Result<()> {
+    const OP: Op = Op("dequantize");
+    let (codes, scales) = (OP.tensor("codes", codes)?, OP.tensor("scales", scales)?);
+    let mut out = OP.tensor("dtype", out)?;
+    let x = codes.scaled(&scales, parse_granularity(OP, granularity)?)?;
+    let out = out.view_mut()?;
+    run(&codes, |stream| fp8_ops::dequantize_into(stream, x, out))
 }

@@ -1,14 +1,15 @@
 //! 2:4 pruning, compression and the sparse GEMM.
 
-use fp8_ops::plumbing::error;
-use fp8_ops::{Granularity, Result, Workspace};
+use fp8_ops::{DType, Granularity, Workspace};
 use fp8_sparse::{SparseWeightRef, sparse_mm_into, sparse_mm_problem, sparse_mm_shape};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
 
-use crate::call::{RawStream, run};
-use crate::matmul::{GemmSettings, format, granularity, operand};
-use crate::tensor::{RawTensor, parse_dtype};
+use crate::call::run;
+use crate::error::{Result, invalid};
+use crate::gemm::{RawSettings, Scales, Settings};
+use crate::tensor::{Object, Op, Tensor, view_optional};
+
+const COMPRESS: Op = Op("sparse_compress");
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(sparse_prune, module)?)?;
@@ -19,137 +20,140 @@ pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(list_sparse_plans, module)?)
 }
 
-/// The packed bytes, scales, shape and dtype of a `SparseWeight`: see `_sparse.py`.
-#[derive(FromPyObject)]
-struct RawWeight(RawTensor, RawTensor, [usize; 2], PyBackedStr);
+/// The fields of a `SparseWeight`: see `_sparse.py`.
+struct Weight<'py> {
+    packed: Tensor<'py>,
+    scales: Tensor<'py>,
+    shape: [usize; 2],
+    dtype: DType,
+}
 
-impl RawWeight {
-    fn view(&self, op: &str) -> Result<SparseWeightRef<'_>> {
-        let Self(packed, scales, shape, dtype) = self;
-        let format = parse_dtype(op, "weight.dtype", dtype)?.format();
-        let format = format.ok_or_else(|| {
-            error!(
-                InvalidArgument,
-                "{op}: `weight.dtype` must be FP8, but it is {}", &**dtype
-            )
-        })?;
-        let (packed, scales) = (packed.view(op)?, scales.view(op)?);
+impl<'py> Weight<'py> {
+    fn read(
+        op: Op,
+        packed: Object<'py>,
+        scales: Object<'py>,
+        shape: [usize; 2],
+        dtype: Object<'py>,
+    ) -> Result<Self> {
+        Ok(Self {
+            packed: op.tensor("weight", packed)?,
+            scales: op.tensor("weight.scales", scales)?,
+            shape,
+            dtype: op.dtype("weight.dtype", &dtype)?,
+        })
+    }
+
+    fn view(&self) -> Result<SparseWeightRef<'_>> {
+        let format = Op(self.packed.op).format("weight.dtype", self.dtype)?;
+        let (packed, scales) = (self.packed.view()?, self.scales.view()?);
         let granularity = match scales.len() {
             1 => Granularity::PerTensor,
             _ => Granularity::PerRow,
         };
         // SAFETY: a `SparseWeight` holds the bytes that `sparse_compress` wrote.
-        unsafe { SparseWeightRef::from_parts(packed, *shape, format, scales, granularity) }
-            .map_err(|error| self.0.blame(op, error))
+        unsafe { SparseWeightRef::from_parts(packed, self.shape, format, scales, granularity) }
+            .map_err(|error| self.packed.blame(error))
     }
 }
 
 #[pyfunction]
-fn sparse_prune(
-    py: Python,
-    stream: RawStream,
-    x: RawTensor,
-    scores: Option<RawTensor>,
-    mut out: RawTensor,
-) -> PyResult<()> {
-    const OP: &str = "sparse_prune";
-    run(py, stream, |stream| {
-        let scores = RawTensor::optional(&scores, OP)?;
-        fp8_sparse::prune_into(stream, x.view(OP)?, scores, out.view_mut(OP)?)
-    })
-}
-
-const COMPRESS: &str = "sparse_compress";
-
-/// Also checks that the scales fit the codes.
-#[pyfunction]
-fn sparse_packed_size(
-    py: Python,
-    stream: RawStream,
-    codes: RawTensor,
-    scales: RawTensor,
-) -> PyResult<usize> {
-    run(py, stream, |_| {
-        let size = fp8_sparse::packed_size(&codes.shape);
-        let size = size.map_err(|error| codes.blame(COMPRESS, error))?;
-        operand(
-            COMPRESS,
-            &codes,
-            &scales,
-            granularity(COMPRESS, &codes, &scales, 1)?,
-        )?;
-        Ok(size)
+fn sparse_prune(out: Object, x: Object, scores: Option<Object>) -> Result<()> {
+    const OP: Op = Op("sparse_prune");
+    let (x, scores) = (OP.tensor("x", x)?, OP.optional("scores", scores)?);
+    let mut out = OP.tensor("out", out)?;
+    let (values, scores, out) = (x.view()?, view_optional(&scores)?, out.view_mut()?);
+    run(&x, |stream| {
+        fp8_sparse::prune_into(stream, values, scores, out)
     })
 }
 
 #[pyfunction]
-fn sparse_compress(
-    py: Python,
-    stream: RawStream,
-    codes: RawTensor,
-    mut packed: RawTensor,
+fn sparse_packed_size(shape: Vec<usize>) -> Result<usize> {
+    fp8_sparse::packed_size(shape).map_err(|error| invalid!("{}: `codes`: {error}", COMPRESS.0))
+}
+
+/// Takes the scales only to check that they fit the codes.
+#[pyfunction]
+fn sparse_compress<'py>(
+    packed: Object<'py>,
+    codes: Object<'py>,
+    scales: Object<'py>,
     prune: bool,
-) -> PyResult<()> {
-    run(py, stream, |stream| {
-        let (codes, packed) = (codes.view(COMPRESS)?, packed.view_mut(COMPRESS)?);
-        match prune {
-            true => fp8_sparse::prune_and_compress_into(stream, codes, packed),
-            false => fp8_sparse::compress_into(stream, codes, packed),
-        }
+) -> Result<()> {
+    let codes = COMPRESS.tensor("codes", codes)?;
+    let scales = Scales::of_rows(&codes, COMPRESS.tensor("scales", scales)?)?;
+    codes.scaled(&scales.tensor, scales.granularity)?;
+    let mut packed = COMPRESS.tensor("packed", packed)?;
+    let (dense, packed) = (codes.view()?, packed.view_mut()?);
+    run(&codes, |stream| match prune {
+        true => fp8_sparse::prune_and_compress_into(stream, dense, packed),
+        false => fp8_sparse::compress_into(stream, dense, packed),
     })
 }
 
 #[pyfunction]
-fn sparse_decompress(
-    py: Python,
-    stream: RawStream,
-    weight: RawWeight,
-    mut out: RawTensor,
-) -> PyResult<()> {
-    const OP: &str = "sparse_decompress";
-    run(py, stream, |stream| {
-        fp8_sparse::decompress_into(stream, weight.view(OP)?, out.view_mut(OP)?)
+fn sparse_decompress<'py>(
+    out: Object<'py>,
+    packed: Object<'py>,
+    scales: Object<'py>,
+    shape: [usize; 2],
+    dtype: Object<'py>,
+) -> Result<()> {
+    const OP: Op = Op("sparse_decompress");
+    let weight = Weight::read(OP, packed, scales, shape, dtype)?;
+    let mut out = OP.tensor("out", out)?;
+    let (view, out) = (weight.view()?, out.view_mut()?);
+    run(&weight.packed, |stream| {
+        fp8_sparse::decompress_into(stream, view, out)
     })
 }
 
-#[pyfunction]
-fn sparse_linear(
-    py: Python,
-    stream: RawStream,
-    input: (RawTensor, RawTensor),
-    weight: RawWeight,
-    bias: Option<RawTensor>,
-    mut out: RawTensor,
-    settings: GemmSettings,
-) -> PyResult<()> {
-    const OP: &str = "sparse_linear";
-    run(py, stream, |stream| {
-        let (codes, scales) = &input;
-        let k_axis = codes.shape.len().saturating_sub(1);
-        let a = operand(OP, codes, scales, granularity(OP, codes, scales, k_axis)?)?;
-        let mut options = settings.options(OP)?;
-        if let Some(bias) = RawTensor::optional(&bias, OP)? {
-            options = options.bias(bias);
-        }
-        let (b, out) = (weight.view(OP)?, out.view_mut(OP)?);
+#[pyfunction(signature = (out, input, input_scales, packed, scales, shape, dtype, bias, *settings))]
+fn sparse_linear<'py>(
+    out: Object<'py>,
+    input: Object<'py>,
+    input_scales: Object<'py>,
+    packed: Object<'py>,
+    scales: Object<'py>,
+    shape: [usize; 2],
+    dtype: Object<'py>,
+    bias: Option<Object<'py>>,
+    settings: RawSettings<'py>,
+) -> Result<()> {
+    const OP: Op = Op("sparse_linear");
+    let input = OP.tensor("input", input)?;
+    let input_scales = Scales::of_rows(&input, OP.tensor("input_scales", input_scales)?)?;
+    let weight = Weight::read(OP, packed, scales, shape, dtype)?;
+    let (bias, mut out) = (OP.optional("bias", bias)?, OP.tensor("out", out)?);
+    let settings = Settings::read(OP, &settings, out.dtype)?;
+
+    let a = input.scaled(&input_scales.tensor, input_scales.granularity)?;
+    let (b, options, out) = (weight.view()?, settings.options(&bias)?, out.view_mut()?);
+    run(&input, |stream| {
         sparse_mm_into(stream, a, b, &options, out, &mut Workspace::default())
     })
 }
 
-#[pyfunction]
-fn list_sparse_plans(
-    py: Python,
-    stream: RawStream,
-    input: RawTensor,
-    weight: RawWeight,
-    settings: GemmSettings,
-) -> PyResult<Vec<String>> {
-    const OP: &str = "list_sparse_plans";
-    run(py, stream, |stream| {
-        let (a, b) = (input.view(OP)?, weight.view(OP)?);
-        let n = sparse_mm_shape(a.shape(), b.shape()).map(|_| b.shape()[0])?;
-        let formats = [format(OP, &input)?, b.format()];
-        let problem = sparse_mm_problem([a.rows(), n, a.cols()], formats, &settings.options(OP)?);
-        settings.plan_names(stream.device(), &problem)
-    })
+#[pyfunction(signature = (input, packed, scales, shape, dtype, *settings))]
+fn list_sparse_plans<'py>(
+    input: Object<'py>,
+    packed: Object<'py>,
+    scales: Object<'py>,
+    shape: [usize; 2],
+    dtype: Object<'py>,
+    settings: RawSettings<'py>,
+) -> Result<Vec<String>> {
+    const OP: Op = Op("list_sparse_plans");
+    let input = OP.tensor("input", input)?;
+    let weight = Weight::read(OP, packed, scales, shape, dtype)?;
+    let settings = Settings::read(OP, &settings, DType::BF16)?;
+    let (a, b) = (input.view()?, weight.view()?);
+    sparse_mm_shape(a.shape(), b.shape())?;
+    let problem = sparse_mm_problem(
+        [a.rows(), shape[0], a.cols()],
+        [input.format()?, b.format()],
+        &settings.options(&None)?,
+    );
+    settings.plan_names(input.device, &problem)
 }

@@ -1,108 +1,274 @@
-//! Turns the descriptions of PyTorch's tensors into views of their memory.
+//! Reads PyTorch's tensors through their Python attributes, and views their memory.
 
 use std::ffi::c_void;
 use std::ptr;
 
-use fp8_ops::plumbing::{ensure, error};
-use fp8_ops::{DType, Error, Result, TensorMut, TensorRef};
+use fp8_ops::{
+    BatchMut, BatchRef, DType, Device, Error, Format, Granularity, ScaledTensorMut,
+    ScaledTensorRef, TensorMut, TensorRef,
+};
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
+use pyo3::types::PyTuple;
 
-use crate::call::device;
+use crate::error::{Exception, Result, invalid};
+use crate::{call, torch};
 
-/// An argument as `raw` in `_raw.py` describes it.
-pub struct RawTensor {
-    /// The argument's name, for messages.
-    pub name: PyBackedStr,
+/// An argument as Python passed it.
+pub type Object<'py> = Bound<'py, PyAny>;
+
+/// The name of an op, which starts each message about its arguments.
+#[derive(Clone, Copy)]
+pub struct Op(pub &'static str);
+
+impl Op {
+    /// Reads the argument `name`, which Python has checked to be a `torch.Tensor`.
+    pub fn tensor<'py>(self, name: &'static str, object: Object<'py>) -> Result<Tensor<'py>> {
+        let (Self(op), py) = (self, object.py());
+        let Ok(Some((ordinal, address))) = location(&object) else {
+            return Err(invalid!(
+                "{op}: `{name}` must be a strided tensor with memory on the CPU or a CUDA device, \
+                 but it is {} on {}",
+                object.getattr("layout")?,
+                object.getattr("device")?
+            ));
+        };
+        Ok(Tensor {
+            op,
+            name,
+            shape: sizes(object.getattr(intern!(py, "shape"))?)?,
+            strides: sizes(object.call_method0(intern!(py, "stride"))?)?,
+            dtype: self.dtype(name, &object.getattr(intern!(py, "dtype"))?)?,
+            device: call::device(ordinal)?,
+            batch: None,
+            ordinal,
+            address,
+            object,
+        })
+    }
+
+    /// Reads an argument that may be `None`.
+    pub fn optional<'py>(
+        self,
+        name: &'static str,
+        object: Option<Object<'py>>,
+    ) -> Result<Option<Tensor<'py>>> {
+        object.map(|object| self.tensor(name, object)).transpose()
+    }
+
+    /// Reads a `torch.dtype`.
+    pub fn dtype(self, name: &str, object: &Object) -> Result<DType> {
+        let dtype = torch::dtype(object)?;
+        dtype.ok_or_else(|| invalid!("{}: `{name}` is {object}, which no op takes", self.0))
+    }
+
+    pub fn format(self, name: &str, dtype: DType) -> Result<Format> {
+        let format = dtype.format();
+        format.ok_or_else(|| invalid!("{}: `{name}` must be FP8, but it is {dtype}", self.0))
+    }
+}
+
+/// A tensor's CUDA ordinal, or none on the CPU, and its address. Sparse layouts raise here.
+fn location(tensor: &Object) -> PyResult<Option<(Option<usize>, usize)>> {
+    let py = tensor.py();
+    let ordinal = if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+        Some(tensor.call_method0(intern!(py, "get_device"))?.extract()?)
+    } else if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+        None
+    } else {
+        return Ok(None);
+    };
+    let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    Ok(Some((ordinal, address)))
+}
+
+fn sizes(tuple: Object) -> PyResult<Vec<usize>> {
+    let tuple = tuple.cast::<PyTuple>()?;
+    tuple.iter_borrowed().map(|size| size.extract()).collect()
+}
+
+/// A tensor that is an argument of an op.
+pub struct Tensor<'py> {
+    pub op: &'static str,
+    pub name: &'static str,
+    /// Keeps the memory alive. Its axes may no longer be those of `shape`.
+    pub object: Object<'py>,
     pub shape: Vec<usize>,
     pub strides: Vec<usize>,
-    dtype: PyBackedStr,
-    ordinal: Option<usize>,
+    /// The size and the stride of a first axis that [`Self::into_batch`] took off.
+    pub batch: Option<(usize, usize)>,
+    pub dtype: DType,
+    pub device: &'static Device,
+    pub ordinal: Option<usize>,
     address: usize,
 }
 
-impl<'py> FromPyObject<'_, 'py> for RawTensor {
-    type Error = PyErr;
-
-    fn extract(tuple: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let (name, shape, strides, dtype, ordinal, address) = tuple.extract()?;
-        Ok(Self {
-            name,
-            shape,
-            strides,
-            dtype,
-            ordinal,
-            address,
-        })
-    }
-}
-
-impl RawTensor {
-    /// A view for `op` to read.
-    pub fn view(&self, op: &str) -> Result<TensorRef<'_>> {
-        let (device, dtype, stride) =
-            (device(self.ordinal)?, self.dtype(op)?, self.row_stride(op)?);
-        // SAFETY: this describes a tensor that the Python caller holds. PyTorch orders its free
-        // and its writes behind the work on the current stream, as it does for its own ops.
-        unsafe { TensorRef::from_raw_parts(device, self.data(), dtype, &self.shape, stride) }
-            .map_err(|error| self.blame(op, error))
+impl Tensor<'_> {
+    /// A view to read.
+    pub fn view(&self) -> Result<TensorRef<'_>> {
+        let stride = self.row_stride()?;
+        // SAFETY: `object` holds this memory. PyTorch orders its free and its writes behind the
+        // work on the current stream, as it does for its own ops.
+        unsafe {
+            TensorRef::from_raw_parts(self.device, self.data(), self.dtype, &self.shape, stride)
+        }
+        .map_err(|error| self.blame(error))
     }
 
-    /// A view for `op` to write.
-    pub fn view_mut(&mut self, op: &str) -> Result<TensorMut<'_>> {
-        let (device, dtype, stride) =
-            (device(self.ordinal)?, self.dtype(op)?, self.row_stride(op)?);
+    /// A view to write.
+    pub fn view_mut(&mut self) -> Result<TensorMut<'_>> {
+        self.alias_mut()
+    }
+
+    /// As `view_mut`, for a method that holds `&mut self` and still has to name the tensor.
+    fn alias_mut(&self) -> Result<TensorMut<'_>> {
+        let stride = self.row_stride()?;
         // SAFETY: as in `view`. Ops refuse an output that overlaps another argument.
-        unsafe { TensorMut::from_raw_parts(device, self.data(), dtype, &self.shape, stride) }
-            .map_err(|error| self.blame(op, error))
+        unsafe {
+            TensorMut::from_raw_parts(self.device, self.data(), self.dtype, &self.shape, stride)
+        }
+        .map_err(|error| self.blame(error))
     }
 
-    /// A view of an argument that may be `None`.
-    pub fn optional<'a>(tensor: &'a Option<Self>, op: &str) -> Result<Option<TensorRef<'a>>> {
-        tensor.as_ref().map(|tensor| tensor.view(op)).transpose()
-    }
-
-    /// The same memory with its axes reversed.
-    pub fn transposed(mut self) -> Self {
-        self.shape.reverse();
-        self.strides.reverse();
+    /// Makes three axes a batch of matrices. `shape` and `strides` then describe each matrix.
+    pub fn into_batch(mut self) -> Self {
+        // A batch of none has no first matrix to view, so it stays an empty tensor of three axes.
+        if self.shape.len() == 3 && self.shape[0] > 0 {
+            self.batch = Some((self.shape.remove(0), self.strides.remove(0)));
+        }
         self
     }
 
-    pub fn dtype(&self, op: &str) -> Result<DType> {
-        parse_dtype(op, &self.name, &self.dtype)
+    /// Lets a batch of one, or a lone element, serve any batch.
+    pub fn broadcast(&mut self) {
+        self.batch = self.batch.filter(|&(count, _)| count != 1);
+        if self.shape.iter().all(|&size| size == 1) {
+            (self.shape, self.strides) = (vec![1, 1], vec![1, 1]);
+        }
+    }
+
+    /// A view of the result of [`Self::into_batch`], to read.
+    pub fn batch(&self) -> Result<BatchRef<'_>> {
+        let Some((count, stride)) = self.batch else {
+            return Ok(self.view()?.into());
+        };
+        // SAFETY: as in `view`, for each matrix.
+        unsafe { BatchRef::from_raw_parts(self.view()?, count, stride) }
+            .map_err(|error| self.blame(error))
+    }
+
+    /// As [`Self::batch`], to write.
+    pub fn batch_mut(&mut self) -> Result<BatchMut<'_>> {
+        let Some((count, stride)) = self.batch else {
+            return Ok(self.view_mut()?.into());
+        };
+        // SAFETY: as in `view_mut`, for each matrix.
+        unsafe { BatchMut::from_raw_parts(self.alias_mut()?, count, stride) }
+            .map_err(|error| self.blame(error))
+    }
+
+    /// Adds an axis of one.
+    pub fn unsqueeze(&mut self, axis: usize) {
+        self.shape.insert(axis, 1);
+        self.strides.insert(axis, 1);
+    }
+
+    /// These codes with their scales. No op here looks at the dtype that they were quantized from.
+    pub fn scaled<'a>(
+        &'a self,
+        scales: &'a Self,
+        granularity: Granularity,
+    ) -> Result<ScaledTensorRef<'a>> {
+        self.format()?;
+        ScaledTensorRef::from_parts(self.view()?, scales.view()?, granularity, DType::F32)
+            .map_err(|error| scales.blame(error))
+    }
+
+    /// As [`Self::scaled`], to write.
+    pub fn scaled_mut<'a>(
+        &'a mut self,
+        scales: &'a mut Self,
+        granularity: Granularity,
+    ) -> Result<ScaledTensorMut<'a>> {
+        self.format()?;
+        let (codes, scales) = (self.view_mut()?, scales.view_mut()?);
+        Ok(ScaledTensorMut::from_parts(
+            codes,
+            scales,
+            granularity,
+            DType::F32,
+        )?)
+    }
+
+    pub fn format(&self) -> Result<Format> {
+        Op(self.op).format(self.name, self.dtype)
+    }
+
+    /// Swaps the last two axes, if there are two.
+    pub fn transpose(&mut self) {
+        if let Some(axis) = self.shape.len().checked_sub(2) {
+            self.shape.swap(axis, axis + 1);
+            self.strides.swap(axis, axis + 1);
+        }
+    }
+
+    /// Whether both describe the same elements.
+    pub fn is_same(&self, other: &Self) -> bool {
+        (self.address, self.ordinal, self.dtype) == (other.address, other.ordinal, other.dtype)
+            && (&self.shape, &self.strides) == (&other.shape, &other.strides)
     }
 
     /// Names the op and the argument in an error from a step that knew neither.
-    pub fn blame(&self, op: &str, error: Error) -> Error {
-        Error::new(error.kind(), format!("{op}: `{}`: {error}", self.name))
+    pub fn blame(&self, error: Error) -> Exception {
+        Error::new(
+            error.kind(),
+            format!("{}: `{}`: {error}", self.op, self.name),
+        )
+        .into()
     }
 
-    /// Views have contiguous rows, one stride apart. An axis of one may have any stride.
-    pub fn row_stride(&self, op: &str) -> Result<usize> {
+    /// The distance between rows, if they are contiguous and evenly spaced, as a view's must be.
+    /// An axis of one may have any stride.
+    pub fn even_rows(&self) -> Option<usize> {
+        let mut axes = self
+            .shape
+            .iter()
+            .copied()
+            .zip(self.strides.iter().copied())
+            .rev();
+        let (cols, col_stride) = axes.next().unwrap_or((1, 1));
+        if self.shape.contains(&0) {
+            return Some(cols);
+        }
+        let leading = axes.filter(|&(size, _)| size > 1);
+        let row_stride = leading.clone().next().map_or(cols, |(_, stride)| stride);
+        let mut nested = leading.clone().zip(leading.skip(1));
+        let even =
+            nested.all(|((size, stride), (_, outer))| size.checked_mul(stride) == Some(outer));
+        ((cols == 1 || col_stride == 1) && row_stride >= cols && even).then_some(row_stride)
+    }
+
+    pub fn is_packed(&self) -> bool {
+        let mut axes = self.shape.iter().zip(&self.strides).rev();
+        let next =
+            |packed, (&size, &stride)| (size == 1 || stride == packed).then(|| packed * size);
+        self.shape.contains(&0) || axes.try_fold(1, next).is_some()
+    }
+
+    fn row_stride(&self) -> Result<usize> {
         let Self {
+            op,
             name,
             shape,
             strides,
             ..
         } = self;
-        let mut axes = shape.iter().copied().zip(strides.iter().copied()).rev();
-        let (cols, col_stride) = axes.next().unwrap_or((1, 1));
-        if shape.contains(&0) {
-            return Ok(cols);
-        }
-        let leading = axes.filter(|&(size, _)| size > 1);
-        let row_stride = leading.clone().next().map_or(cols, |(_, stride)| stride);
-        let mut nested = leading.clone().zip(leading.skip(1));
-        ensure!(
-            (cols == 1 || col_stride == 1)
-                && row_stride >= cols
-                && nested
-                    .all(|((size, stride), (_, outer))| size.checked_mul(stride) == Some(outer)),
-            "{op}: `{name}` must have contiguous, evenly spaced rows, but its shape is {shape:?} \
-             and its strides are {strides:?}; call `.contiguous()` on it"
-        );
-        Ok(row_stride)
+        self.even_rows().ok_or_else(|| {
+            invalid!(
+                "{op}: `{name}` must have contiguous, evenly spaced rows, but its shape is \
+                 {shape:?} and its strides are {strides:?}; call `.contiguous()` on it"
+            )
+        })
     }
 
     fn data(&self) -> *mut c_void {
@@ -110,26 +276,7 @@ impl RawTensor {
     }
 }
 
-/// Reads `str(dtype)`, for the argument `name` of `op`.
-pub fn parse_dtype(op: &str, name: &str, dtype: &str) -> Result<DType> {
-    Ok(match dtype {
-        "torch.float32" => DType::F32,
-        "torch.float16" => DType::F16,
-        "torch.bfloat16" => DType::BF16,
-        "torch.float8_e4m3fn" => DType::E4M3,
-        "torch.float8_e5m2" => DType::E5M2,
-        "torch.float8_e4m3fnuz" => DType::E4M3Fnuz,
-        "torch.float8_e5m2fnuz" => DType::E5M2Fnuz,
-        "torch.uint8" => DType::U8,
-        // PyTorch has few ops on unsigned integers, so flags and counts may be signed.
-        "torch.int32" => DType::I32,
-        "torch.uint32" => DType::U32,
-        "torch.uint64" | "torch.int64" => DType::U64,
-        _ => {
-            return Err(error!(
-                InvalidArgument,
-                "{op}: `{name}` is {dtype}, which no op takes"
-            ));
-        }
-    })
+/// A view of an argument that may be `None`.
+pub fn view_optional<'a>(tensor: &'a Option<Tensor>) -> Result<Option<TensorRef<'a>>> {
+    tensor.as_ref().map(Tensor::view).transpose()
 }

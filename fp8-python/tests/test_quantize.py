@@ -1,8 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from exact import BF16, E4M3, E5M2, F32
 
 from fp8_torch import (
+    Gather,
     LayerNorm,
     RmsNorm,
     Scaled,
@@ -10,13 +12,12 @@ from fp8_torch import (
     amax,
     cast,
     dequantize,
+    fake_quantize,
     quantize,
     quantize_both,
 )
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FORMATS = [E4M3, E5M2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
-F32, BF16 = torch.float32, torch.bfloat16
 SHAPE = (256, 384)
 BLOCKS = {
     "tensor": SHAPE,
@@ -111,6 +112,29 @@ def test_the_residual_sum_is_kept(device, in_place):
     out = residual[:] if in_place else torch.empty_like(x)
     assert_same(quantize(RmsNorm(x, residual=residual, residual_out=out)), quantize(RmsNorm(total)))
     assert torch.equal(out, total)
+
+
+@pytest.mark.parametrize("granularity", BLOCKS)
+@pytest.mark.parametrize("shape", [(), (0,), (5,), (0, 5), (3, 5, 200)])
+def test_scales_have_the_library_s_shape_at_any_rank(device, granularity, shape):
+    x = torch.ones(shape, device=device)
+    torch.testing.assert_close(dequantize(*quantize(x, E4M3, granularity), granularity, F32), x)
+
+
+@pytest.mark.parametrize("granularity", ["tensor", "row", "1x128"])
+def test_gathering_equals_indexing(device, granularity):
+    x = torch.randn(5, 200, device=device)
+    indices = torch.tensor([[4, 0, -1], [2, 2, 1]], dtype=torch.int32, device=device)
+    rows = x[indices] * (indices >= 0)[..., None]
+    assert_same(quantize(Gather(x, indices), E4M3, granularity), quantize(rows, E4M3, granularity))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_the_gradient_passes_straight_through(device, dtype):
+    x, gradient = torch.randn(2, 8, 16, device=device, dtype=dtype)
+    rounded = fake_quantize(x.requires_grad_(), E5M2, "row")
+    assert torch.equal(rounded, dequantize(*quantize(x, E5M2, "row"), "row", dtype))
+    assert torch.equal(torch.autograd.grad(rounded, x, gradient)[0], gradient)
 
 
 def test_casts_saturate_unless_told_not_to(device):

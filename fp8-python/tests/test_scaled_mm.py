@@ -1,21 +1,9 @@
 import pytest
 import torch
+from exact import BF16, E4M3, E5M2, F32, codes, scales, values
 
 import fp8_torch
 from fp8_torch import list_plans, scaled_mm
-
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-F32, BF16 = torch.float32, torch.bfloat16
-
-
-def codes(*shape, device, dtype=E4M3):
-    """Small integers, whose products and sums are exact on any device."""
-    return torch.randint(-2, 3, shape, device=device).float().to(dtype)
-
-
-def scales(*shape, device):
-    """Powers of two, which keep a result exact."""
-    return torch.tensor([0.25, 0.5, 1, 2, 4], device=device)[torch.randint(5, shape)]
 
 
 def operands(device, m=33, n=48, k=64):
@@ -55,6 +43,17 @@ def test_degenerate_shapes(device, m, n, k):
     assert torch.equal(scaled_mm(**args, out_dtype=F32), product(**args))
 
 
+@pytest.mark.parametrize("k", [64, 320])
+@pytest.mark.parametrize("block_cols", [1, 128])
+@pytest.mark.parametrize("layout", [lambda s: s, lambda s: s.T.contiguous().T])
+def test_block_scales_in_either_layout(device, k, block_cols, layout):
+    a, b, groups = codes(33, k, device=device), codes(200, k, device=device).T, -(-k // 128)
+    scale_a = layout(scales(33, groups, device=device))
+    scale_b = layout(scales(groups, -(-200 // block_cols), device=device))
+    expected = values(a, scale_a, (1, 128)) @ values(b, scale_b, (128, block_cols))
+    assert torch.equal(scaled_mm(a, b, scale_a, scale_b, out_dtype=F32), expected.float())
+
+
 def test_leading_axes_flatten(device):
     args = operands(device) | {
         "input": codes(2, 1, 5, 64, device=device),
@@ -79,7 +78,10 @@ def test_column_slices_are_used_in_place(device):
     assert torch.equal(wide, expected)
 
 
-@pytest.mark.parametrize("option", [{"overlap": False}, {"batch_invariant": True}, {"sm_limit": 8}])
+@pytest.mark.parametrize(
+    "option",
+    [{"backend": "reference"}, {"overlap": False}, {"batch_invariant": True}, {"sm_limit": 8}],
+)
 def test_options_keep_the_result(device, option):
     args = operands(device)
     assert torch.equal(scaled_mm(**args, out_dtype=F32, **option), product(**args))
@@ -91,7 +93,7 @@ BAD_INPUTS = {
     "f16 scales": (lambda a: {"scale_b": a["scale_b"].half()}, "`scale_b`.* must be f32"),
     "swapped scales": (
         lambda a: {"scale_a": a["scale_b"], "scale_b": a["scale_a"]},
-        r"`scale_a` must have one element or the shape \[33, 1\].* it is \[1, 48\]",
+        r"`scale_b` must have one element or the shape \[1, 48\].* it is \[33, 1\]",
     ),
     "broadcast scales": (
         lambda a: {"scale_a": a["scale_a"][:1].expand(33, 1)},
@@ -114,6 +116,8 @@ BAD_INPUTS = {
     "short bias": (lambda a: {"bias": a["scale_b"][0, :47]}, "`bias`.*47"),
     "small output": (lambda a: {"out": a["scale_a"].new_empty(32, 48)}, "`out`.*32×48"),
     "no memory": (lambda a: {"scale_a": a["scale_a"].to("meta")}, "`scale_a` must be a strided"),
+    "sparse": (lambda a: {"scale_a": a["scale_a"].to_sparse()}, "`scale_a` .* torch.sparse_coo"),
+    "meta input": (lambda a: {"input": a["input"].to("meta")}, "`mat2` must be on .* meta"),
     "negative limit": (lambda a: {"sm_limit": -1}, "`sm_limit` must be positive, but it is -1"),
 }
 
@@ -129,6 +133,14 @@ def test_bad_input_is_named_and_the_next_call_works(device, case):
 def test_a_number_is_not_a_scale():
     with pytest.raises(TypeError, match="`scale_a` must be a tensor, but it is a float"):
         scaled_mm(**operands("cpu") | {"scale_a": 1.0})
+
+
+def test_autograd_notices_a_write_to_out(device):
+    out = torch.ones(33, 48, device=device)
+    product = out * torch.ones_like(out, requires_grad=True)
+    scaled_mm(**operands(device), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
 
 
 def test_the_cpu_has_no_plans():
@@ -171,3 +183,16 @@ def test_a_graph_reads_its_scales_at_each_replay():
         args["scale_a"] *= 2
         graph.replay()
         assert torch.equal(result, product(**args))
+
+
+@pytest.mark.gpu
+def test_work_goes_on_the_current_stream():
+    args, side = operands("cuda"), torch.cuda.Stream()
+    expected = 2 * scaled_mm(**args, out_dtype=F32)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(20_000_000)
+        args["scale_a"] *= 2
+        result = scaled_mm(**args, out_dtype=F32)
+    side.synchronize()
+    assert torch.equal(result, expected)

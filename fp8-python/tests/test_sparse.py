@@ -2,18 +2,9 @@ import dataclasses
 
 import pytest
 import torch
+from exact import E4M3, codes, scales
 
 import fp8_torch
-
-E4M3 = torch.float8_e4m3fn
-
-
-def integers(*shape, device):
-    return torch.randint(-2, 3, shape, device=device).float().to(E4M3)
-
-
-def scales(rows, device):
-    return 2.0 ** torch.randint(-2, 2, (rows, 1), device=device)
 
 
 def test_pruning_keeps_what_topk_does(device):
@@ -25,9 +16,9 @@ def test_pruning_keeps_what_topk_does(device):
 
 
 @pytest.mark.parametrize("fast", [False, True])
-def test_a_linear_layer_is_exact_on_small_integers(device, fast):
-    x, w = integers(2, 5, 160, device=device), integers(70, 160, device=device)
-    x_scales, w_scales = scales(10, device).view(2, 5, 1), scales(70, device)
+def test_a_linear_layer_is_exact_on_small_codes(device, fast):
+    x, w = codes(2, 5, 160, device=device), codes(70, 160, device=device)
+    x_scales, w_scales = scales(2, 5, 1, device=device), scales(70, 1, device=device)
     bias = torch.arange(70.0, device=device)
     pruned = fp8_torch.sparse_prune(w)
     weight = fp8_torch.sparse_compress(pruned, w_scales)
@@ -49,7 +40,7 @@ def test_bad_input_is_named(device):
     with pytest.raises(ValueError, match="multiple of 32"):
         fp8_torch.sparse_compress(codes[:, :48], one)
     with pytest.raises(ValueError, match=r"`scales`.*\[4, 1\]"):
-        fp8_torch.sparse_compress(codes, scales(3, device))
+        fp8_torch.sparse_compress(codes, scales(3, 1, device=device))
 
     weight = fp8_torch.sparse_compress(codes, one, prune=True)
     short = dataclasses.replace(weight, packed=weight.packed[:-16])
@@ -61,7 +52,7 @@ def test_bad_input_is_named(device):
 
 @pytest.mark.gpu
 def test_a_graph_prunes_and_multiplies_but_cannot_check():
-    x, w = integers(8, 128, device="cuda"), integers(64, 128, device="cuda")
+    x, w = codes(8, 128, device="cuda"), codes(64, 128, device="cuda")
     one = torch.ones((), device="cuda")
     fp8_torch.warm_up()
     graph = torch.cuda.CUDAGraph()
@@ -70,6 +61,6 @@ def test_a_graph_prunes_and_multiplies_but_cannot_check():
             fp8_torch.sparse_compress(w, one)
         weight = fp8_torch.sparse_compress(w, one, prune=True)
         y = fp8_torch.sparse_linear(x, one, weight, out_dtype=torch.float32)
-    w.copy_(integers(64, 128, device="cuda"))
+    w.copy_(codes(64, 128, device="cuda"))
     graph.replay()
     assert torch.equal(y, x.float() @ fp8_torch.sparse_prune(w).float().T)

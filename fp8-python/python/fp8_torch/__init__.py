@@ -1,14 +1,17 @@
 """FP8 quantization and GEMMs for PyTorch tensors, on NVIDIA Hopper and on the CPU.
 
-Ops run on the current stream, allocate through PyTorch, and can be captured in a CUDA graph. They
-record no gradients. Bad input raises ValueError, and a GPU that cannot serve raises RuntimeError.
+Ops run on the current stream, allocate through PyTorch, and can be compiled and captured in a CUDA
+graph. Bad input raises ValueError, and a GPU that cannot serve raises RuntimeError.
 """
 
 from ._autotune import autotune, reset_autotune
+from ._batched import bmm_fp8, scaled_grouped_mm
+from ._device import warm_up
+from ._gemm import Backend
 from ._matmul import list_plans, scaled_mm
-from ._quantize import amax, cast, dequantize, quantize, quantize_both
-from ._raw import warm_up
-from ._sources import LayerNorm, RmsNorm, Scaled, SiluMul
+from ._quantize import amax, cast, dequantize, fake_quantize, quantize, quantize_both
+from ._rows import combine_rows
+from ._sources import Gather, Granularity, LayerNorm, RmsNorm, Scaled, SiluMul
 from ._sparse import (
     SparseWeight,
     list_sparse_plans,
@@ -17,8 +20,12 @@ from ._sparse import (
     sparse_linear,
     sparse_prune,
 )
+from ._weight_only import weight_only_mm
 
 __all__ = [
+    "Backend",
+    "Gather",
+    "Granularity",
     "LayerNorm",
     "RmsNorm",
     "Scaled",
@@ -26,17 +33,22 @@ __all__ = [
     "SparseWeight",
     "amax",
     "autotune",
+    "bmm_fp8",
     "cast",
+    "combine_rows",
     "dequantize",
+    "fake_quantize",
     "list_plans",
     "list_sparse_plans",
     "quantize",
     "quantize_both",
     "reset_autotune",
+    "scaled_grouped_mm",
     "scaled_mm",
     "sparse_compress",
     "sparse_decompress",
     "sparse_linear",
     "sparse_prune",
     "warm_up",
+    "weight_only_mm",
 ]

@@ -3,7 +3,8 @@
 import torch
 
 from . import _autotune, _native
-from ._raw import current_stream, raw, raw_optional
+from ._gemm import Backend, gemm_op, new_product
+from ._ops import check_tensor
 
 
 def scaled_mm(
@@ -17,6 +18,7 @@ def scaled_mm(
     use_fast_accum: bool = False,
     *,
     out: torch.Tensor | None = None,
+    backend: Backend = "cutlass",
     plan: str | None = None,
     overlap: bool = True,
     batch_invariant: bool = False,
@@ -32,13 +34,15 @@ def scaled_mm(
     Args:
         input: E4M3 or E5M2, M×K, row-major. K is a multiple of 16.
         mat2: E4M3 or E5M2, K×N, column-major: the transpose of an N×K weight.
-        scale_a: f32, one element or M×1.
-        scale_b: f32, one element or 1×N.
+        scale_a: f32: one element, M×1, or M×⌈K/128⌉ for groups of 128.
+        scale_b: f32: one element or 1×N. Against groups, ⌈K/128⌉×⌈N/128⌉ or ⌈K/128⌉×N. Block
+            scales cost a copy unless `scale_a` and `scale_b.T` are contiguous.
         bias: N values in f32, f16 or bf16.
         scale_result: For FP8 output, one f32 that multiplies the result before it saturates.
         out_dtype: By default the dtype of `out`, or else that of `input`.
         use_fast_accum: Keep sums in the tensor cores' narrow accumulator. The error grows with K.
         out: Where to write the result. It overlaps no input.
+        backend: Whose kernels to run.
         plan: A name from `list_plans`, to override the planner and `autotune`.
         overlap: Let the kernel start while the one before it ends. Results are the same.
         batch_invariant: Make a row's bits depend neither on M nor on its position.
@@ -48,22 +52,8 @@ def scaled_mm(
         ValueError: An argument breaks a rule. Some messages call `input` `a`, and `mat2.T` `b`.
         RuntimeError: The GPU is not a Hopper, or CUDA failed.
     """
-    a, b = raw("input", input), raw("mat2", mat2)
-    if out is None:
-        out = input.new_empty(input.shape[:-1] + mat2.shape[-1:], dtype=out_dtype)
-    dtype, tuner = str(out_dtype or out.dtype), _autotune.current()
-    _native.scaled_mm(
-        current_stream(a),
-        a,
-        b,
-        raw("scale_a", scale_a),
-        raw("scale_b", scale_b),
-        raw_optional("bias", bias),
-        raw_optional("scale_result", scale_result),
-        raw("out", out),
-        (dtype, use_fast_accum, plan, overlap, batch_invariant, sm_limit, tuner),
-    )
-    return out
+    settings = out_dtype, use_fast_accum, backend, plan, overlap, batch_invariant, sm_limit
+    return _SCALED_MM(out, input, mat2, scale_a, scale_b, bias, scale_result, *settings)
 
 
 def list_plans(
@@ -81,7 +71,15 @@ def list_plans(
     The first is the one that it uses by default: a choice of `autotune` moves to the front. The CPU
     has none. Names may change between versions of the library.
     """
-    a, b = raw("input", input), raw("mat2", mat2)
-    dtype, tuner = str(out_dtype or input.dtype), _autotune.current()
-    settings = (dtype, use_fast_accum, None, overlap, batch_invariant, sm_limit, tuner)
-    return _native.list_plans(current_stream(a), a, b, settings)
+    check_tensor("list_plans", "input", input)
+    check_tensor("list_plans", "mat2", mat2)
+    settings = out_dtype, use_fast_accum, "cutlass", None, overlap, batch_invariant, sm_limit
+    return _native.list_plans(input, mat2, *settings, _autotune.current())
+
+
+_SCALED_MM = gemm_op(
+    "scaled_mm",
+    "Tensor input, Tensor mat2, Tensor scale_a, Tensor scale_b, Tensor? bias, Tensor? scale_result",
+    _native.scaled_mm,
+    new_product,
+)

@@ -1,26 +1,19 @@
 """Casts and quantization."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import Any, TypeAlias, get_args
 
 import torch
 
 from . import _native
-from ._raw import RawStream, RawTensor, current_stream, raw, raw_optional
-from ._sources import Granularity, Source, describe
+from ._ops import Op, check_tensor
+from ._sources import SOURCE_SCHEMA, Granularity, RmsNorm, Source, describe
 
 Quantized: TypeAlias = tuple[torch.Tensor, torch.Tensor]
 """Codes and their f32 scales: `real = code * scale`."""
 
-RawRule: TypeAlias = tuple[bool, int, float | None, float | None]
-"""power_of_two, margin, max_amax, max_multiplier"""
-
-RawOutput: TypeAlias = tuple[RawTensor, RawTensor, str, RawRule, RawTensor | None]
-"""Codes, scales, their granularity, a rule, and a given tensor whose name tells what it is."""
-
-_DEFAULT_RULE: RawRule = (False, 0, None, None)
+BLOCK = 128
 
 
 def cast(x: torch.Tensor, dtype: torch.dtype, *, saturate: bool = True) -> torch.Tensor:
@@ -28,10 +21,7 @@ def cast(x: torch.Tensor, dtype: torch.dtype, *, saturate: bool = True) -> torch
 
     Unlike `Tensor.to`, it clamps values beyond the format's range, unless `saturate` is False.
     """
-    described = raw("x", x)
-    out = x.new_empty(x.shape, dtype=dtype)
-    _native.cast(current_stream(described), described, raw("dtype", out), saturate)
-    return out
+    return _CAST.new(x, dtype, saturate)
 
 
 def amax(x: torch.Tensor, granularity: Granularity = "tensor") -> torch.Tensor:
@@ -39,11 +29,7 @@ def amax(x: torch.Tensor, granularity: Granularity = "tensor") -> torch.Tensor:
 
     Ranks can all-reduce it with MAX, then pass it to `quantize` as `amax`.
     """
-    described = raw("x", x)
-    stream = current_stream(described)
-    out = _new_scales("amax", stream, x, x.shape, granularity)
-    _with_workspace(x, partial(_native.amax, stream, described, granularity, raw("out", out)))
-    return out
+    return _AMAX.new(x, granularity)
 
 
 def quantize(
@@ -68,9 +54,11 @@ def quantize(
         codes, scales = quantize(RmsNorm(x, weight), granularity="row")
 
     Args:
-        x: A tensor of f32, f16 or bf16, or a `LayerNorm`, `RmsNorm`, `SiluMul` or `Scaled`.
+        x: A tensor of f32, f16 or bf16, or a `LayerNorm`, `RmsNorm`, `SiluMul`, `Gather` or
+            `Scaled`.
         dtype: Any FP8 dtype.
-        granularity: The blocks of the result. Norms and SiLU take "tensor", "row" and "1x128".
+        granularity: The blocks of the result. The first four of those take "tensor", "row" and
+            "1x128".
         multiplier: One f32 for each block, to multiply by.
         scale: One f32 for each block, to divide by.
         amax: One f32 for each block, to use in place of the block's own amax.
@@ -85,9 +73,17 @@ def quantize(
         ValueError: An argument breaks a rule.
         RuntimeError: The GPU is not a Hopper, or CUDA failed.
     """
-    rule = (power_of_two, margin, max_amax, max_multiplier)
-    given = _choose_given(rule, multiplier=multiplier, scale=scale, amax=amax)
-    return _quantize(x, dtype, granularity, rule, given, amax_out, [transpose])[0]
+    given, rule = (multiplier, scale, amax), (power_of_two, margin, max_amax, max_multiplier)
+    if multiplier is not None or scale is not None or margin:
+        _check_scaling(given, rule)
+    args = (*describe(x), dtype, granularity, transpose, *given, *rule)
+    residual_out = x.residual_out if isinstance(x, RmsNorm) else None
+    if amax_out is None and residual_out is None:
+        return _QUANTIZE.new(*args)
+    check_tensor("quantize", "x", args[0])
+    result = _new_quantized(*args)
+    _QUANTIZE.into(*result, amax_out, residual_out, *args)
+    return result
 
 
 def quantize_both(
@@ -98,9 +94,8 @@ def quantize_both(
     power_of_two: bool = False,
 ) -> tuple[Quantized, Quantized]:
     """Quantizes `x` and its transpose together. `granularity` describes each in its own shape."""
-    rule = (power_of_two, *_DEFAULT_RULE[1:])
-    straight, transposed = _quantize(x, dtype, granularity, rule, None, None, [False, True])
-    return straight, transposed
+    codes, scales, *transposed = _QUANTIZE_BOTH.new(*describe(x), dtype, granularity, power_of_two)
+    return (codes, scales), (transposed[0], transposed[1])
 
 
 def dequantize(
@@ -110,59 +105,132 @@ def dequantize(
     dtype: torch.dtype = torch.bfloat16,
 ) -> torch.Tensor:
     """`code * scale` in f32, rounded to `dtype`, which is f32, f16 or bf16."""
-    described = raw("codes", codes)
-    out = codes.new_empty(codes.shape, dtype=dtype)
-    stream = current_stream(described)
-    _native.dequantize(stream, described, raw("scales", scales), granularity, raw("dtype", out))
-    return out
+    return _DEQUANTIZE.new(codes, scales, granularity, dtype)
 
 
-def _choose_given(rule: RawRule, **choices: torch.Tensor | None) -> RawTensor | None:
-    """The one tensor that replaces dynamic scaling, if there is one."""
-    names = [name for name, tensor in choices.items() if tensor is not None]
+def fake_quantize(
+    x: torch.Tensor,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    granularity: Granularity = "tensor",
+    *,
+    power_of_two: bool = False,
+) -> torch.Tensor:
+    """Quantizes, then dequantizes to the dtype of `x`. The gradient passes through unchanged."""
+    check_tensor("fake_quantize", "x", x)
+    rounded: torch.Tensor = _StraightThrough.apply(x, dtype, granularity, power_of_two)
+    return rounded
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, dtype: torch.dtype, granularity: Granularity, power_of_two: bool
+    ) -> torch.Tensor:
+        codes, scales = quantize(x.contiguous(), dtype, granularity, power_of_two=power_of_two)
+        return dequantize(codes, scales, granularity, x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return gradient, None, None, None
+
+
+def _check_scaling(
+    given: Sequence[torch.Tensor | None], rule: tuple[bool, int, float | None, float | None]
+) -> None:
+    choices = ["multiplier", "scale", "amax"]
+    names = [name for name, tensor in zip(choices, given, strict=True) if tensor is not None]
     if len(names) > 1:
-        raise ValueError(f"quantize: give at most one of {list(choices)}, but {names} are given")
-    if names and names != ["amax"] and rule != _DEFAULT_RULE:
+        raise ValueError(f"quantize: give at most one of {choices}, but {names} are given")
+    if names and names != ["amax"] and rule != (False, 0, None, None):
         raise ValueError(
             f"quantize: `{names[0]}` is used as given, with no rounding, margin or cap"
         )
-    if rule[1] < 0:
-        raise ValueError(f"quantize: `margin` must not be negative, but it is {rule[1]}")
-    return raw_optional(names[0], choices[names[0]]) if names else None
+    if not 0 <= rule[1] <= 64:
+        raise ValueError(f"quantize: `margin` must be from 0 to 64, but it is {rule[1]}")
 
 
-def _quantize(
-    source: Source,
+def _blocks(size: int) -> int:
+    return (size + BLOCK - 1) // BLOCK
+
+
+def _new_scales(op: str, x: torch.Tensor, shape: Sequence[int], granularity: str) -> torch.Tensor:
+    """For values of `shape`. As in the library, a scalar counts as a vector of one."""
+    *leading, cols = shape or (1,)
+    if granularity == "tensor":
+        sizes = [1] * len(shape)
+    elif granularity == "row":
+        sizes = [*leading, 1]
+    elif granularity == "column":
+        sizes = [1, *shape[1:]]
+    elif granularity == "1x128":
+        sizes = [*leading, _blocks(cols)]
+    elif granularity == "128x1":
+        sizes = [_blocks(math.prod(leading)), cols]
+    elif granularity == "128x128":
+        sizes = [_blocks(math.prod(leading)), _blocks(cols)]
+    else:
+        raise ValueError(
+            f'{op}: `granularity` must be one of {get_args(Granularity)}, but it is "{granularity}"'
+        )
+    return x.new_empty(sizes, dtype=torch.float32)
+
+
+def _new_quantized(
+    x: torch.Tensor,
+    kind: str,
+    first: torch.Tensor | None,
+    second: torch.Tensor | None,
+    eps: float,
     dtype: torch.dtype,
-    granularity: Granularity,
-    rule: RawRule,
-    given: RawTensor | None,
-    amax_out: torch.Tensor | None,
-    transposes: Sequence[bool],
-) -> list[Quantized]:
-    x, described, residual_out = describe(source)
-    stream = current_stream(described[1])
-    results: list[Quantized] = []
-    outputs: list[RawOutput | None] = [None, None]
-    for transpose in transposes:
-        shape = (math.prod(x.shape[-1:]), math.prod(x.shape[:-1])) if transpose else x.shape
-        codes = x.new_empty(shape, dtype=dtype)
-        scales = _new_scales("quantize", stream, x, shape, granularity)
-        outputs[transpose] = raw("dtype", codes), raw("scales", scales), granularity, rule, given
-        results.append((codes, scales))
-    extras = raw_optional("amax_out", amax_out), residual_out
-    _with_workspace(x, partial(_native.quantize, stream, described, outputs, extras))
-    return results
+    granularity: str,
+    transpose: bool,
+    *_: Any,
+) -> Quantized:
+    shape: Sequence[int] = x.shape
+    if kind == "gather" and first is not None:
+        shape = (*first.shape, *shape[-1:])
+    if transpose:
+        shape = (math.prod(shape[-1:]), math.prod(shape[:-1]))
+    return x.new_empty(shape, dtype=dtype), _new_scales("quantize", x, shape, granularity)
 
 
-def _new_scales(
-    op: str, stream: RawStream, x: torch.Tensor, shape: Sequence[int], granularity: Granularity
-) -> torch.Tensor:
-    return x.new_empty(_native.scales_shape(stream, op, granularity, shape), dtype=torch.float32)
+def _new_both(*args: Any) -> tuple[torch.Tensor, ...]:
+    straight, transposed = ((*args[:-1], transpose) for transpose in (False, True))
+    return *_new_quantized(*straight), *_new_quantized(*transposed)
 
 
-def _with_workspace(x: torch.Tensor, op: Callable[[RawTensor | None], int]) -> None:
-    """An op that lacks a workspace does nothing, and returns the bytes that it needs."""
-    if needed := op(None):
-        workspace = x.new_empty(needed, dtype=torch.uint8)
-        op(raw("workspace", workspace))
+_CAST = Op[torch.Tensor](
+    "cast",
+    "Tensor x, ScalarType dtype, bool saturate",
+    _native.cast,
+    lambda x, dtype, _: x.new_empty(x.shape, dtype=dtype),
+)
+_AMAX = Op[torch.Tensor](
+    "amax",
+    "Tensor x, str granularity",
+    _native.amax,
+    lambda x, granularity: _new_scales("amax", x, x.shape, granularity),
+)
+_QUANTIZE = Op(
+    "quantize",
+    f"{SOURCE_SCHEMA}, ScalarType dtype, str granularity, bool transpose, Tensor? multiplier, "
+    "Tensor? scale, Tensor? amax, bool power_of_two, int margin, float? max_amax, "
+    "float? max_multiplier",
+    _native.quantize,
+    _new_quantized,
+    outputs=["codes", "scales"],
+    optional_outputs=["amax_out", "residual_out"],
+)
+_QUANTIZE_BOTH = Op(
+    "quantize_both",
+    f"{SOURCE_SCHEMA}, ScalarType dtype, str granularity, bool power_of_two",
+    _native.quantize_both,
+    _new_both,
+    outputs=["codes", "scales", "transposed_codes", "transposed_scales"],
+)
+_DEQUANTIZE = Op[torch.Tensor](
+    "dequantize",
+    "Tensor codes, Tensor scales, str granularity, ScalarType dtype",
+    _native.dequantize,
+    lambda codes, scales, granularity, dtype: codes.new_empty(codes.shape, dtype=dtype),
+)

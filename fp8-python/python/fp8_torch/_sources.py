@@ -5,8 +5,6 @@ from typing import Literal, TypeAlias
 
 import torch
 
-from ._raw import RawTensor, raw, raw_optional
-
 Granularity: TypeAlias = Literal["tensor", "row", "column", "1x128", "128x1", "128x128"]
 """The values that share a scale. A row spans the last axis, and a column the first."""
 
@@ -52,28 +50,38 @@ class Scaled:
     granularity: Granularity
 
 
-Source: TypeAlias = torch.Tensor | LayerNorm | RmsNorm | SiluMul | Scaled
+@dataclass(frozen=True, eq=False)
+class Gather:
+    """`x[indices]`, such as tokens in the order of their experts.
 
-RawSource: TypeAlias = tuple[str, RawTensor, RawTensor | None, RawTensor | None, float]
-"""A producer's name or the input's granularity, the input, two operands, and epsilon."""
+    `indices` is int32, and counts the flattened rows of `x`. One out of range gives zeros.
+    """
+
+    x: torch.Tensor
+    indices: torch.Tensor
 
 
-def describe(source: Source) -> tuple[torch.Tensor, RawSource, RawTensor | None]:
-    """The input, the source as the native module takes it, and where a residual sum goes."""
-    match source:
-        case LayerNorm(x, weight, bias, eps):
-            operands = raw_optional("weight", weight), raw_optional("bias", bias)
-            return x, ("layer_norm", raw("x", x), *operands, eps), None
-        case RmsNorm(x, weight, eps, residual, residual_out):
-            added, kept = raw_optional("residual", residual), None
-            if residual_out is not None:
-                kept = raw("residual_out", residual_out)
-                if added is not None and added[1:] == kept[1:]:
-                    added, kept = None, added
-            return x, ("rms_norm", raw("x", x), raw_optional("weight", weight), added, eps), kept
-        case SiluMul(x, up):
-            return x, ("silu_mul", raw("x", x), raw("up", up), None, 0), None
-        case Scaled(codes, scales, granularity):
-            return codes, (granularity, raw("codes", codes), raw("scales", scales), None, 0), None
-        case _:
-            return source, ("", raw("x", source), None, None, 0), None
+Source: TypeAlias = torch.Tensor | LayerNorm | RmsNorm | SiluMul | Scaled | Gather
+
+SOURCE_SCHEMA = "Tensor x, str kind, Tensor? first, Tensor? second, float eps"
+
+
+def describe(
+    source: Source,
+) -> tuple[torch.Tensor, str, torch.Tensor | None, torch.Tensor | None, float]:
+    """The arguments of `SOURCE_SCHEMA`. The kind of FP8 codes is their granularity."""
+    if isinstance(source, torch.Tensor):
+        return source, "plain", None, None, 0.0
+    if isinstance(source, LayerNorm):
+        return source.x, "layer_norm", source.weight, source.bias, source.eps
+    if isinstance(source, RmsNorm):
+        return source.x, "rms_norm", source.weight, source.residual, source.eps
+    if isinstance(source, SiluMul):
+        return source.x, "silu_mul", source.up, None, 0.0
+    if isinstance(source, Scaled):
+        return source.codes, source.granularity, source.scales, None, 0.0
+    if isinstance(source, Gather):
+        return source.x, "gather", source.indices, None, 0.0
+    raise TypeError(
+        f"quantize: `x` must be a tensor or a source to fuse, but it is a {type(source).__name__}"
+    )

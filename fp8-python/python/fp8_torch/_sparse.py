@@ -1,14 +1,13 @@
 """2:4 pruning, compression and the sparse GEMM."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any
 
 import torch
 
 from . import _autotune, _native
-from ._raw import RawTensor, current_stream, raw, raw_optional
-
-RawWeight: TypeAlias = tuple[RawTensor, RawTensor, tuple[int, int], str]
+from ._gemm import OUT_DTYPE, gemm_op
+from ._ops import Op, check_tensor
 
 
 @dataclass(frozen=True)
@@ -25,13 +24,17 @@ class SparseWeight:
     dtype: torch.dtype
 
 
-def _raw_weight(weight: SparseWeight) -> RawWeight:
+_WEIGHT_SCHEMA = "Tensor packed, Tensor scales, SymInt[2] shape, ScalarType dtype"
+
+
+def _fields(
+    weight: SparseWeight,
+) -> tuple[torch.Tensor, torch.Tensor, tuple[int, int], torch.dtype]:
     if not isinstance(weight, SparseWeight):
         raise TypeError(
             f"`weight` must come from `sparse_compress`, but it is a {type(weight).__name__}"
         )
-    packed, scales = raw("weight", weight.packed), raw("weight.scales", weight.scales)
-    return packed, scales, weight.shape, str(weight.dtype)
+    return weight.packed, weight.scales, weight.shape, weight.dtype
 
 
 def sparse_prune(x: torch.Tensor, scores: torch.Tensor | None = None) -> torch.Tensor:
@@ -40,12 +43,7 @@ def sparse_prune(x: torch.Tensor, scores: torch.Tensor | None = None) -> torch.T
     It keeps those with the highest `scores`, or by default the largest magnitudes. NaN is the
     highest, and a tie goes to the lower column. Without retraining, this costs a model accuracy.
     """
-    source = raw("x", x)
-    out = x.new_empty(x.shape)
-    _native.sparse_prune(
-        current_stream(source), source, raw_optional("scores", scores), raw("out", out)
-    )
-    return out
+    return _PRUNE.new(x, scores)
 
 
 def sparse_compress(
@@ -62,20 +60,13 @@ def sparse_compress(
     Raises:
         ValueError: An argument breaks a rule. For the pattern, it names the row and the columns.
     """
-    source = raw("codes", codes)
-    stream = current_stream(source)
-    size = _native.sparse_packed_size(stream, source, raw("scales", scales))
-    packed = codes.new_empty(size, dtype=torch.uint8)
-    _native.sparse_compress(stream, source, raw("packed", packed), prune)
+    packed = _COMPRESS.new(codes, scales, prune)
     return SparseWeight(packed, scales, (codes.shape[0], codes.shape[1]), codes.dtype)
 
 
 def sparse_decompress(weight: SparseWeight) -> torch.Tensor:
     """The weight's N×K codes, with their zeros."""
-    source = _raw_weight(weight)
-    out = weight.packed.new_empty(weight.shape, dtype=weight.dtype)
-    _native.sparse_decompress(current_stream(source[0]), source, raw("out", out))
-    return out
+    return _DECOMPRESS.new(*_fields(weight))
 
 
 def sparse_linear(
@@ -100,20 +91,8 @@ def sparse_linear(
     `out_dtype` is by default that of `out`, or else bf16, and `plan` is a name from
     `list_sparse_plans`. The other arguments, and the errors, are those of `scaled_mm`.
     """
-    a, b = raw("input", input), _raw_weight(weight)
-    if out is None:
-        shape = (*input.shape[:-1], weight.shape[0])
-        out = input.new_empty(shape, dtype=out_dtype or torch.bfloat16)
-    dtype, tuner = str(out_dtype or out.dtype), _autotune.current()
-    _native.sparse_linear(
-        current_stream(a),
-        (a, raw("input_scales", input_scales)),
-        b,
-        raw_optional("bias", bias),
-        raw("out", out),
-        (dtype, use_fast_accum, plan, overlap, batch_invariant, sm_limit, tuner),
-    )
-    return out
+    settings = out_dtype, use_fast_accum, "cutlass", plan, overlap, batch_invariant, sm_limit
+    return _LINEAR(out, input, input_scales, *_fields(weight), bias, *settings)
 
 
 def list_sparse_plans(
@@ -127,6 +106,49 @@ def list_sparse_plans(
     sm_limit: int | None = None,
 ) -> list[str]:
     """`list_plans`, for this call of `sparse_linear`."""
-    a, tuner = raw("input", input), _autotune.current()
-    settings = (str(out_dtype), use_fast_accum, None, overlap, batch_invariant, sm_limit, tuner)
-    return _native.list_sparse_plans(current_stream(a), a, _raw_weight(weight), settings)
+    check_tensor("list_sparse_plans", "input", input)
+    settings = out_dtype, use_fast_accum, "cutlass", None, overlap, batch_invariant, sm_limit
+    return _native.list_sparse_plans(input, *_fields(weight), *settings, _autotune.current())
+
+
+def _new_packed(codes: torch.Tensor, *_: Any) -> torch.Tensor:
+    size = _native.sparse_packed_size([int(size) for size in codes.shape])
+    return codes.new_empty(size, dtype=torch.uint8)
+
+
+def _new_product(
+    input: torch.Tensor,
+    input_scales: torch.Tensor,
+    packed: torch.Tensor,
+    scales: torch.Tensor,
+    shape: tuple[int, int],
+    *others: Any,
+) -> torch.Tensor:
+    dtype = others[OUT_DTYPE] or torch.bfloat16
+    return input.new_empty((*input.shape[:-1], shape[0]), dtype=dtype)
+
+
+_PRUNE = Op[torch.Tensor](
+    "sparse_prune",
+    "Tensor x, Tensor? scores",
+    _native.sparse_prune,
+    lambda x, _: x.new_empty(x.shape),
+)
+_COMPRESS = Op(
+    "sparse_compress",
+    "Tensor codes, Tensor scales, bool prune",
+    _native.sparse_compress,
+    _new_packed,
+)
+_DECOMPRESS = Op[torch.Tensor](
+    "sparse_decompress",
+    _WEIGHT_SCHEMA,
+    _native.sparse_decompress,
+    lambda packed, _, shape, dtype: packed.new_empty(shape, dtype=dtype),
+)
+_LINEAR = gemm_op(
+    "sparse_linear",
+    f"Tensor input, Tensor input_scales, {_WEIGHT_SCHEMA}, Tensor? bias",
+    _native.sparse_linear,
+    _new_product,
+)

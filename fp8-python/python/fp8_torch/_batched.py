@@ -1,0 +1,104 @@
+"""The batched and the grouped GEMM."""
+
+from typing import Any
+
+import torch
+
+from . import _native
+from ._gemm import OUT_DTYPE, Backend, gemm_op
+
+
+def bmm_fp8(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    a_scale: torch.Tensor,
+    b_scale: torch.Tensor,
+    dtype: torch.dtype,
+    out: torch.Tensor | None = None,
+    backend: Backend = "auto",
+    *,
+    use_fast_accum: bool = False,
+    plan: str | None = None,
+    overlap: bool = True,
+    sm_limit: int | None = None,
+) -> torch.Tensor:
+    """`(a @ b) * (a_scale * b_scale)` for a batch, with the arguments of FlashInfer's `bmm_fp8`.
+
+        y = bmm_fp8(x, w.mT, x_scale, w_scale, torch.bfloat16)
+
+    The keywords and the errors are those of `scaled_mm`.
+
+    Args:
+        a: E4M3 or E5M2, B×M×K, with each matrix row-major. The batch may have any stride.
+        b: E4M3 or E5M2, B×K×N, with each matrix column-major. One operand may be a lone matrix.
+        a_scale: f32: one element, or for each matrix what `scaled_mm` takes, as in B×1×1 or B×M×1.
+        b_scale: The same, as in B×1×1 or B×1×N.
+        dtype: That of the B×M×N result.
+        out: Where to write the result.
+        backend: Whose kernels to run.
+    """
+    settings = dtype, use_fast_accum, backend, plan, overlap, False, sm_limit
+    return _BMM(out, a, b, a_scale, b_scale, *settings)
+
+
+def scaled_grouped_mm(
+    input: torch.Tensor,
+    mat2: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    offs: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    scale_result: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+    *,
+    counts: torch.Tensor | None = None,
+    expected_rows: int | None = None,
+    out: torch.Tensor | None = None,
+    plan: str | None = None,
+    overlap: bool = True,
+    sm_limit: int | None = None,
+) -> torch.Tensor:
+    """Multiplies each group of rows by its own weight, as `torch._scaled_grouped_mm` does.
+
+        y = scaled_grouped_mm(tokens, experts.mT, token_scales, expert_scales.mT, offs)
+
+    Groups may have any size, zero included. Their sizes are read on the device, and clamped to fit.
+    Rows that belong to no group are not written. Other arguments are those of `scaled_mm`.
+
+    Args:
+        input: E4M3 or E5M2. M×K with `offs`, and otherwise G×M×K.
+        mat2: E4M3 or E5M2, G×K×N, with each matrix column-major.
+        scale_a: What `scaled_mm` takes for each matrix. Row scales may lack their last axis.
+        scale_b: The same: G×1×N or G×N for rows, and G×⌈K/128⌉×⌈N/128⌉ for blocks.
+        offs: G int32: the row at which each group ends.
+        bias: N values, or G×N.
+        out_dtype: By default the dtype of `out`, or else bf16.
+        counts: G int32, in place of `offs`: how many rows of each matrix of `input` are in use.
+        expected_rows: The rows of an average group, to guide the planner. By default, all in use.
+    """
+    operands = input, mat2, scale_a, scale_b, offs, counts, bias, scale_result, expected_rows
+    settings = out_dtype, use_fast_accum, "cutlass", plan, overlap, False, sm_limit
+    return _GROUPED(out, *operands, *settings)
+
+
+def _new_batch(a: torch.Tensor, b: torch.Tensor, *others: Any) -> torch.Tensor:
+    batch = a.shape[:-2] or b.shape[:-2]
+    return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[-1:]), dtype=others[OUT_DTYPE])
+
+
+def _new_groups(input: torch.Tensor, mat2: torch.Tensor, *others: Any) -> torch.Tensor:
+    dtype = others[OUT_DTYPE] or torch.bfloat16
+    return input.new_empty((*input.shape[:-1], *mat2.shape[-1:]), dtype=dtype)
+
+
+_BMM = gemm_op(
+    "bmm_fp8", "Tensor a, Tensor b, Tensor a_scale, Tensor b_scale", _native.bmm, _new_batch
+)
+_GROUPED = gemm_op(
+    "scaled_grouped_mm",
+    "Tensor input, Tensor mat2, Tensor scale_a, Tensor scale_b, Tensor? offs, Tensor? counts, "
+    "Tensor? bias, Tensor? scale_result, SymInt? expected_rows",
+    _native.scaled_grouped_mm,
+    _new_groups,
+)

@@ -1,0 +1,73 @@
+"""The GEMM whose activations are not quantized."""
+
+from typing import Any
+
+import torch
+
+from . import _native
+from ._gemm import gemm_op, new_product
+from ._ops import needs_gradient
+from ._quantize import dequantize
+
+
+def weight_only_mm(
+    input: torch.Tensor,
+    mat2: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    *,
+    out: torch.Tensor | None = None,
+    plan: str | None = None,
+    overlap: bool = True,
+    batch_invariant: bool = False,
+    sm_limit: int | None = None,
+) -> torch.Tensor:
+    """`(input @ mat2) * scale_b + bias`, for an `input` of f16 or bf16 and an FP8 weight.
+
+        y = weight_only_mm(x, w.T, w_scales.T)
+
+    `scale_b` is one element or 1×N. The other arguments, and the errors, are those of `scaled_mm`.
+    Without `out`, gradients reach `input` and `bias`, so adapters can train on a frozen weight.
+    """
+    settings = out_dtype, False, "cutlass", plan, overlap, batch_invariant, sm_limit
+    if out is None and needs_gradient(input, bias):
+        result: torch.Tensor = _Frozen.apply(input, mat2, scale_b, bias, settings)
+        return result
+    return _WEIGHT_ONLY(out, input, mat2, scale_b, bias, *settings)
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: torch.Tensor,
+        mat2: torch.Tensor,
+        scale_b: torch.Tensor,
+        bias: torch.Tensor | None,
+        settings: tuple[Any, ...],
+    ) -> torch.Tensor:
+        result = _WEIGHT_ONLY.new(input, mat2, scale_b, bias, *settings)
+        ctx.save_for_backward(mat2, scale_b)
+        ctx.dtype = input.dtype
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        mat2, scale_b = ctx.saved_tensors
+        for_input = for_bias = None
+        if ctx.needs_input_grad[0]:
+            scales = scale_b.reshape(-1, 1)
+            weight = dequantize(mat2.T, scales, "row" if len(scales) != 1 else "tensor", ctx.dtype)
+            for_input = gradient.to(ctx.dtype) @ weight
+        if ctx.needs_input_grad[3]:
+            for_bias = torch.atleast_2d(gradient).flatten(0, -2).sum(0, dtype=torch.float32)
+        return for_input, None, None, for_bias, None
+
+
+_WEIGHT_ONLY = gemm_op(
+    "weight_only_mm",
+    "Tensor input, Tensor mat2, Tensor scale_b, Tensor? bias",
+    _native.weight_only_mm,
+    new_product,
+)

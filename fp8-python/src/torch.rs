@@ -1,0 +1,45 @@
+//! The objects of the module `torch` that calls need, looked up once.
+
+use fp8_ops::DType;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+const DTYPES: [(&str, DType); 9] = [
+    ("float32", DType::F32),
+    ("float8_e4m3fn", DType::E4M3),
+    ("bfloat16", DType::BF16),
+    ("float16", DType::F16),
+    ("float8_e5m2", DType::E5M2),
+    ("float8_e4m3fnuz", DType::E4M3Fnuz),
+    ("float8_e5m2fnuz", DType::E5M2Fnuz),
+    ("int32", DType::I32),
+    ("uint8", DType::U8),
+];
+
+/// Our name for a `torch.dtype`, if it is one that we know.
+pub fn dtype(object: &Bound<PyAny>) -> PyResult<Option<DType>> {
+    static OBJECTS: PyOnceLock<Vec<Py<PyAny>>> = PyOnceLock::new();
+    let objects = OBJECTS.get_or_try_init(object.py(), || {
+        let torch = object.py().import("torch")?;
+        let find = |(name, _)| torch.getattr(name).map(Bound::unbind);
+        DTYPES.into_iter().map(find).collect::<PyResult<_>>()
+    })?;
+    let index = objects.iter().position(|known| known.is(object));
+    Ok(index.map(|index| DTYPES[index].1))
+}
+
+/// `torch.uint8`
+pub fn byte_dtype(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+    static UINT8: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    UINT8.import(py, "torch", "uint8")
+}
+
+/// The `CUstream` that is current on a GPU.
+///
+/// The public `torch.cuda.current_stream` builds an object, which costs as much as a launch. This
+/// is the function that Triton and `torch.compile` launch with.
+pub fn current_stream(py: Python, ordinal: usize) -> PyResult<usize> {
+    static CURRENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let current = CURRENT.import(py, "torch._C", "_cuda_getCurrentRawStream")?;
+    current.call1((ordinal,))?.extract()
+}
