@@ -14,3 +14,4 @@ pub use fp8_core::*;
 pub use matmul::*;
 pub use quantize::*;
 pub use rows::*;
+pub use vendor::VendorLibrary;

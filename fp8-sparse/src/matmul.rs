@@ -95,7 +95,7 @@ fn with_call<T>(
     options: &MatmulOptions,
     run: impl FnOnce(&MatmulCall) -> Result<T>,
 ) -> Result<T> {
-    if !options.uses_tensor_cores() {
+    if !options.allows_our_kernels() {
         return Err(error!(
             Unsupported,
             "{OP}: only the `Cutlass` back end takes a sparse weight; \

@@ -5,7 +5,7 @@ use std::fmt;
 use fp8_core::{Device, Granularity, Result};
 
 use crate::matmul::{Batching, Settings};
-use crate::{Accumulation, Backend, MatmulProblem, Plan};
+use crate::{Accumulation, Backend, MatmulCall, MatmulProblem, Plan};
 
 /// No tile is narrower, so all smaller M run alike.
 const FIRST_BUCKET: usize = 8;
@@ -18,7 +18,19 @@ const MAX_CANDIDATES: usize = 32;
 
 /// Problems that differ only a little in M. It holds the largest.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
-pub(super) struct Bucket(MatmulProblem);
+pub(super) struct Bucket {
+    problem: MatmulProblem,
+    /// Present if the choice is among back ends and not plans: the speed of a vendor depends on it.
+    scales: Option<Scales>,
+}
+
+/// The finest scales of a call.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
+enum Scales {
+    Tensor,
+    Batch,
+    Row,
+}
 
 impl Bucket {
     /// `None` if there is no plan to choose.
@@ -27,18 +39,49 @@ impl Bucket {
         if problem.sizes.contains(&0)
             || problem.count() == 0
             || settings.plan.is_some()
-            || settings.backend != Backend::Cutlass
+            || !matches!(settings.backend, Backend::Auto | Backend::Cutlass)
         {
             return None;
         }
-        Some(Self(MatmulProblem {
+        let problem = MatmulProblem {
             sizes: [largest_m(m)?, n, k],
             settings: Settings {
+                backend: Backend::Cutlass,
                 pad_k: false,
+                tuner_races_vendors: false,
                 ..settings
             },
             ..*problem
-        }))
+        };
+        Some(Self {
+            problem,
+            scales: None,
+        })
+    }
+
+    /// The bucket in which back ends race for `call`. `None` if the vendors have no part in it.
+    pub fn of_backends(call: &MatmulCall) -> Option<Self> {
+        let problem = call.problem();
+        let is_for_vendors = !problem.sparse && problem.blocks.is_none() && call.groups().is_none();
+        if !problem.settings.races_vendors() || !is_for_vendors {
+            return None;
+        }
+        let both = [call.a.scales?, call.b.scales?];
+        let scales = if both.iter().any(|scales| scales.first().len() > 1) {
+            Scales::Row
+        } else if both.iter().any(|scales| scales.stride() > 0) {
+            Scales::Batch
+        } else {
+            Scales::Tensor
+        };
+        Some(Self {
+            scales: Some(scales),
+            ..Self::of(&problem)?
+        })
+    }
+
+    pub fn is_of_backends(self) -> bool {
+        self.scales.is_some()
     }
 
     /// The plans that serve every M of the bucket.
@@ -46,7 +89,7 @@ impl Bucket {
     /// Only a plan's count of tiles depends on M, and only too many can rule it out, as under an SM
     /// limit. So those that serve the largest M serve all.
     pub fn plans(self, device: &Device) -> Vec<Plan> {
-        self.0.plans(device).unwrap_or_default()
+        self.problem.plans(device).unwrap_or_default()
     }
 
     /// The planner's choice for `problem`, then the likeliest rivals that serve the whole bucket.
@@ -71,7 +114,7 @@ fn largest_m(m: usize) -> Option<usize> {
 /// The bucket's key in the cache file.
 impl fmt::Display for Bucket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ([m, n, k], [a, b]) = (self.0.sizes, self.0.dtypes);
+        let ([m, n, k], [a, b]) = (self.problem.sizes, self.problem.dtypes);
         let Settings {
             out_dtype,
             accumulation,
@@ -83,18 +126,19 @@ impl fmt::Display for Bucket {
             backend: _,
             pad_k: _,
             plan: _,
-        } = self.0.settings;
+            tuner_races_vendors: _,
+        } = self.problem.settings;
         write!(f, "n={n} k={k} m<={m} a={a} b={b} out={out_dtype}")?;
-        if let Some([Some(rows), Some(cols)]) = self.0.blocks.map(Granularity::block_extent) {
+        if let Some([Some(rows), Some(cols)]) = self.problem.blocks.map(Granularity::block_extent) {
             write!(f, " blocks={rows}x{cols}")?;
         }
-        match self.0.batching {
+        match self.problem.batching {
             Batching::Single => {}
             Batching::Batched(count) => write!(f, " batches={count}")?,
             Batching::Grouped(count) => write!(f, " groups={count}")?,
         }
         let flags = [
-            (self.0.sparse, "sparse"),
+            (self.problem.sparse, "sparse"),
             (accumulation == Accumulation::Fast, "fast"),
             (add_to_output, "add_to_output"),
             (batch_invariant, "batch_invariant"),
@@ -106,7 +150,12 @@ impl fmt::Display for Bucket {
         if sm_limit > 0 {
             write!(f, " sm_limit={sm_limit}")?;
         }
-        Ok(())
+        f.write_str(match self.scales {
+            None => "",
+            Some(Scales::Tensor) => " backends scales=tensor",
+            Some(Scales::Batch) => " backends scales=batch",
+            Some(Scales::Row) => " backends scales=row",
+        })
     }
 }
 

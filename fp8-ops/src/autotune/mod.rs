@@ -18,10 +18,11 @@ use self::bucket::Bucket;
 use self::cache::CacheFile;
 use self::report::Reporter;
 use self::trial::Trial;
-use crate::matmul::Outputs;
+use crate::matmul::{Outputs, Route};
+use crate::vendor::Vendor;
 use crate::{MatmulCall, MatmulProblem, Plan};
 
-/// What the cache file says of a bucket in which no plan beat the planner's choice.
+/// What the cache file says of a bucket in which nothing beat the untuned choice.
 const PLANNER: &str = "planner";
 
 /// Chooses the plans of GEMMs by timing them. Pass it to
@@ -50,6 +51,7 @@ const PLANNER: &str = "planner";
 pub struct Autotuner {
     shared: Arc<Shared>,
     frozen: bool,
+    pub(crate) races_vendors: bool,
 }
 
 #[derive(Default)]
@@ -69,6 +71,7 @@ enum Choice {
     /// The planner chooses afresh for each M of the bucket.
     Planner,
     Plan(Plan),
+    Vendor(Vendor),
 }
 
 impl Autotuner {
@@ -91,7 +94,7 @@ impl Autotuner {
         };
         Self {
             shared: Arc::new(shared),
-            frozen: false,
+            ..Self::default()
         }
     }
 
@@ -100,6 +103,18 @@ impl Autotuner {
     pub fn frozen(&self) -> Self {
         Self {
             frozen: true,
+            ..self.clone()
+        }
+    }
+
+    /// A clone under which [`Backend::Auto`](crate::Backend) also races cuBLASLt and cuDNN.
+    ///
+    /// They meet our tuned kernel, and one that is missing or refuses stays out. Such a GEMM asks for
+    /// their workspace, and [`Backend::last_used`](crate::Backend::last_used) tells which won.
+    #[must_use]
+    pub fn racing_vendors(&self) -> Self {
+        Self {
+            races_vendors: true,
             ..self.clone()
         }
     }
@@ -122,7 +137,7 @@ impl Autotuner {
     /// # Safety
     ///
     /// As for [`MatmulCall::launch`].
-    pub(crate) unsafe fn choose(
+    pub(crate) unsafe fn choose_plan(
         &self,
         stream: &Stream,
         call: &MatmulCall,
@@ -131,20 +146,71 @@ impl Autotuner {
         let Some(bucket) = Bucket::of(&call.problem()) else {
             return Ok(None);
         };
+        let routes = || {
+            let plans = bucket.candidates(stream.device(), &call.problem())?;
+            Ok(Vec::from_iter(
+                plans.into_iter().map(Some).map(Route::Kernels),
+            ))
+        };
+        // SAFETY: the caller's promise is passed on.
+        Ok(unsafe { self.choose(stream, call, outputs, bucket, routes) }?.plan())
+    }
+
+    /// The vendor that beats `ours`, or beats the other where there are no kernels of ours.
+    ///
+    /// # Safety
+    ///
+    /// As for [`MatmulCall::launch`].
+    pub(crate) unsafe fn choose_vendor(
+        &self,
+        stream: &Stream,
+        call: &MatmulCall,
+        outputs: &Outputs,
+        ours: Option<Route>,
+    ) -> Result<Option<Vendor>> {
+        let bucket = self.races_vendors.then(|| Bucket::of_backends(call));
+        let Some(bucket) = bucket.flatten() else {
+            return Ok(None);
+        };
+        let routes = || {
+            Ok(Vec::from_iter(
+                ours.into_iter().chain(Vendor::ALL.map(Route::Vendor)),
+            ))
+        };
+        // SAFETY: the caller's promise is passed on.
+        match unsafe { self.choose(stream, call, outputs, bucket, routes) }? {
+            Choice::Vendor(vendor) => Ok(Some(vendor)),
+            Choice::Open | Choice::Planner | Choice::Plan(_) => Ok(None),
+        }
+    }
+
+    /// The choice for a bucket. If it is open and may be made now, `routes` race for it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`MatmulCall::launch`].
+    unsafe fn choose(
+        &self,
+        stream: &Stream,
+        call: &MatmulCall,
+        outputs: &Outputs,
+        bucket: Bucket,
+        routes: impl FnOnce() -> Result<Vec<Route>>,
+    ) -> Result<Choice> {
         let device = stream.device();
         let choice = self.recall(device, bucket);
         if choice != Choice::Open || self.frozen || !stream.may_synchronize()? {
-            return Ok(choice.plan());
+            return Ok(choice);
         }
 
         let _racing = (self.shared.racing.lock()).unwrap_or_else(PoisonError::into_inner);
         // Another thread or process may have tuned the bucket meanwhile.
         let choice = match self.remember(device, bucket, self.read_cache(device, bucket)) {
             // SAFETY: the caller's promise is passed on.
-            Choice::Open => unsafe { self.tune(stream, call, outputs, bucket) }?,
+            Choice::Open => unsafe { self.tune(stream, call, outputs, bucket, routes()?) }?,
             known => known,
         };
-        Ok(self.remember(device, bucket, choice).plan())
+        Ok(self.remember(device, bucket, choice))
     }
 
     fn recall(&self, device: &Device, bucket: Bucket) -> Choice {
@@ -173,25 +239,29 @@ impl Autotuner {
         call: &MatmulCall,
         outputs: &Outputs,
         bucket: Bucket,
+        mut routes: Vec<Route>,
     ) -> Result<Choice> {
         let (started, reporter) = (Instant::now(), &self.shared.reporter);
-        let plans = bucket.candidates(stream.device(), &call.problem())?;
-        reporter.progress(format_args!("timing {} plans for {bucket}", plans.len()));
+        reporter.progress(format_args!("timing {} plans for {bucket}", routes.len()));
         // SAFETY: the caller's promise is passed on.
-        let winner = match unsafe { Trial::run(stream, call, outputs, &plans) } {
+        let winner = match unsafe { Trial::run(stream, call, outputs, &mut routes) } {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 reporter.warn(format!("leaving {bucket} to the planner: {error}"));
                 return Ok(Choice::Planner);
             }
             outcome => outcome?,
         };
-        let choice = match winner.index {
-            race::INCUMBENT => Choice::Planner,
-            index => Choice::Plan(plans[index]),
+        let Some(winner) = winner else {
+            return Ok(Choice::Planner);
+        };
+        let choice = match routes[winner.index] {
+            Route::Vendor(vendor) => Choice::Vendor(vendor),
+            Route::Kernels(Some(plan)) if winner.index != race::INCUMBENT => Choice::Plan(plan),
+            Route::Kernels(_) | Route::Reference => Choice::Planner,
         };
         reporter.progress(format_args!(
             "chose {} in {:.0?}, at {:.2}× the speed of the planner's choice",
-            plans[winner.index],
+            routes[winner.index],
             started.elapsed(),
             winner.speedup
         ));
@@ -218,7 +288,11 @@ impl Autotuner {
         let Some(path) = &self.shared.cache else {
             return;
         };
-        let name = choice.plan().map_or(PLANNER, Plan::name);
+        let name = match choice {
+            Choice::Plan(plan) => plan.name(),
+            Choice::Vendor(vendor) => vendor.backend().name(),
+            Choice::Open | Choice::Planner => PLANNER,
+        };
         if let Err(error) = CacheFile::new(path, device).add(&bucket.to_string(), name) {
             let warning = format!("cannot save to the cache {}: {error}", path.display());
             self.shared.reporter.warn(warning);
@@ -231,6 +305,7 @@ impl fmt::Debug for Autotuner {
         f.debug_struct("Autotuner")
             .field("cache", &self.shared.cache)
             .field("frozen", &self.frozen)
+            .field("races_vendors", &self.races_vendors)
             .finish_non_exhaustive()
     }
 }
@@ -241,16 +316,22 @@ impl Choice {
         if name == PLANNER {
             return Ok(Self::Planner);
         }
-        let mut plans = bucket.plans(device).into_iter();
-        let plan = plans.find(|plan| plan.name() == name);
-        plan.map(Self::Plan)
-            .ok_or_else(|| format!("it gives {name:?} for \"{bucket}\", which has no such plan"))
+        let choice = if bucket.is_of_backends() {
+            let mut vendors = Vendor::ALL.into_iter();
+            vendors
+                .find(|vendor| vendor.backend().name() == name)
+                .map(Self::Vendor)
+        } else {
+            let mut plans = bucket.plans(device).into_iter();
+            plans.find(|plan| plan.name() == name).map(Self::Plan)
+        };
+        choice.ok_or_else(|| format!("it gives {name:?} for \"{bucket}\", which has no such plan"))
     }
 
     fn plan(self) -> Option<Plan> {
         match self {
             Self::Plan(plan) => Some(plan),
-            Self::Open | Self::Planner => None,
+            Self::Open | Self::Planner | Self::Vendor(_) => None,
         }
     }
 }

@@ -1,12 +1,12 @@
-//! Times the plans of one call as a model would run them: back to back, from a graph, with weights
+//! Times the routes of one call as a model would run them: back to back, from a graph, with weights
 //! that are not in L2.
 
 use fp8_core::plumbing::{Launch, device_info};
 use fp8_core::{BatchRef, ErrorKind, Graph, Result, Stream, Tensor};
 
 use super::race::{self, Stage, Winner};
-use crate::matmul::Outputs;
-use crate::{MatmulCall, Plan};
+use crate::MatmulCall;
+use crate::matmul::{Outputs, Route, is_refusal};
 
 /// A graph runs about this long, so that its own launch hardly counts.
 const GRAPH_MICROSECONDS: f32 = 400.0;
@@ -29,7 +29,8 @@ pub(super) struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    /// Races `plans`, of which the first is the incumbent. The call's outputs are not touched.
+    /// Drops the `routes` that refuse the call, and races the rest, of which the first is the
+    /// incumbent. There is no winner if all refuse. The call's outputs are not touched.
     ///
     /// # Safety
     ///
@@ -38,8 +39,8 @@ impl<'a> Trial<'a> {
         stream: &'a Stream,
         call: &'a MatmulCall<'a>,
         outputs: &'a Outputs<'a>,
-        plans: &[Plan],
-    ) -> Result<Winner> {
+        routes: &mut Vec<Route>,
+    ) -> Result<Option<Winner>> {
         let mut trial = Self {
             stream,
             call,
@@ -51,20 +52,29 @@ impl<'a> Trial<'a> {
             )?,
             copies_of_b: Vec::new(),
         };
-        let launch_microseconds = trial.probe(plans[race::INCUMBENT])?;
+        trial.warm_up(routes)?;
+        let Some(&incumbent) = routes.get(race::INCUMBENT) else {
+            return Ok(None);
+        };
+        let launch_microseconds = trial.probe(incumbent)?;
         let repeats_within = |microseconds: f32, each: f32| {
             ((microseconds / each).round() as usize).clamp(1, MAX_LAUNCHES)
         };
         let launches = repeats_within(GRAPH_MICROSECONDS, launch_microseconds);
         trial.copy_b(launches)?;
+        // A copy may have another stride, for which a vendor needs another kernel.
+        trial.warm_up(routes)?;
+        if routes.is_empty() {
+            return Ok(None);
+        }
         // Whole laps, or a replay would begin on weights that the one before it has just read.
         let launches = launches.next_multiple_of(trial.copies_of_b.len() + 1);
         let graph_microseconds = launch_microseconds * launches as f32;
         let final_replays = repeats_within(FINAL_TURN_MICROSECONDS, graph_microseconds);
 
-        let graphs = plans.iter().map(|&plan| trial.capture(plan, launches));
+        let graphs = routes.iter().map(|&route| trial.capture(route, launches));
         let graphs = graphs.collect::<Result<Vec<_>>>()?;
-        race::run(plans.len(), |stage, turns| {
+        let winner = race::run(routes.len(), |stage, turns| {
             let replays = match stage {
                 Stage::Heat => 1,
                 Stage::Final => final_replays,
@@ -72,12 +82,28 @@ impl<'a> Trial<'a> {
             stream.time(turns.len(), |turn| {
                 (0..replays).try_for_each(|_| graphs[turns[turn]].launch(stream))
             })
-        })
+        });
+        winner.map(Some)
+    }
+
+    /// Runs each vendor once on each copy of the weights, as a capture needs, or else drops it.
+    fn warm_up(&self, routes: &mut Vec<Route>) -> Result<()> {
+        for route in std::mem::take(routes) {
+            let launches = match route {
+                Route::Vendor(_) => self.copies_of_b.len() + 1,
+                Route::Kernels(_) | Route::Reference => 0,
+            };
+            match self.queue(self.stream, route, launches) {
+                Err(error) if is_refusal(&error) => {}
+                outcome => outcome.map(|()| routes.push(route))?,
+            }
+        }
+        Ok(())
     }
 
     /// Roughly the microseconds of one launch. It leaves the stream idle.
-    fn probe(&self, plan: Plan) -> Result<f32> {
-        let graph = self.capture(plan, 1)?;
+    fn probe(&self, route: Route) -> Result<f32> {
+        let graph = self.capture(route, 1)?;
         let times = self.stream.time(PROBES, |_| graph.launch(self.stream))?;
         Ok(race::median(times))
     }
@@ -99,7 +125,11 @@ impl<'a> Trial<'a> {
         Ok(())
     }
 
-    fn capture(&self, plan: Plan, launches: usize) -> Result<Graph> {
+    fn capture(&self, route: Route, launches: usize) -> Result<Graph> {
+        (self.stream.device()).capture(|stream| self.queue(stream, route, launches))
+    }
+
+    fn queue(&self, stream: &Stream, route: Route, launches: usize) -> Result<()> {
         let outputs = Outputs {
             out: in_place_of(&self.outputs.out, &self.out),
             amax: None,
@@ -108,17 +138,15 @@ impl<'a> Trial<'a> {
         let b = &self.call.b.storage;
         let copies = self.copies_of_b.iter().map(|copy| in_place_of(b, copy));
         let weights = copies.chain([*b]).cycle().take(launches);
-        self.stream.device().capture(|stream| {
-            let gpu = Launch::on(stream).expect("only a GPU can capture");
-            let mut call = *self.call;
-            for b in weights {
-                call.b.storage = b;
-                // SAFETY: the call is checked, and `out` and `b` have the shapes of those that they
-                // replace. The graph replays only while the call lasts, and only on its stream.
-                unsafe { call.launch(gpu, &outputs, Some(plan)) }?;
-            }
-            Ok(())
-        })
+        let gpu = Launch::on(stream).expect("only a GPU is tuned");
+        let mut call = *self.call;
+        for b in weights {
+            call.b.storage = b;
+            // SAFETY: the call is checked, and `out` and `b` have the shapes of those that they
+            // replace. A graph replays only while the call lasts, and only on its stream.
+            unsafe { call.launch(gpu, &outputs, route) }?;
+        }
+        Ok(())
     }
 }
 

@@ -1,11 +1,9 @@
 //! One GEMM of any kind, from its arguments to the back end that computes it.
 
-use std::ptr;
-
-use fp8_core::plumbing::{Launch, ensure, ffi, new_output};
+use fp8_core::plumbing::{Launch, ensure, new_output};
 use fp8_core::{BatchMut, BatchRef, Result, Stream, Tensor, TensorMut, TensorRef, Workspace};
 
-use super::{Backend, Groups, MatmulOperand, MatmulOptions, Plan};
+use super::{Backend, Groups, MatmulOperand, MatmulOptions};
 
 /// All that a GEMM reads.
 #[derive(Clone, Copy, Debug)]
@@ -115,43 +113,10 @@ impl<'a> MatmulCall<'a> {
         }
         let Some(gpu) = Launch::on(stream) else {
             self.emulate(out, amax);
+            Backend::Reference.note_use();
             return Ok(());
         };
-        let mut plan = self.options.settings.plan;
-        if let Some(tuner) = self.options.autotuner {
-            // SAFETY: the call has been checked with these outputs, on this stream.
-            plan = unsafe { tuner.choose(stream, self, &outputs) }?.or(plan);
-        }
-        // SAFETY: as above.
-        unsafe { self.launch(gpu, &outputs, plan) }
-    }
-
-    /// # Safety
-    ///
-    /// The call is not a batch of none, and would pass `check` with `outputs` on `gpu`'s stream.
-    #[inline]
-    pub(crate) unsafe fn launch(
-        &self,
-        gpu: Launch,
-        outputs: &Outputs,
-        plan: Option<Plan>,
-    ) -> Result<()> {
-        let batch = self.raw_batch(gpu, outputs);
-        let mut args = self.raw_args(gpu, outputs);
-        args.batch = batch.as_ref().map_or(ptr::null(), ptr::from_ref);
-        args.plan = plan.map_or(ptr::null(), Plan::as_raw);
-        let (context, stream) = (gpu.context(), gpu.stream());
-        // SAFETY: every pointer is a checked view on this GPU, which `gpu` keeps alive.
-        unsafe {
-            match (self.b.sparse, self.options.settings.backend) {
-                (None, Backend::Cutlass) => ffi!(fp8_gemm(context, &args, stream)),
-                (None, Backend::Reference) => ffi!(fp8_gemm_reference(context, &args, stream)),
-                (Some(_), _) => {
-                    let bytes = self.b.storage.first().len();
-                    ffi!(fp8_sparse_gemm(context, &args, bytes, stream))
-                }
-            }
-        }
-        .map_err(|error| error.in_op(self.op))
+        // SAFETY: the call has been checked with these outputs, on this stream.
+        unsafe { self.dispatch(gpu, &outputs) }
     }
 }

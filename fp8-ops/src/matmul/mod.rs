@@ -3,10 +3,12 @@
 //! Each op's file turns its arguments into one [`MatmulCall`]. That passes `checks`, and then goes
 //! to the C API in its `raw` form, or to `cpu`.
 
+mod backend;
 mod batched;
 mod call;
 mod checks;
 mod cpu;
+mod dispatch;
 mod grouped;
 mod operand;
 mod options;
@@ -16,12 +18,14 @@ mod raw;
 mod scaled;
 mod weight_only;
 
+pub use backend::Backend;
 pub use batched::{batched_mm, batched_mm_into, batched_mm_shape};
 pub(crate) use call::Outputs;
+pub(crate) use dispatch::{Route, is_refusal};
 pub use grouped::{Groups, grouped_mm, grouped_mm_into, grouped_mm_shape};
 pub use operand::ScaledBatch;
 pub(crate) use options::Settings;
-pub use options::{Accumulation, Backend, MatmulOptions};
+pub use options::{Accumulation, MatmulOptions};
 pub use plan::Plan;
 pub(crate) use problem::Batching;
 pub use problem::MatmulProblem;

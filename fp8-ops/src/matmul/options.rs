@@ -3,8 +3,9 @@
 use fp8_core::plumbing::sys;
 use fp8_core::{DType, TensorRef};
 
-use super::Plan;
+use super::{Backend, Plan, Route};
 use crate::Autotuner;
+use crate::vendor::Vendor;
 
 /// How the tensor cores add up products. The CPU and the reference back end always add in f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -18,17 +19,6 @@ pub enum Accumulation {
     /// The error grows with K, most of all when the products share a sign: on such data it passes
     /// 10% by K = 8192.
     Fast,
-}
-
-/// What computes a GEMM.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Backend {
-    /// This library's tensor-core kernels. The CPU emulates them, under their rules of layout.
-    #[default]
-    Cutlass,
-    /// Decodes, then multiplies in f32. It takes any K, alignment and format, and is slow on a GPU.
-    Reference,
 }
 
 /// The output's dtype, and all that is optional in a GEMM.
@@ -59,6 +49,8 @@ pub(crate) struct Settings {
     pub overlap: bool,
     pub sm_limit: usize,
     pub plan: Option<Plan>,
+    /// Whether the autotuner is one that [races the vendors](Autotuner::racing_vendors).
+    pub tuner_races_vendors: bool,
 }
 
 impl<'a> MatmulOptions<'a> {
@@ -74,6 +66,7 @@ impl<'a> MatmulOptions<'a> {
             overlap: true,
             sm_limit: 0,
             plan: None,
+            tuner_races_vendors: false,
         };
         Self {
             bias: None,
@@ -103,7 +96,7 @@ impl<'a> MatmulOptions<'a> {
         self
     }
 
-    /// Chooses what computes the product. The default is [`Backend::Cutlass`].
+    /// Chooses what computes the product. The default is [`Backend::Auto`].
     pub fn backend(mut self, backend: Backend) -> Self {
         self.settings.backend = backend;
         self
@@ -145,7 +138,7 @@ impl<'a> MatmulOptions<'a> {
         self
     }
 
-    /// Overrides the planner's choice. The CPU and the reference back end have no use for it.
+    /// Overrides the planner's choice. Only our own kernels have a use for it.
     pub fn plan(mut self, plan: Plan) -> Self {
         self.settings.plan = Some(plan);
         self
@@ -153,9 +146,10 @@ impl<'a> MatmulOptions<'a> {
 
     /// Chooses the plan by timing, unless one is [forced](Self::plan).
     ///
-    /// The CPU and the reference back end have no use for it.
+    /// The CPU has no use for it, nor has a back end other than `Auto` and `Cutlass`.
     pub fn autotuner(mut self, autotuner: &'a Autotuner) -> Self {
         self.autotuner = Some(autotuner);
+        self.settings.tuner_races_vendors = autotuner.races_vendors;
         self
     }
 
@@ -169,13 +163,36 @@ impl<'a> MatmulOptions<'a> {
         self.settings.add_to_output
     }
 
+    #[inline]
+    pub(super) fn uses_tensor_cores(&self) -> bool {
+        self.settings.backend != Backend::Reference
+    }
+
     #[doc(hidden)]
-    pub fn uses_tensor_cores(&self) -> bool {
-        self.settings.backend == Backend::Cutlass
+    pub fn allows_our_kernels(&self) -> bool {
+        matches!(self.settings.backend, Backend::Auto | Backend::Cutlass)
     }
 }
 
 impl Settings {
+    /// The route that a GPU takes without tuning. `None` is each vendor in turn.
+    #[inline]
+    pub fn route(&self, is_hopper: bool, sparse: bool) -> Option<Route> {
+        Some(match self.backend {
+            // Only our kernels know the sparse layout, so it is for them to refuse another GPU.
+            _ if sparse => Route::Kernels(self.plan),
+            Backend::Auto if !is_hopper && self.plan.is_none() => return None,
+            Backend::Auto | Backend::Cutlass => Route::Kernels(self.plan),
+            Backend::CublasLt => Route::Vendor(Vendor::CublasLt),
+            Backend::Cudnn => Route::Vendor(Vendor::Cudnn),
+            Backend::Reference => Route::Reference,
+        })
+    }
+
+    pub fn races_vendors(&self) -> bool {
+        self.tuner_races_vendors && self.backend == Backend::Auto && self.plan.is_none()
+    }
+
     pub fn raw_accumulation(&self) -> sys::fp8_accumulation {
         match self.accumulation {
             Accumulation::Precise => sys::FP8_ACCUMULATION_PRECISE,

@@ -2,14 +2,15 @@
 
 use std::ptr;
 
-use fp8_core::plumbing::{device_info, ensure, ffi, raw_dtype, sys};
+use fp8_core::plumbing::{device_info, ensure, ffi, is_hopper, raw_dtype, sys};
 use fp8_core::{DType, Device, Granularity, Result, ScaledTensorRef};
 
 use super::checks::{
     check_granularities, check_granularity, check_output_dtype, check_tensor_core_dtypes,
 };
 use super::options::Settings;
-use super::{Backend, MatmulCall, MatmulOptions, Plan, batched, grouped, scaled, weight_only};
+use super::{MatmulCall, MatmulOptions, Plan, Route, batched, grouped, scaled, weight_only};
+use crate::vendor;
 
 /// Room for every plan of a problem, so that one ranking lists them all.
 const USUAL_PLANS: usize = 4096;
@@ -112,6 +113,8 @@ impl MatmulProblem {
 
     /// A workspace size in bytes, at most 32 MiB, for every plan and every M up to this one.
     ///
+    /// A vendor's back end asks for all 32. It runs with less, but then has fewer kernels to choose.
+    ///
     /// # Errors
     ///
     /// If the device cannot take these sizes, dtypes or options.
@@ -122,12 +125,16 @@ impl MatmulProblem {
             unsafe { ffi!(fp8_gemm_workspace_size(&problem, &mut bytes)) }
                 .map_err(|error| error.in_op(self.op()))?;
         }
+        let is_vendors = matches!(self.route(device), None | Some(Route::Vendor(_)));
+        if !device.is_cpu() && (is_vendors || self.settings.races_vendors()) {
+            bytes = bytes.max(vendor::WORKSPACE_BYTES);
+        }
         Ok(bytes)
     }
 
     /// The plan that the GEMM uses: the forced one, or else the first of [`plans`](Self::plans).
     ///
-    /// It is `None` on the CPU and for the reference back end. Under an autotuner, ask
+    /// It is `None` on the CPU and for back ends other than ours. Under an autotuner, ask
     /// [`Autotuner::plan`](crate::Autotuner::plan) instead.
     ///
     /// # Errors
@@ -140,7 +147,7 @@ impl MatmulProblem {
 
     /// Every plan that serves the problem, by rising estimated time.
     ///
-    /// There are none on the CPU or for the reference back end.
+    /// There are none on the CPU or for back ends other than ours.
     ///
     /// # Errors
     ///
@@ -183,6 +190,10 @@ impl MatmulProblem {
         }
     }
 
+    fn route(&self, device: &Device) -> Option<Route> {
+        self.settings.route(is_hopper(device), self.sparse)
+    }
+
     /// The number of products.
     pub(crate) fn count(&self) -> usize {
         match self.batching {
@@ -222,8 +233,9 @@ impl MatmulProblem {
     ) -> Result<Option<(&'d sys::fp8_device_info, sys::fp8_gemm_problem)>> {
         self.check()?;
         let settings = &self.settings;
-        let Some(info) = device_info(device).filter(|_| settings.backend == Backend::Cutlass)
-        else {
+        let runs_a_plan =
+            is_hopper(device) && matches!(self.route(device), Some(Route::Kernels(_)));
+        let Some(info) = device_info(device).filter(|_| runs_a_plan) else {
             return Ok(None);
         };
         check_tensor_core_dtypes(self.op(), self.dtypes)?;
