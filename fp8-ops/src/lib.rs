@@ -3,6 +3,7 @@
 //! It re-exports `fp8-core`, so this one dependency is enough. The `cuda` feature adds the GPU.
 
 mod autotune;
+pub mod linear;
 mod matmul;
 mod quantize;
 mod rows;

@@ -24,6 +24,7 @@ mod checks;
 mod compress;
 mod group;
 mod layout;
+mod linear;
 mod matmul;
 mod pattern;
 mod portable;
@@ -33,6 +34,7 @@ pub use compress::{
     compress, compress_into, decompress, decompress_into, packed_size, prune_and_compress_into,
     sparsify,
 };
+pub use linear::SparseLinear;
 pub use matmul::{sparse_mm, sparse_mm_into, sparse_mm_problem, sparse_mm_shape};
 pub use pattern::{find_violation, prune, prune_by_scores, prune_into};
 pub use portable::{from_portable, to_portable};

@@ -213,6 +213,10 @@ impl DelayedScaling {
         self.amax.view_mut()
     }
 
+    pub(crate) fn amax(&self) -> TensorRef<'_> {
+        self.amax.view()
+    }
+
     /// The multiplier of each tensor, in f32.
     pub fn multipliers(&self) -> TensorRef<'_> {
         self.multipliers.view()

@@ -58,7 +58,7 @@ impl ScaleRule {
         }
     }
 
-    pub(super) fn check(&self, op: &str) -> Result<()> {
+    pub(crate) fn check(&self, op: &str) -> Result<()> {
         for (name, cap) in [
             ("max_amax", self.max_amax),
             ("max_multiplier", self.max_multiplier),

@@ -1,0 +1,110 @@
+//! Carves matrices out of one stretch of memory.
+
+use fp8_core::plumbing::{OPERAND_ALIGNMENT, ensure, error};
+use fp8_core::{DType, Device, Result, TensorRef};
+
+/// Each piece starts on a cache line, if the memory does.
+const PIECE_ALIGNMENT: usize = 128;
+
+/// A quarter of the address space, at which nothing is ever mapped.
+const IMAGINARY: usize = usize::MAX / 4 + 1;
+
+/// Memory that is handed out from the front. To restore a copy frees all that was taken since.
+///
+/// The views have no owner, so whoever queues work on them must keep the memory alive.
+#[derive(Clone, Copy)]
+pub(super) struct Arena<'a> {
+    device: &'a Device,
+    start: *const u8,
+    capacity: usize,
+    used: usize,
+}
+
+impl<'a> Arena<'a> {
+    /// The bytes of `memory`. There are none unless it is packed, and aligned for a GEMM operand.
+    pub fn over(memory: TensorRef<'a>) -> Self {
+        let is_usable = memory.is_packed() && is_aligned(&memory);
+        Self {
+            device: memory.device(),
+            start: memory.as_ptr().cast(),
+            capacity: usize::from(is_usable) * memory.len() * memory.dtype().size(),
+            used: 0,
+        }
+    }
+
+    pub fn empty(device: &'a Device) -> Self {
+        Self {
+            capacity: 0,
+            ..Self::imaginary(device)
+        }
+    }
+
+    /// Memory that does not exist, to find how much a pass takes. Its views are for size queries.
+    pub fn imaginary(device: &'a Device) -> Self {
+        Self {
+            device,
+            start: std::ptr::without_provenance(IMAGINARY),
+            capacity: IMAGINARY,
+            used: 0,
+        }
+    }
+
+    pub fn used(&self) -> usize {
+        self.used
+    }
+
+    pub fn left(&self) -> usize {
+        self.capacity - self.used
+    }
+
+    /// Takes a matrix: packed if it is f32, as scales are, and else with rows that a GEMM takes.
+    pub fn take(&mut self, op: &str, dtype: DType, sizes: [usize; 2]) -> Result<TensorRef<'a>> {
+        let (bytes, [rows, cols]) = (bytes_of(dtype, sizes), sizes);
+        if bytes > self.left() {
+            return Err(error!(
+                OutOfMemory,
+                "{op}: there is no room for a matrix of {rows}×{cols} in {dtype}"
+            ));
+        }
+        let (data, stride) = (self.start.wrapping_add(self.used), stride(dtype, cols));
+        self.used += bytes;
+        // SAFETY: the matrix lies within the memory that the arena borrows. If that is imaginary,
+        // no op is given the view.
+        unsafe { TensorRef::from_raw_parts(self.device, data.cast(), dtype, sizes, stride) }
+    }
+}
+
+/// How much of an arena a matrix takes. A size that overflows fits in none.
+pub(super) fn bytes_of(dtype: DType, [rows, cols]: [usize; 2]) -> usize {
+    (rows.checked_mul(stride(dtype, cols)))
+        .and_then(|elements| elements.checked_mul(dtype.size()))
+        .and_then(|bytes| bytes.checked_next_multiple_of(PIECE_ALIGNMENT))
+        .unwrap_or(usize::MAX)
+}
+
+fn stride(dtype: DType, cols: usize) -> usize {
+    match dtype {
+        DType::F32 => cols,
+        _ => cols.next_multiple_of(OPERAND_ALIGNMENT / dtype.size()),
+    }
+}
+
+fn is_aligned(memory: &TensorRef) -> bool {
+    memory.as_ptr().addr().is_multiple_of(OPERAND_ALIGNMENT)
+}
+
+/// Whether a GEMM can read `matrix` where it lies.
+pub(super) fn has_aligned_rows(matrix: &TensorRef) -> bool {
+    let pitch = matrix.row_stride() * matrix.dtype().size();
+    is_aligned(matrix) && pitch.is_multiple_of(OPERAND_ALIGNMENT)
+}
+
+/// Checks that [`Arena::over`] can use `memory`.
+pub(super) fn check_aligned(op: &str, name: &str, memory: &TensorRef) -> Result<()> {
+    ensure!(
+        memory.is_empty() || is_aligned(memory),
+        "{op}: `{name}` must be aligned to 16 bytes, but it is at {:p}",
+        memory.as_ptr()
+    );
+    Ok(())
+}

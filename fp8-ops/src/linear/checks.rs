@@ -1,0 +1,52 @@
+//! The rules that a layer's tensors obey.
+
+use fp8_core::plumbing::{ensure, error};
+use fp8_core::{Result, Shape, TensorRef};
+
+pub(super) fn check_unquantized(op: &str, name: &str, tensor: &TensorRef) -> Result<()> {
+    crate::quantize::check_high_precision(op, name, tensor.dtype())
+}
+
+/// N and K.
+pub(super) fn weight_sizes(op: &str, weight: Shape) -> Result<[usize; 2]> {
+    <[usize; 2]>::try_from(&*weight).map_err(|_| {
+        error!(
+            InvalidArgument,
+            "{op}: `weight` must be a matrix of N×K, but it is {weight}"
+        )
+    })
+}
+
+/// Checks the input of a layer with such a weight, and gives the shape of the output.
+pub(super) fn output_shape(op: &str, x: &TensorRef, weight: Shape) -> Result<Shape> {
+    let [n, k] = weight_sizes(op, weight)?;
+    check_unquantized(op, "x", x)?;
+    ensure!(
+        x.shape().last() == Some(&k),
+        "{op}: `x` must have {k} columns, as `weight` is {weight}, but it is {}",
+        x.shape()
+    );
+    Ok(x.shape().with_cols(n))
+}
+
+/// Checks that `tensor` is not quantized, and has these flattened rows and columns.
+pub(super) fn check_matrix(
+    op: &str,
+    name: &str,
+    tensor: Option<&TensorRef>,
+    [rows, cols]: [usize; 2],
+) -> Result<()> {
+    let Some(tensor) = tensor else { return Ok(()) };
+    ensure!(
+        (tensor.rows(), tensor.cols()) == (rows, cols),
+        "{op}: `{name}` must be {rows}×{cols} with its leading axes flattened, but it is {}",
+        tensor.shape()
+    );
+    check_unquantized(op, name, tensor)
+}
+
+/// Checks the shape of a weight, and that a bias fits it.
+pub(super) fn check_bias(op: &str, bias: Option<&TensorRef>, weight: Shape) -> Result<()> {
+    let [n, _] = weight_sizes(op, weight)?;
+    check_matrix(op, "bias", bias, [1, n])
+}

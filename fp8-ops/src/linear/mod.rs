@@ -1,0 +1,58 @@
+//! Linear layers, `y = x · weightᵀ + bias`, for training and inference in FP8.
+//!
+//! | to | use |
+//! |---|---|
+//! | train with no framework | [`Linear`], under a [`Recipe`] |
+//! | change the recipe of a model's layers | [`Model`] and [`convert`] |
+//! | train on a framework's memory, or in a graph | [`Forward`] and [`Backward`] |
+//! | run FP8 weights | [`FrozenLinear`] |
+//!
+//! ```
+//! use fp8_ops::linear::{Linear, Recipe};
+//! use fp8_ops::{Device, Tensor};
+//!
+//! let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+//! let weight = Tensor::from_slice(&device, &[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3])?;
+//! let mut layer = Linear::new(weight, None, Recipe::rowwise())?;
+//!
+//! let x = Tensor::from_slice(&device, &[1.0f32, 0.0, -1.0], [1, 3])?;
+//! let (y, saved) = layer.forward(&x)?;
+//! assert_eq!(y.to_vec::<f32>()?, [-2.0, -2.0]);
+//!
+//! let grad_y = Tensor::from_slice(&device, &[1.0f32, 2.0], [1, 2])?;
+//! let gradients = layer.backward(&saved, &grad_y)?;
+//! assert_eq!(gradients.input.to_vec::<f32>()?, [9.0, 12.0, 15.0]);
+//! # Ok::<(), fp8_ops::Error>(())
+//! ```
+
+mod arena;
+mod backward;
+mod builder;
+mod cast;
+mod checks;
+mod convert;
+mod delayed;
+mod forward;
+mod frozen;
+mod gradients;
+mod layer;
+mod pass;
+mod recipe;
+mod runner;
+mod saved;
+mod weight;
+
+pub use backward::Backward;
+pub use builder::RecipeBuilder;
+pub use cast::Cast;
+pub use convert::{Model, Visitor, convert};
+pub use delayed::DelayedScales;
+pub use forward::Forward;
+pub use frozen::{Activations, FrozenLinear};
+pub use gradients::{Gradients, GradientsMut};
+pub use layer::{Linear, Saved};
+pub use recipe::Recipe;
+pub use saved::Keep;
+pub use weight::FrozenWeight;
+#[doc(hidden)]
+pub use weight::WeightFacts;

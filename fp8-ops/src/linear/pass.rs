@@ -1,0 +1,65 @@
+//! What the forward and backward passes share: sizing a workspace, and running in it.
+//!
+//! A pass is written once, as calls on a [`Runner`]. A rehearsal over imaginary memory sizes the
+//! workspace, and meets errors before anything is written. The workspace holds the pass's own
+//! matrices first, then the scratch memory that its ops share.
+
+use fp8_core::plumbing::{Argument, check_placement, ensure};
+use fp8_core::{Device, Result, Stream, TensorMut, Workspace};
+
+use super::arena::{Arena, check_aligned};
+use super::runner::{Runner, keep_alive};
+
+/// What a forward or a backward pass does, given that its arguments have been checked.
+///
+/// # Safety
+///
+/// `steps` asks the runner to write only to the runner's own matrices, and to memory that the pass
+/// borrows mutably. What it carves from such memory is among the `outputs` given to [`Pass::execute`].
+pub(super) unsafe trait Pass {
+    const OP: &'static str;
+
+    fn device(&self) -> &Device;
+
+    fn steps<'r>(&'r self, runner: &mut Runner<'r>) -> Result<()>;
+
+    /// The bytes of the pass's own matrices, and of the whole workspace.
+    fn rehearse(&self) -> Result<(usize, usize)> {
+        let mut runner = Runner::new(Self::OP, Arena::imaginary(self.device()), None);
+        self.steps(&mut runner)?;
+        Ok((runner.peak, runner.peak + runner.scratch_size))
+    }
+
+    fn execute(
+        &self,
+        stream: &Stream,
+        inputs: &[Argument],
+        outputs: [Argument; 3],
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let (op, size) = (Self::OP, workspace.size());
+        let memory = workspace.view_mut();
+        let memory = memory.as_ref().map(TensorMut::view);
+        let [first, second, third] = outputs;
+        let outputs = [first, second, third, ("workspace", memory.as_ref())];
+        check_placement(op, stream, inputs, &outputs)?;
+        let (matrices, needed) = self.rehearse()?;
+        ensure!(
+            size >= needed,
+            "{op}: `workspace` must have at least {needed} bytes, but it has {size}"
+        );
+        let (mut arena, mut scratch) = (Arena::empty(stream.device()), Workspace::default());
+        if let Some(memory) = memory {
+            check_aligned(op, "workspace", &memory)?;
+            arena = Arena::over(memory.slice_cols(..matrices)?);
+            let rest = memory.slice_cols(matrices..)?;
+            let data = rest.as_ptr().cast_mut();
+            // SAFETY: it is the end of a workspace that is borrowed mutably, and kept alive below.
+            scratch = unsafe { Workspace::from_raw_parts(stream.device(), data, rest.len()) }?;
+        }
+        for view in inputs.iter().chain(&outputs).filter_map(|&(_, view)| view) {
+            keep_alive(stream, view);
+        }
+        self.steps(&mut Runner::new(op, arena, Some((stream, &mut scratch))))
+    }
+}

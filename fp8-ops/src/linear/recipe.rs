@@ -1,0 +1,193 @@
+//! How the three products of a training step are computed.
+
+use std::fmt;
+use std::str::FromStr;
+
+use fp8_core::plumbing::error;
+use fp8_core::{DType, Error, Format, Granularity, Result};
+
+use super::{Cast, RecipeBuilder};
+use crate::{Accumulation, Backend, MatmulOptions, ScaleRule};
+
+/// The casts of a product's two operands, or `None` if it is not quantized.
+pub(super) type Casts = Option<[Cast; 2]>;
+
+/// How a layer computes its output `X·Wᵀ` and, from the output's gradient `G`, the input's
+/// gradient `G·W` and the weight's gradient `Gᵀ·X`.
+///
+/// ```
+/// use fp8_ops::linear::Recipe;
+///
+/// let recipe: Recipe = "tensorwise".parse()?;
+/// assert_eq!(recipe.to_string(), "i:dyn_ten_e4m3,w:dyn_ten_e4m3,go:dyn_ten_e5m2");
+/// # Ok::<(), fp8_ops::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct Recipe {
+    /// X and W.
+    pub(super) output: Casts,
+    /// G and Wᵀ.
+    pub(super) grad_input: Casts,
+    /// Gᵀ and Xᵀ.
+    pub(super) grad_weight: Casts,
+    pub(super) forward_accumulation: Accumulation,
+    pub(super) backend: Backend,
+}
+
+impl Recipe {
+    /// One scale for each tensor. X and W are E4M3, and G is E5M2. This is the default.
+    pub fn tensorwise() -> Self {
+        Self::builder().assemble()
+    }
+
+    /// E4M3, with a power-of-two scale for each line along the contracted axis.
+    pub fn rowwise() -> Self {
+        Self::with_rows().assemble()
+    }
+
+    /// As [`rowwise`](Self::rowwise), but the weight's gradient is not quantized, and W has one
+    /// scale in the input's gradient.
+    pub fn rowwise_with_gw_hp() -> Self {
+        Self::with_rows()
+            .weight_for_grad_input(power_of_two(Granularity::PerTensor))
+            .quantize_grad_weight(false)
+            .assemble()
+    }
+
+    /// E4M3, with X and G in groups of 128 along the contracted axis, and W in 128×128 blocks.
+    pub fn blockwise() -> Self {
+        let groups = Cast::dynamic(Format::E4M3, Granularity::Group1x128);
+        Self::builder()
+            .input(groups)
+            .weight(Cast::dynamic(Format::E4M3, Granularity::Block128x128))
+            .grad_output(groups)
+            .assemble()
+    }
+
+    /// No FP8: every product is in the output's dtype. On a GPU that needs cuBLASLt.
+    pub fn unquantized() -> Self {
+        Self {
+            output: None,
+            grad_input: None,
+            grad_weight: None,
+            forward_accumulation: Accumulation::default(),
+            backend: Backend::default(),
+        }
+    }
+
+    /// Starts a custom recipe from [`tensorwise`](Self::tensorwise).
+    pub fn builder() -> RecipeBuilder {
+        RecipeBuilder::new()
+    }
+
+    /// How the output's product accumulates. The gradients are always precise.
+    pub fn forward_accumulation(self, forward_accumulation: Accumulation) -> Self {
+        Self {
+            forward_accumulation,
+            ..self
+        }
+    }
+
+    /// What computes the FP8 products. [`Backend::Reference`] emulates them in f32.
+    #[doc(alias = "emulate")]
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend, ..self }
+    }
+
+    fn with_rows() -> RecipeBuilder {
+        let rows = power_of_two(Granularity::PerRow);
+        Self::builder().input(rows).weight(rows).grad_output(rows)
+    }
+
+    /// The first cast that each of X, W and G meets.
+    pub(super) fn leading_casts(&self) -> Option<[Cast; 3]> {
+        let ([input, weight], [grad_output, _]) = self.output.zip(self.grad_input)?;
+        Some([input, weight, grad_output])
+    }
+
+    /// This recipe with dynamic scaling in place of delayed.
+    pub(super) fn without_delay(mut self) -> Self {
+        let products = [
+            &mut self.output,
+            &mut self.grad_input,
+            &mut self.grad_weight,
+        ];
+        for cast in products.into_iter().flatten().flatten() {
+            cast.history_len = None;
+        }
+        self
+    }
+
+    /// The options that all the FP8 products share.
+    pub(super) fn matmul_options<'a>(&self, out_dtype: DType) -> MatmulOptions<'a> {
+        MatmulOptions::new(out_dtype)
+            .backend(self.backend)
+            .pad_k(true)
+    }
+
+    /// A setting in which the two differ, with its values, in the words of an error.
+    pub(super) fn difference(&self, other: &Self) -> Option<String> {
+        fn compare<T: PartialEq + fmt::Debug>(setting: &str, own: T, other: T) -> Option<String> {
+            (own != other).then(|| format!("{setting} changed from {own:?} to {other:?}"))
+        }
+        let accumulations = (self.forward_accumulation, other.forward_accumulation);
+        compare("`backend`", self.backend, other.backend)
+            .or_else(|| compare("`forward_accumulation`", accumulations.0, accumulations.1))
+            .or_else(|| compare("the casts", self.to_string(), other.to_string()))
+            .or_else(|| compare("the casts' rules or histories", self, other))
+    }
+}
+
+fn power_of_two(granularity: Granularity) -> Cast {
+    Cast::dynamic(Format::E4M3, granularity).rule(ScaleRule::new().power_of_two(true))
+}
+
+impl Default for Recipe {
+    fn default() -> Self {
+        Self::tensorwise()
+    }
+}
+
+impl FromStr for Recipe {
+    type Err = Error;
+
+    /// The recipe whose constructor has this name.
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "tensorwise" => Ok(Self::tensorwise()),
+            "rowwise" => Ok(Self::rowwise()),
+            "rowwise_with_gw_hp" => Ok(Self::rowwise_with_gw_hp()),
+            "blockwise" => Ok(Self::blockwise()),
+            "unquantized" => Ok(Self::unquantized()),
+            _ => Err(error!(
+                InvalidArgument,
+                "Recipe: the name must be tensorwise, rowwise, rowwise_with_gw_hp, blockwise or \
+                 unquantized, but it is {name:?}"
+            )),
+        }
+    }
+}
+
+/// The casts of the input, the weight and the output's gradient, as `i`, `w` and `go`. Those that
+/// differ in the weight's gradient (`_gw`) or the input's (`_gi`) follow. `dis` is no cast.
+impl fmt::Display for Recipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some([input, weight, grad_output]) = self.leading_casts() else {
+            return f.write_str("i:dis,w:dis,go:dis");
+        };
+        write!(f, "i:{input},w:{weight},go:{grad_output}")?;
+        for (name, leading, later) in [
+            ("i_gw", input, self.grad_weight.map(|[_, x]| x)),
+            ("w_gi", weight, self.grad_input.map(|[_, w]| w)),
+            ("go_gw", grad_output, self.grad_weight.map(|[g, _]| g)),
+        ] {
+            match later {
+                Some(cast) if cast == leading => {}
+                Some(cast) => write!(f, ",{name}:{cast}")?,
+                None => write!(f, ",{name}:dis")?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,277 @@
+//! Runs the steps of a pass, or only finds the memory that they need.
+
+use fp8_core::plumbing::Launch;
+use fp8_core::{
+    DType, Granularity, Overflow, Result, ScaledTensorMut, ScaledTensorRef, Stream, TensorMut,
+    TensorRef, Workspace,
+};
+
+use super::arena::{Arena, bytes_of};
+use super::{Cast, FrozenWeight, WeightFacts};
+use crate::vendor::{WideMm, wide_mm_into, wide_mm_workspace_size};
+use crate::{
+    MatmulOptions, MatmulProblem, QuantizeOptions, Scaling, WriteMode, amax_into,
+    amax_workspace_size, cast_into, column_sums_into, column_sums_workspace_size, quantize_into,
+    quantize_workspace_size, weight_only_mm_into,
+};
+
+/// Orders the free of `view`'s memory behind what is about to be queued on `stream`.
+pub(super) fn keep_alive(stream: &Stream, view: &TensorRef) {
+    if let Some(launch) = Launch::on(stream) {
+        launch.pointer::<u8>(view);
+    }
+}
+
+/// A tensor or its transpose, to be quantized for one product.
+#[derive(Clone, Copy)]
+pub(super) struct Operand<'a> {
+    pub source: TensorRef<'a>,
+    pub transposed: bool,
+    pub cast: Cast,
+    pub scaling: Scaling<'a>,
+}
+
+impl Operand<'_> {
+    fn sizes(&self) -> [usize; 2] {
+        let (rows, cols) = (self.source.rows(), self.source.cols());
+        if self.transposed {
+            [cols, rows]
+        } else {
+            [rows, cols]
+        }
+    }
+
+    pub fn code_bytes(&self) -> usize {
+        bytes_of(self.cast.format.into(), self.sizes())
+    }
+}
+
+/// An operand, and the memory that it is quantized into.
+pub(super) type Target<'a> = (Operand<'a>, ScaledTensorRef<'a>);
+
+pub(super) struct Runner<'a> {
+    op: &'static str,
+    arena: Arena<'a>,
+    /// `None` in a rehearsal.
+    live: Option<(&'a Stream, &'a mut Workspace)>,
+    /// The most that the arena has held, and the most scratch memory that an op has asked for.
+    pub peak: usize,
+    pub scratch_size: usize,
+}
+
+impl<'a> Runner<'a> {
+    pub fn new(
+        op: &'static str,
+        arena: Arena<'a>,
+        live: Option<(&'a Stream, &'a mut Workspace)>,
+    ) -> Self {
+        Self {
+            op,
+            arena,
+            live,
+            peak: 0,
+            scratch_size: 0,
+        }
+    }
+
+    /// Runs `steps`, then frees the matrices that they took.
+    pub fn scope(&mut self, steps: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let before = self.arena;
+        steps(self)?;
+        self.arena = before;
+        Ok(())
+    }
+
+    fn take(&mut self, dtype: DType, sizes: [usize; 2]) -> Result<TensorRef<'a>> {
+        let matrix = self.arena.take(self.op, dtype, sizes)?;
+        self.peak = self.peak.max(self.arena.used());
+        Ok(matrix)
+    }
+
+    /// Finds memory for `operand`. Its codes go in `loan`, if that has room.
+    pub fn place(
+        &mut self,
+        operand: Operand<'a>,
+        loan: Option<&mut Arena<'a>>,
+    ) -> Result<Target<'a>> {
+        let (dtype, sizes) = (operand.cast.format.into(), operand.sizes());
+        let codes = match loan.filter(|loan| operand.code_bytes() <= loan.left()) {
+            Some(loan) => loan.take(self.op, dtype, sizes)?,
+            None => self.take(dtype, sizes)?,
+        };
+        let granularity = operand.cast.granularity;
+        let shape = granularity.scales_shape(codes.shape());
+        let scales = self.take(DType::F32, [shape[0], shape[1]])?;
+        let tensor = ScaledTensorRef::from_parts(codes, scales, granularity, DType::F32)?;
+        Ok((operand, tensor))
+    }
+
+    /// Quantizes one tensor, in one pass, for one target or for two of opposite orientations.
+    pub fn quantize(
+        &mut self,
+        target: Target<'a>,
+        other: Option<Target<'a>>,
+        amax_out: Option<TensorRef<'a>>,
+    ) -> Result<()> {
+        let ((operand, out), transposed) = match other {
+            Some(other) if target.0.transposed => (other, Some(target)),
+            _ => (target, other),
+        };
+        let mut options = QuantizeOptions::from(operand.scaling).transpose(operand.transposed);
+        if let Some((operand, out)) = transposed {
+            options = options.transposed_out(self.writable_scaled(out)?, operand.scaling);
+        }
+        if let Some(amax) = amax_out {
+            options = options.amax_out(self.writable(amax)?);
+        }
+        let (x, out) = (operand.source.slice_rows(..)?, self.writable_scaled(out)?);
+        match &mut self.live {
+            Some((stream, scratch)) => quantize_into(stream, x, options, out, scratch),
+            None => self.needs(quantize_workspace_size(x, &options, &out)?),
+        }
+    }
+
+    /// Places `operand`, and quantizes it.
+    pub fn prepare(
+        &mut self,
+        operand: Operand<'a>,
+        loan: Option<&mut Arena<'a>>,
+    ) -> Result<ScaledTensorRef<'a>> {
+        let target = self.place(operand, loan)?;
+        self.quantize(target, None, None)?;
+        Ok(target.1)
+    }
+
+    pub fn tensor_amax(&mut self, x: TensorRef, out: TensorRef<'a>) -> Result<()> {
+        let out = self.writable(out)?;
+        match &mut self.live {
+            Some((stream, scratch)) => amax_into(stream, x, Granularity::PerTensor, out, scratch),
+            None => self.needs(amax_workspace_size(x, Granularity::PerTensor)?),
+        }
+    }
+
+    pub fn multiply(
+        &mut self,
+        a: ScaledTensorRef,
+        b: &impl FrozenWeight,
+        options: &MatmulOptions,
+        out: TensorRef<'a>,
+    ) -> Result<()> {
+        let out = self.writable(out)?;
+        match &mut self.live {
+            Some((stream, scratch)) => b.multiply_into(stream, a, options, out, scratch),
+            None => self.needs(gemm_workspace_size(a.codes(), b.facts(), options)?),
+        }
+    }
+
+    pub fn multiply_weight_only(
+        &mut self,
+        a: TensorRef,
+        b: ScaledTensorRef,
+        options: &MatmulOptions,
+        out: TensorRef<'a>,
+    ) -> Result<()> {
+        let out = self.writable(out)?;
+        match &mut self.live {
+            Some((stream, scratch)) => weight_only_mm_into(stream, a, b, options, out, scratch),
+            None => self.needs(gemm_workspace_size(a, b.into(), options)?),
+        }
+    }
+
+    /// Runs an unquantized product in `dtype`, after converting the operands that need it.
+    pub fn multiply_wide(
+        &mut self,
+        product: WideMm<'a>,
+        dtype: DType,
+        out: TensorRef<'a>,
+    ) -> Result<()> {
+        let dtype = match out.dtype() {
+            DType::F32 => dtype,
+            narrower => narrower,
+        };
+        self.scope(|runner| {
+            let bias = product.bias.map(|bias| runner.converted(bias, out.dtype()));
+            let product = WideMm {
+                a: runner.converted(product.a, dtype)?,
+                b: runner.converted(product.b, dtype)?,
+                bias: bias.transpose()?,
+                ..product
+            };
+            // Its scratch memory is large, so it goes where the codes of earlier products were.
+            let scratch = runner.take(DType::U8, [1, wide_mm_workspace_size(out.device())])?;
+            let Some((stream, _)) = runner.live else {
+                return Ok(());
+            };
+            let (data, bytes) = (scratch.as_ptr().cast_mut(), scratch.len());
+            // SAFETY: it is one of the runner's own matrices, in a real workspace.
+            let mut scratch = unsafe { Workspace::from_raw_parts(out.device(), data, bytes) }?;
+            wide_mm_into(stream, &product, runner.writable(out)?, &mut scratch)
+        })
+    }
+
+    fn converted(&mut self, x: TensorRef<'a>, dtype: DType) -> Result<TensorRef<'a>> {
+        if x.dtype() == dtype {
+            return Ok(x);
+        }
+        self.copy_as(x, dtype)
+    }
+
+    /// A copy of `x` in the workspace, as a matrix of `dtype`.
+    pub fn copy_as(&mut self, x: TensorRef, dtype: DType) -> Result<TensorRef<'a>> {
+        let out = self.take(dtype, [x.rows(), x.cols()])?;
+        self.convert(x, out)?;
+        Ok(out)
+    }
+
+    /// Copies `x` to the matrix `out`, rounding to its dtype.
+    pub fn convert(&mut self, x: TensorRef, out: TensorRef<'a>) -> Result<()> {
+        let (x, out) = (x.slice_rows(..)?, self.writable(out)?);
+        match &self.live {
+            Some((stream, _)) => cast_into(stream, x, Overflow::default(), out),
+            None => Ok(()),
+        }
+    }
+
+    pub fn column_sums(&mut self, x: TensorRef, add: bool, out: TensorRef<'a>) -> Result<()> {
+        let mode = if add {
+            WriteMode::Add
+        } else {
+            WriteMode::Overwrite
+        };
+        let out = self.writable(out)?;
+        match &mut self.live {
+            Some((stream, scratch)) => column_sums_into(stream, x, mode, out, scratch),
+            None => self.needs(column_sums_workspace_size(x)?),
+        }
+    }
+
+    fn needs(&mut self, scratch_size: usize) -> Result<()> {
+        self.scratch_size = self.scratch_size.max(scratch_size);
+        Ok(())
+    }
+
+    fn writable(&self, view: TensorRef<'a>) -> Result<TensorMut<'a>> {
+        if let Some((stream, _)) = &self.live {
+            keep_alive(stream, &view);
+        }
+        let (data, shape, stride) = (view.as_ptr().cast_mut(), view.shape(), view.row_stride());
+        // SAFETY: a `Pass` names only memory that it may write, and a rehearsal writes none. Each
+        // op checks that its outputs overlap no other argument.
+        unsafe { TensorMut::from_raw_parts(view.device(), data, view.dtype(), shape, stride) }
+    }
+
+    fn writable_scaled(&self, view: ScaledTensorRef<'a>) -> Result<ScaledTensorMut<'a>> {
+        let (codes, scales) = (self.writable(view.codes())?, self.writable(view.scales())?);
+        ScaledTensorMut::from_parts(codes, scales, view.granularity(), view.original_dtype())
+    }
+}
+
+fn gemm_workspace_size(a: TensorRef, b: WeightFacts, options: &MatmulOptions) -> Result<usize> {
+    let (sizes, dtypes) = (
+        [a.rows(), b.shape[0], a.cols()],
+        [a.dtype(), b.format.into()],
+    );
+    let problem = MatmulProblem::new(sizes, dtypes, options).b_granularity(b.granularity);
+    let problem = b.dense.map_or(problem.sparse(), |_| problem);
+    problem.workspace_size(a.device())
+}
