@@ -5,7 +5,7 @@ use std::fmt;
 use crate::Shape;
 
 /// The side of a group or a block.
-const BLOCK: usize = 128;
+pub(super) const BLOCK: usize = 128;
 
 /// The block of values that share one scale. It is always stated, never guessed from a shape.
 ///
@@ -45,6 +45,18 @@ impl Granularity {
             Self::Group1x128 => [Some(1), Some(BLOCK)],
             Self::Group128x1 => [Some(BLOCK), Some(1)],
             Self::Block128x128 => [Some(BLOCK), Some(BLOCK)],
+        }
+    }
+
+    /// The same blocks in the transpose of a matrix.
+    #[must_use]
+    pub const fn transposed(self) -> Self {
+        match self {
+            Self::PerRow => Self::FirstAxis,
+            Self::FirstAxis => Self::PerRow,
+            Self::Group1x128 => Self::Group128x1,
+            Self::Group128x1 => Self::Group1x128,
+            Self::PerTensor | Self::Block128x128 => self,
         }
     }
 

@@ -1,8 +1,13 @@
 //! FP8 codes together with their scales.
 
+mod copy;
 mod granularity;
 mod owned;
+mod reshape;
+mod split;
 mod view;
+
+use std::fmt;
 
 pub use granularity::Granularity;
 pub use owned::ScaledTensor;
@@ -12,7 +17,7 @@ use crate::plumbing::{ensure, error};
 use crate::{DType, Device, Format, Result, Shape, TensorRef};
 
 /// What a pair of codes and scales means.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Scaling {
     format: Format,
     granularity: Granularity,
@@ -72,6 +77,17 @@ impl Scaling {
             },
             expected,
         ))
+    }
+}
+
+impl fmt::Display for Scaling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            format,
+            granularity,
+            original,
+        } = self;
+        write!(f, "{format} from {original}, scaled {granularity}")
     }
 }
 

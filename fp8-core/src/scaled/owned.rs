@@ -20,7 +20,7 @@ use crate::{
 #[derive(Debug)]
 pub struct ScaledTensor {
     pub(super) codes: Tensor,
-    scales: Tensor,
+    pub(super) scales: Tensor,
     pub(super) scaling: Scaling,
 }
 

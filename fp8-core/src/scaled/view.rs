@@ -52,25 +52,45 @@ impl<'a> ScaledTensorRef<'a> {
     ///
     /// # Errors
     ///
-    /// If the range is out of bounds, or a block of scales covers several rows but not the tensor.
+    /// If the range is out of bounds or cuts through 128 rows that share scales, or the tensor is
+    /// scaled along its first axis and is not a matrix.
     pub fn slice_rows(self, rows: impl RangeBounds<usize>) -> Result<Self> {
-        let rows = (rows.start_bound().cloned(), rows.end_bound().cloned());
-        let codes = self.codes.slice_rows(rows)?;
-        let scales = match self.granularity() {
-            Granularity::PerTensor => self.scales.slice_rows(..)?,
-            Granularity::PerRow | Granularity::Group1x128 => self.scales.slice_rows(rows)?,
-            other => {
-                return Err(error!(
-                    Unsupported,
-                    "slice_rows: scales must be per tensor, row or 1×128 group, but they are {other}"
-                ));
+        const OP: &str = "slice_rows";
+        let all = self.codes.rows();
+        let rows = self.codes.resolve(OP, &rows, all)?;
+        let scales = match self.rows_per_scale(OP)? {
+            None => self.scales.slice_rows(..)?,
+            Some(block) => {
+                let ends = [rows.start, rows.end];
+                ensure!(
+                    ends.iter()
+                        .all(|&end| end == all || end.is_multiple_of(block)),
+                    "{OP}: {} is scaled {}, so the range must begin and end at multiples of {block} \
+                     or at {all}, but it is {rows:?}",
+                    self.shape(),
+                    self.granularity()
+                );
+                let [start, end] = ends.map(|end| end.div_ceil(block));
+                self.scales.slice_rows(start..end)?
             }
         };
         Ok(Self {
-            codes,
+            codes: self.codes.slice_rows(rows)?,
             scales,
             ..self
         })
+    }
+
+    /// How many adjacent flattened rows share their scales. `None` if all do.
+    pub(super) fn rows_per_scale(&self, op: &str) -> Result<Option<usize>> {
+        let (granularity, shape) = (self.granularity(), self.shape());
+        if granularity == Granularity::FirstAxis && shape.len() != 2 {
+            return Err(error!(
+                Unsupported,
+                "{op}: a tensor scaled {granularity} must be a matrix, but it is {shape}"
+            ));
+        }
+        Ok(granularity.block_extent()[0])
     }
 }
 
@@ -142,18 +162,20 @@ impl<'a> ScaledTensorMut<'a> {
     ///
     /// As for [`ScaledTensorRef::slice_rows`].
     pub fn slice_rows(self, rows: impl RangeBounds<usize>) -> Result<Self> {
-        let Self {
-            codes: TensorMut(codes),
-            scales: TensorMut(scales),
-            scaling,
-        } = self;
-        ScaledTensorRef {
-            codes,
-            scales,
-            scaling,
-        }
-        .slice_rows(rows)
-        .map(Self::assume_exclusive)
+        self.narrow(|view| view.slice_rows(rows))
+    }
+
+    /// `select` must return a view of no other memory than it is given.
+    pub(super) fn narrow(
+        self,
+        select: impl FnOnce(ScaledTensorRef<'a>) -> Result<ScaledTensorRef<'a>>,
+    ) -> Result<Self> {
+        let view = ScaledTensorRef {
+            codes: self.codes.0,
+            scales: self.scales.0,
+            scaling: self.scaling,
+        };
+        select(view).map(Self::assume_exclusive)
     }
 }
 

@@ -1,16 +1,20 @@
 //! Tensors: owned, borrowed and mutably borrowed.
 
+mod copy;
 mod owned;
 mod shape;
 mod transfer;
+mod transpose;
 mod view;
 mod view_mut;
 
 use std::fmt;
 
+pub(crate) use copy::{COPY, WRITE_ROWS, upload_indices};
 pub use owned::Tensor;
 pub(crate) use shape::Layout;
 pub use shape::Shape;
+pub(crate) use transpose::TRANSPOSE;
 pub use view::TensorRef;
 pub use view_mut::TensorMut;
 

@@ -164,7 +164,7 @@ impl<'a> TensorRef<'a> {
         &self.layout
     }
 
-    fn resolve(
+    pub(crate) fn resolve(
         &self,
         op: &str,
         range: &impl RangeBounds<usize>,

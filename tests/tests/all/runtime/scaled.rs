@@ -75,13 +75,6 @@ fn parts_must_fit_together(device: &Device) -> Result<()> {
         INVALID,
         &["original dtype", "E4M3"],
     );
-
-    let by_column = ScaledTensorRef::from_parts(codes, row, Granularity::FirstAxis, DType::F32)?;
-    assert_error(
-        by_column.slice_rows(1..),
-        ErrorKind::Unsupported,
-        &["first axis"],
-    );
     Ok(())
 }
 
