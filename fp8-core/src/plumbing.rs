@@ -119,6 +119,7 @@ impl<'a> Launch<'a> {
     #[inline]
     pub fn on(stream: &'a Stream) -> Option<Self> {
         let gpu = stream.device().gpu()?;
+        gpu.prepare_thread();
         Some(Self { stream, gpu })
     }
 

@@ -65,6 +65,7 @@ impl Gpu {
         attachment() -> &OnceLock<Box<dyn Any + Send + Sync>>;
         enter() -> Result<Current>;
         context() -> *mut fp8_context;
+        prepare_thread();
         default_stream() -> RawStream;
         lend_stream() -> Result<RawStream>;
         take_back_stream(RawStream);

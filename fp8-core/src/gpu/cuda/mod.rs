@@ -5,6 +5,7 @@ mod graph;
 mod memory;
 
 use std::any::Any;
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::ptr;
 use std::sync::{Mutex, OnceLock};
@@ -148,6 +149,19 @@ impl Gpu {
         self.library.0
     }
 
+    /// Spares this thread's launches a push and a pop of the context, where nobody can tell.
+    ///
+    /// To the CUDA runtime, a thread with no context is on GPU 0, whose primary context it binds at
+    /// its first call. This does the same. To bind another GPU's would change the thread's device.
+    #[inline]
+    pub fn prepare_thread(&self) {
+        thread_local!(static PREPARED: Cell<bool> = const { Cell::new(false) });
+        if self.ordinal == 0 && !PREPARED.replace(true) {
+            self.primary.bind_if_none_is_current();
+        }
+    }
+
+    #[inline]
     pub fn default_stream(&self) -> RawStream {
         self.default_stream.raw
     }
@@ -257,6 +271,15 @@ impl Primary {
             sys::cuThreadExchangeStreamCaptureMode(&mut mode);
         }
         Ok(Current { earlier_mode: mode })
+    }
+
+    /// If it fails, each launch makes the context current by itself.
+    #[cold]
+    fn bind_if_none_is_current(self) {
+        if matches!(cu::ctx::get_current(), Ok(None)) {
+            // SAFETY: the context is never released.
+            let _ = unsafe { cu::ctx::set_current(self.0) };
+        }
     }
 
     /// The stream does not block on the legacy one, whose use would otherwise break its capture.
