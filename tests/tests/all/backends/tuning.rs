@@ -1,0 +1,58 @@
+//! The autotuner's race of the back ends.
+
+use std::fs;
+
+use fp8_ops::{Autotuner, Backend, DType, Device, MatmulOptions, Result};
+use fp8_tests::matmul::{Data, Spec};
+use fp8_tests::on_gpu;
+
+use super::{VENDORS, plain};
+
+on_gpu!(
+    large_race_is_saved_and_obeyed,
+    only_a_tuner_that_races_vendors_asks_for_their_workspace
+);
+
+const SIZES: [usize; 3] = [32, 64, 128];
+const KEY: &str = "n=64 k=128 m<=32 a=E4M3 b=E4M3 out=bf16 backends scales=tensor";
+
+fn large_race_is_saved_and_obeyed(device: &Device) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("plans.json");
+    let used_by = |spec: Spec| {
+        let (case, tuner) = (
+            spec.on(device),
+            Autotuner::with_cache(&path).racing_vendors(),
+        );
+        case.check(&case.options(DType::BF16).autotuner(&tuner));
+        Backend::last_used().unwrap()
+    };
+    let spec = plain(SIZES, Data::Integers);
+    let winner = used_by(spec).to_string().replace("cutlass", "planner");
+    let mut cache: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    assert_eq!(cache["plans"][KEY], winner.as_str(), "{cache}");
+
+    for vendor in VENDORS.into_iter().rev() {
+        cache["plans"][KEY] = vendor.to_string().into();
+        fs::write(&path, cache.to_string()).unwrap();
+        assert_eq!(used_by(spec), vendor);
+    }
+    // cuBLASLt has the bucket, but refuses this bias.
+    let bias = Some(DType::F32);
+    assert_eq!(used_by(Spec { bias, ..spec }), Backend::Cutlass);
+}
+
+fn only_a_tuner_that_races_vendors_asks_for_their_workspace(device: &Device) -> Result<()> {
+    let case = plain(SIZES, Data::Integers).on(device);
+    let size = |options: MatmulOptions| case.problem(SIZES, &options).workspace_size(device);
+    let (options, tuner) = (MatmulOptions::new(DType::BF16), Autotuner::new());
+    let (ours, racing) = (size(options)?, tuner.racing_vendors());
+    assert_eq!(size(options.autotuner(&tuner))?, ours);
+    assert_eq!(
+        size(options.autotuner(&racing).backend(Backend::Cutlass))?,
+        ours
+    );
+    assert_eq!(size(options.autotuner(&racing))?, 32 << 20);
+    assert_eq!(size(options.backend(Backend::Cudnn))?, 32 << 20);
+    Ok(())
+}
