@@ -28,6 +28,16 @@ python=${PYTHON:-python3}
 export FP8_RESULTS=${FP8_RESULTS:-results}
 export PYTHONPATH=$here/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
+# Rust programs look for cuBLASLt and cuDNN among Python's packages, after any CUDA toolkit. Naming
+# the interpreter's wheels makes the tests and the races use the same libraries.
+packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))' 2>/dev/null)
+for library in "$packages"/nvidia/{cu13,cublas}/lib/libcublasLt.so.*; do
+  [[ -f $library ]] && export FP8_CUBLASLT_PATH=${FP8_CUBLASLT_PATH:-$library}
+done
+for library in "$packages"/nvidia/cudnn/lib/libcudnn.so.*; do
+  [[ -f $library ]] && export FP8_CUDNN_PATH=${FP8_CUDNN_PATH:-$library}
+done
+
 limited() {
   timeout --verbose --kill-after=5 "${FP8_TIMEOUT:-300}" "$@"
 }
