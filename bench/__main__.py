@@ -7,6 +7,7 @@
   grouped      The grouped GEMM against torch._scaled_grouped_mm.
   weight-only  The weight-only GEMM against bf16.
   linear       A layer's forward and backward passes against bf16 and torchao.
+  host         What an eager call costs the host, against torch._scaled_mm.
   vendor-bits  Checks the fast mode's bits and error against cuBLASLt's.
   quantize     The quantize ops against torch.compile and a copy.
   sparse       The 2:4 sparse GEMM against torchao and cuSPARSELt.
@@ -29,6 +30,7 @@ RACES = (
     "grouped",
     "weight-only",
     "linear",
+    "host",
     "vendor-bits",
     "quantize",
     "sparse",

@@ -18,6 +18,10 @@ impl Autotuner {
         Self(cache.map_or_else(fp8_ops::Autotuner::new, fp8_ops::Autotuner::with_cache))
     }
 
+    fn racing_vendors(&self) -> Self {
+        Self(self.0.racing_vendors())
+    }
+
     fn frozen(&self) -> Self {
         Self(self.0.frozen())
     }

@@ -1,11 +1,11 @@
 //! The batched and the grouped GEMM.
 
-use fp8_ops::{Groups, ScaledBatch, Workspace, batched_mm_into, grouped_mm_into};
+use fp8_ops::{Groups, MatmulOptions, ScaledBatch, batched_mm_into, grouped_mm_into};
 use pyo3::prelude::*;
 
-use crate::call::run;
+use crate::call::run_with_workspace;
 use crate::error::{Result, ensure, invalid};
-use crate::gemm::{RawSettings, Scales, Settings, weight};
+use crate::gemm::{RawSettings, Scales, Settings, problem, weight};
 use crate::tensor::{Object, Op, Tensor};
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
@@ -32,6 +32,13 @@ impl<'py> Operands<'py> {
             codes: [a, b],
             scales,
         })
+    }
+
+    fn workspace_size(&self, options: &MatmulOptions) -> Result<usize> {
+        let [a, b] = &self.codes;
+        let count = a.batch.or(b.batch).map_or(0, |(count, _)| count);
+        let problem = problem(a, b, options)?.b_granularity(self.scales[1].granularity);
+        Ok(problem.batched(count).workspace_size(a.device)?)
     }
 
     fn views(&self) -> Result<[ScaledBatch<'_>; 2]> {
@@ -69,8 +76,9 @@ fn bmm<'py>(
         settings.options(&None)?,
         out.batch_mut()?,
     );
-    run(&operands.codes[0], |stream| {
-        batched_mm_into(stream, a, b, &options, out, &mut Workspace::default())
+    let bytes = operands.workspace_size(&options)?;
+    run_with_workspace(&operands.codes[0], bytes, |stream, workspace| {
+        batched_mm_into(stream, a, b, &options, out, workspace)
     })
 }
 
@@ -152,16 +160,13 @@ fn scaled_grouped_mm<'py>(
     if let Some(multiplier) = &multiplier {
         options = options.result_multiplier(multiplier.view()?);
     }
-    run(&operands.codes[0], |stream| match groups {
-        Some(groups) => grouped_mm_into(
-            stream,
-            a,
-            b,
-            groups,
-            &options,
-            out,
-            &mut Workspace::default(),
-        ),
-        None => batched_mm_into(stream, a, b, &options, out, &mut Workspace::default()),
-    })
+    let bytes = operands.workspace_size(&options)?;
+    run_with_workspace(
+        &operands.codes[0],
+        bytes,
+        |stream, workspace| match groups {
+            Some(groups) => grouped_mm_into(stream, a, b, groups, &options, out, workspace),
+            None => batched_mm_into(stream, a, b, &options, out, workspace),
+        },
+    )
 }

@@ -9,16 +9,19 @@ use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyTuple;
 
 use crate::autotune::Autotuner;
-use crate::error::{Result, choose, ensure, invalid};
+use crate::error::{Result, ensure, invalid};
 use crate::tensor::{Object, Op, Tensor};
 
 const BLOCK: usize = 128;
 
-const BACKENDS: [(&str, Backend); 3] = [
-    ("auto", Backend::Cutlass),
-    ("cutlass", Backend::Cutlass),
-    ("reference", Backend::Reference),
-];
+pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(last_backend, module)?)
+}
+
+#[pyfunction]
+fn last_backend() -> Option<String> {
+    Backend::last_used().map(|backend| backend.to_string())
+}
 
 /// The last arguments of any GEMM, unread.
 pub type RawSettings<'py> = Bound<'py, PyTuple>;
@@ -48,7 +51,11 @@ impl Settings {
                 true => Accumulation::Fast,
                 false => Accumulation::Precise,
             })
-            .backend(choose(op.0, "backend", &BACKENDS, &backend)?)
+            .backend(
+                backend
+                    .parse()
+                    .map_err(|error| invalid!("{}: {error}", op.0))?,
+            )
             .overlap(overlap)
             .batch_invariant(batch_invariant);
         if let Some(name) = plan {
@@ -107,6 +114,14 @@ pub fn weight(mut mat2: Tensor) -> Result<Tensor> {
         "{op}: `{name}` must be a column-major K×N matrix, such as `weight.mT`, but its shape is \
          {shape:?} and its strides are {strides:?}"
     ))
+}
+
+/// The product of one matrix of each operand, which both have K last.
+pub fn problem(a: &Tensor, b: &Tensor, options: &MatmulOptions) -> Result<MatmulProblem> {
+    let (rows, columns) = (a.view()?, b.view()?);
+    b.format()?;
+    let sizes = [rows.rows(), columns.rows(), rows.cols()];
+    Ok(MatmulProblem::new(sizes, [a.dtype, b.dtype], options))
 }
 
 /// Scales as the library takes them, with K last.

@@ -13,6 +13,7 @@ mod batched;
 mod call;
 mod error;
 mod gemm;
+mod linear;
 mod matmul;
 mod quantize;
 mod rows;
@@ -27,6 +28,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     autotune::register(module)?;
     batched::register(module)?;
     call::register(module)?;
+    gemm::register(module)?;
+    linear::register(module)?;
     quantize::register(module)?;
     rows::register(module)?;
     sparse::register(module)?;

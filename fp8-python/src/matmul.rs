@@ -1,11 +1,11 @@
 //! The dense and the weight-only GEMM, under the conventions of `torch._scaled_mm`.
 
-use fp8_ops::{MatmulProblem, Workspace, scaled_mm_into, weight_only_mm_into};
+use fp8_ops::{scaled_mm_into, weight_only_mm_into};
 use pyo3::prelude::*;
 
-use crate::call::run;
+use crate::call::run_with_workspace;
 use crate::error::Result;
-use crate::gemm::{RawSettings, Scales, Settings, weight};
+use crate::gemm::{RawSettings, Scales, Settings, problem, weight};
 use crate::tensor::{Object, Op};
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
@@ -49,9 +49,12 @@ fn scaled_mm<'py>(
     if let Some(multiplier) = &multiplier {
         options = options.result_multiplier(multiplier.view()?);
     }
-    run(&input, |stream| {
-        scaled_mm_into(stream, a, b, &options, out, &mut Workspace::default())
-    })
+    let problem = problem(&input, &weight, &options)?.b_granularity(scale_b.granularity);
+    run_with_workspace(
+        &input,
+        problem.workspace_size(input.device)?,
+        |stream, workspace| scaled_mm_into(stream, a, b, &options, out, workspace),
+    )
 }
 
 #[pyfunction(signature = (out, input, mat2, scale_b, bias, *settings))]
@@ -77,9 +80,12 @@ fn weight_only_mm<'py>(
         weight.scaled(&scale_b.tensor, scale_b.granularity)?,
     );
     let (options, out) = (settings.options(&bias)?, out.view_mut()?);
-    run(&input, |stream| {
-        weight_only_mm_into(stream, a, b, &options, out, &mut Workspace::default())
-    })
+    let problem = problem(&input, &weight, &options)?.b_granularity(scale_b.granularity);
+    run_with_workspace(
+        &input,
+        problem.workspace_size(input.device)?,
+        |stream, workspace| weight_only_mm_into(stream, a, b, &options, out, workspace),
+    )
 }
 
 #[pyfunction(signature = (input, mat2, *settings))]
@@ -90,12 +96,7 @@ fn list_plans(input: Object, mat2: Object, settings: RawSettings) -> Result<Vec<
         weight(OP.tensor("mat2", mat2)?)?,
     );
     let settings = Settings::read(OP, &settings, input.dtype)?;
-    let (a, b) = (input.view()?, weight.view()?);
-    fp8_ops::scaled_mm_shape(a.shape(), b.shape())?;
-    let problem = MatmulProblem::new(
-        [a.rows(), b.rows(), a.cols()],
-        [input.format()?, weight.format()?],
-        &settings.options(&None)?,
-    );
+    fp8_ops::scaled_mm_shape(&input.shape, &weight.shape)?;
+    let problem = problem(&input, &weight, &settings.options(&None)?)?;
     settings.plan_names(input.device, &problem)
 }

@@ -43,26 +43,26 @@ def test_results_are_right_in_the_block_and_after_it(device, tmp_path):
 
 
 def test_only_the_thread_in_the_block_tunes():
-    assert _autotune.current() is None
-    with autotune(False):
-        frozen = _autotune.current()
     seen = []
     other = threading.Thread(target=lambda: seen.append(_autotune.current()))
+    assert _autotune.current() is None
     with autotune():
-        assert _autotune.current() not in (None, frozen)
+        tuning = _autotune.current()
         other.start()
         other.join()
-    assert seen == [frozen]
+    assert seen == [_autotune.current()]
+    assert tuning not in (None, *seen)
 
 
 def test_an_exception_ends_the_tuning_and_another_file_replaces_the_choices(tmp_path):
     with autotune(False, cache=tmp_path / "a.json"):
-        frozen = _autotune.current()
+        choices = _autotune._tuners.base
     with pytest.raises(KeyError), autotune(cache=str(tmp_path / "a.json")):
         raise KeyError
-    assert _autotune.current() is frozen
+    assert _autotune.current() is _autotune._tuners.frozen
+    assert _autotune._tuners.base is choices
     with autotune(False, cache=tmp_path / "b.json"):
-        assert _autotune.current() is not frozen
+        assert _autotune._tuners.base is not choices
 
 
 def test_a_path_in_the_place_of_the_mode_is_refused():

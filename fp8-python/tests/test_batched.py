@@ -2,7 +2,7 @@ import pytest
 import torch
 from exact import BF16, E5M2, F32, codes, scales, values
 
-from fp8_torch import bmm_fp8, scaled_grouped_mm
+from fp8_torch import autotune, bmm_fp8, last_backend, reset_autotune, scaled_grouped_mm
 
 G, M, N, K = 3, 20, 144, 256
 
@@ -34,6 +34,21 @@ def test_degenerate_batches(device, shape):
     a_scale, b_scale = scales(*shape[:2], 1, device=device), scales(device=device)
     result = bmm_fp8(a, b, a_scale, b_scale, F32)
     assert torch.equal(result.double(), values(a, a_scale) @ values(b, b_scale))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cutlass", "cublaslt", "cudnn", "auto"])
+def test_each_back_end_serves_a_batch_tuned_or_not(backend):
+    a, b = codes(G, 48, K, device="cuda"), codes(G, 64, K, device="cuda").mT
+    a_scale, b_scale = scales(device="cuda"), scales(device="cuda")
+    expected = (values(a, a_scale) @ values(b, b_scale)).to(BF16)
+    assert torch.equal(bmm_fp8(a, b, a_scale, b_scale, BF16, backend=backend), expected)
+    assert last_backend() == backend.replace("auto", "cutlass")
+    try:
+        with autotune(vendors=True):
+            assert torch.equal(bmm_fp8(a, b, a_scale, b_scale, BF16, backend=backend), expected)
+    finally:
+        reset_autotune()
 
 
 def grouped_operands(device, rows, blocks):
@@ -95,7 +110,7 @@ def test_bad_batches_are_named(device):
         bmm_fp8(a, a[:2].mT, one, one, BF16)
     with pytest.raises(ValueError, match=r"`out`.* must not overlap"):
         bmm_fp8(a, a.mT, one, one, F32, torch.empty(M, M, device=device).expand(G, M, M))
-    with pytest.raises(ValueError, match=r'`backend` must be one of .* "cublas"'):
+    with pytest.raises(ValueError, match=r'bmm_fp8: .*"cublas"'):
         bmm_fp8(a, a.mT, one, one, BF16, backend="cublas")
 
 

@@ -168,9 +168,20 @@ def test_devices_do_not_mix():
 
 
 @pytest.mark.gpu
-def test_it_agrees_with_pytorch():
-    args = operands("cuda", 64, 128, 256)
-    assert torch.equal(scaled_mm(**args, out_dtype=BF16), torch._scaled_mm(**args, out_dtype=BF16))
+@pytest.mark.parametrize("backend", ["cutlass", "cublaslt"])
+def test_it_agrees_with_pytorch(backend):
+    args = operands("cuda", 64, 128, 256) | {"out_dtype": BF16}
+    assert torch.equal(scaled_mm(**args, backend=backend), torch._scaled_mm(**args))
+    assert fp8_torch.last_backend() == backend
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block_cols", [1, 128])
+def test_block_scales_agree_with_pytorch(block_cols):
+    a, b = codes(256, 512, device="cuda"), codes(384, 512, device="cuda").T
+    scale_b = scales(4, 384, device="cuda") if block_cols == 1 else scales(3, 4, device="cuda").T
+    args = a, b, scales(4, 256, device="cuda").T, scale_b
+    assert torch.equal(scaled_mm(*args, out_dtype=BF16), torch._scaled_mm(*args, out_dtype=BF16))
 
 
 @pytest.mark.gpu

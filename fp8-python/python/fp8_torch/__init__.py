@@ -7,9 +7,11 @@ graph. Bad input raises ValueError, and a GPU that cannot serve raises RuntimeEr
 from ._autotune import autotune, reset_autotune
 from ._batched import bmm_fp8, scaled_grouped_mm
 from ._device import warm_up
-from ._gemm import Backend
+from ._gemm import Backend, last_backend
+from ._linear import Float8Linear, convert_to_float8_training
 from ._matmul import list_plans, scaled_mm
 from ._quantize import amax, cast, dequantize, fake_quantize, quantize, quantize_both
+from ._recipe import Recipe
 from ._rows import combine_rows
 from ._sources import Gather, Granularity, LayerNorm, RmsNorm, Scaled, SiluMul
 from ._sparse import (
@@ -24,9 +26,11 @@ from ._weight_only import weight_only_mm
 
 __all__ = [
     "Backend",
+    "Float8Linear",
     "Gather",
     "Granularity",
     "LayerNorm",
+    "Recipe",
     "RmsNorm",
     "Scaled",
     "SiluMul",
@@ -36,8 +40,10 @@ __all__ = [
     "bmm_fp8",
     "cast",
     "combine_rows",
+    "convert_to_float8_training",
     "dequantize",
     "fake_quantize",
+    "last_backend",
     "list_plans",
     "list_sparse_plans",
     "quantize",

@@ -10,9 +10,10 @@ from . import _native
 
 
 class _Tuners(NamedTuple):
-    """Two handles on the same choices."""
+    """Handles on the same choices."""
 
     cache: str | None
+    base: _native.Autotuner
     tuning: _native.Autotuner
     frozen: _native.Autotuner
 
@@ -23,7 +24,9 @@ _tune_mode = ContextVar("fp8_torch_tune_mode", default=False)
 
 
 @contextlib.contextmanager
-def autotune(tune_mode: bool = True, cache: str | os.PathLike[str] | None = None) -> Iterator[None]:
+def autotune(
+    tune_mode: bool = True, cache: str | os.PathLike[str] | None = None, *, vendors: bool = False
+) -> Iterator[None]:
     """Chooses the plans of this thread's GEMMs by timing them, until the block ends.
 
     The first GEMM in each bucket of M tunes, which synchronizes. One that is being captured never
@@ -37,6 +40,7 @@ def autotune(tune_mode: bool = True, cache: str | os.PathLike[str] | None = None
         cache: A JSON file that choices are taken from and added to. Processes may share it. One
             that cannot be used is ignored, with a warning on stderr. Without it, the block carries
             on with the choices and the file of earlier blocks; another file replaces both.
+        vendors: Let the back end "auto" choose cuBLASLt or cuDNN too, until the next block.
 
     Raises:
         TypeError: `tune_mode` is not a bool, or `cache` is not a path.
@@ -48,9 +52,12 @@ def autotune(tune_mode: bool = True, cache: str | os.PathLike[str] | None = None
             "pass a file as `cache=`"
         )
     path = None if cache is None else os.path.abspath(os.path.expanduser(cache))
-    if _tuners is None or path not in (None, _tuners.cache):
-        tuner = _native.Autotuner(path)
-        _tuners = _Tuners(path, tuner, tuner.frozen())
+    if _tuners is not None and path in (None, _tuners.cache):
+        path, base = _tuners.cache, _tuners.base
+    else:
+        base = _native.Autotuner(path)
+    tuner = base.racing_vendors() if vendors else base
+    _tuners = _Tuners(path, base, tuner, tuner.frozen())
     token = _tune_mode.set(tune_mode)
     try:
         yield

@@ -55,6 +55,7 @@ def scaled_grouped_mm(
     counts: torch.Tensor | None = None,
     expected_rows: int | None = None,
     out: torch.Tensor | None = None,
+    backend: Backend = "auto",
     plan: str | None = None,
     overlap: bool = True,
     sm_limit: int | None = None,
@@ -78,7 +79,7 @@ def scaled_grouped_mm(
         expected_rows: The rows of an average group, to guide the planner. By default, all in use.
     """
     operands = input, mat2, scale_a, scale_b, offs, counts, bias, scale_result, expected_rows
-    settings = out_dtype, use_fast_accum, "cutlass", plan, overlap, False, sm_limit
+    settings = out_dtype, use_fast_accum, backend, plan, overlap, False, sm_limit
     return _GROUPED(out, *operands, *settings)
 
 

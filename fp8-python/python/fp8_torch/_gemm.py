@@ -5,11 +5,11 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from . import _autotune
+from . import _autotune, _native
 from ._ops import Op
 
 Backend: TypeAlias = Literal["cutlass", "cublaslt", "cudnn", "reference", "auto"]
-"""Our kernels, a vendor's library, a slow emulation, or the first of ours and theirs that serves."""
+"""Whose kernels to run. "auto" takes ours, "cutlass", on Hopper and a vendor's on other GPUs."""
 
 SETTINGS_SCHEMA = (
     "ScalarType? out_dtype, bool use_fast_accum, str backend, str? plan, bool overlap, "
@@ -17,6 +17,11 @@ SETTINGS_SCHEMA = (
 )
 OUT_DTYPE = -7
 """Its index among the arguments of any GEMM."""
+
+
+def last_backend() -> Backend | None:
+    """What ran this thread's latest FP8 GEMM. It is never "auto", and "reference" on the CPU."""
+    return _native.last_backend()
 
 
 def gemm_op(

@@ -18,7 +18,7 @@ def scaled_mm(
     use_fast_accum: bool = False,
     *,
     out: torch.Tensor | None = None,
-    backend: Backend = "cutlass",
+    backend: Backend = "auto",
     plan: str | None = None,
     overlap: bool = True,
     batch_invariant: bool = False,
@@ -73,7 +73,7 @@ def list_plans(
     """
     check_tensor("list_plans", "input", input)
     check_tensor("list_plans", "mat2", mat2)
-    settings = out_dtype, use_fast_accum, "cutlass", None, overlap, batch_invariant, sm_limit
+    settings = out_dtype, use_fast_accum, "auto", None, overlap, batch_invariant, sm_limit
     return _native.list_plans(input, mat2, *settings, _autotune.current())
 
 

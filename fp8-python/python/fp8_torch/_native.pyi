@@ -4,10 +4,15 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from ._gemm import Backend
+
 class Autotuner:
     def __init__(self, cache: str | None) -> None: ...
+    def racing_vendors(self) -> Autotuner: ...
     def frozen(self) -> Autotuner: ...
 
+def describe_recipe(name: str) -> str: ...
+def last_backend() -> Backend | None: ...
 def warm_up(on: Tensor) -> None: ...
 def sparse_packed_size(shape: Sequence[int]) -> int: ...
 
@@ -19,6 +24,8 @@ bmm: Callable[..., None]
 cast: Callable[..., None]
 combine_rows: Callable[..., None]
 dequantize: Callable[..., None]
+linear_backward: Callable[..., None]
+linear_forward: Callable[..., None]
 quantize: Callable[..., None]
 quantize_both: Callable[..., None]
 scaled_grouped_mm: Callable[..., None]

@@ -91,7 +91,7 @@ def sparse_linear(
     `out_dtype` is by default that of `out`, or else bf16, and `plan` is a name from
     `list_sparse_plans`. The other arguments, and the errors, are those of `scaled_mm`.
     """
-    settings = out_dtype, use_fast_accum, "cutlass", plan, overlap, batch_invariant, sm_limit
+    settings = out_dtype, use_fast_accum, "auto", plan, overlap, batch_invariant, sm_limit
     return _LINEAR(out, input, input_scales, *_fields(weight), bias, *settings)
 
 
@@ -107,7 +107,7 @@ def list_sparse_plans(
 ) -> list[str]:
     """`list_plans`, for this call of `sparse_linear`."""
     check_tensor("list_sparse_plans", "input", input)
-    settings = out_dtype, use_fast_accum, "cutlass", None, overlap, batch_invariant, sm_limit
+    settings = out_dtype, use_fast_accum, "auto", None, overlap, batch_invariant, sm_limit
     return _native.list_sparse_plans(input, *_fields(weight), *settings, _autotune.current())
 
 

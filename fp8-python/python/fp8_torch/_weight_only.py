@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from . import _native
-from ._gemm import gemm_op, new_product
+from ._gemm import Backend, gemm_op, new_product
 from ._ops import needs_gradient
 from ._quantize import dequantize
 
@@ -18,6 +18,7 @@ def weight_only_mm(
     out_dtype: torch.dtype | None = None,
     *,
     out: torch.Tensor | None = None,
+    backend: Backend = "auto",
     plan: str | None = None,
     overlap: bool = True,
     batch_invariant: bool = False,
@@ -30,7 +31,7 @@ def weight_only_mm(
     `scale_b` is one element or 1×N. The other arguments, and the errors, are those of `scaled_mm`.
     Without `out`, gradients reach `input` and `bias`, so adapters can train on a frozen weight.
     """
-    settings = out_dtype, False, "cutlass", plan, overlap, batch_invariant, sm_limit
+    settings = out_dtype, False, backend, plan, overlap, batch_invariant, sm_limit
     if out is None and needs_gradient(input, bias):
         result: torch.Tensor = _Frozen.apply(input, mat2, scale_b, bias, settings)
         return result

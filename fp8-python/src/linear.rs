@@ -1,0 +1,120 @@
+//! The passes of `Float8Linear`.
+
+use fp8_ops::linear::{Backward, Forward, GradientsMut, Keep, Recipe};
+use fp8_ops::{Accumulation, Backend};
+use pyo3::prelude::*;
+
+use crate::call::run_with_workspace;
+use crate::error::{Result, choose};
+use crate::tensor::{Object, Op};
+
+const OP: Op = Op("Float8Linear");
+
+const KEEPS: [(&str, Option<Keep>); 3] = [
+    ("nothing", None),
+    ("amax", Some(Keep::Amax)),
+    ("input", Some(Keep::Input)),
+];
+
+pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(describe_recipe, module)?)?;
+    module.add_function(wrap_pyfunction!(linear_forward, module)?)?;
+    module.add_function(wrap_pyfunction!(linear_backward, module)?)
+}
+
+fn parse_recipe(name: &str, emulate: bool) -> Result<Recipe> {
+    let recipe: Recipe = name.parse()?;
+    Ok(if emulate {
+        recipe.backend(Backend::Reference)
+    } else {
+        recipe
+    })
+}
+
+/// The casts of the recipe with this name.
+#[pyfunction]
+fn describe_recipe(name: &str) -> Result<String> {
+    Ok(parse_recipe(name, false)?.to_string())
+}
+
+#[pyfunction]
+fn linear_forward<'py>(
+    out: Object<'py>,
+    saved: Object<'py>,
+    input: Object<'py>,
+    weight: Object<'py>,
+    bias: Option<Object<'py>>,
+    _dtype: Object<'py>,
+    recipe: &str,
+    emulate: bool,
+    keep: &str,
+    fast_accum: bool,
+) -> Result<()> {
+    let (input, weight) = (OP.tensor("input", input)?, OP.tensor("weight", weight)?);
+    let bias = OP.optional("bias", bias)?;
+    let (mut out, mut saved) = (OP.tensor("out", out)?, OP.tensor("saved", saved)?);
+    let mut recipe = parse_recipe(recipe, emulate)?;
+    if fast_accum {
+        recipe = recipe.forward_accumulation(Accumulation::Fast);
+    }
+
+    let mut pass = Forward::new(recipe, input.view()?, weight.view()?, out.view_mut()?);
+    if let Some(bias) = &bias {
+        pass = pass.bias(bias.view()?);
+    }
+    if let Some(keep) = choose(OP.0, "keep", &KEEPS, keep)? {
+        pass = pass.save(keep, saved.view_mut()?);
+    }
+    run_with_workspace(&input, pass.workspace_size()?, |stream, workspace| {
+        pass.run(stream, workspace)
+    })
+}
+
+/// A gradient whose dtype is `None` is not computed.
+#[pyfunction]
+fn linear_backward<'py>(
+    grad_input: Object<'py>,
+    grad_weight: Object<'py>,
+    grad_bias: Object<'py>,
+    grad_output: Object<'py>,
+    weight: Object<'py>,
+    input: Option<Object<'py>>,
+    saved: Object<'py>,
+    input_dtype: Option<Object<'py>>,
+    weight_dtype: Option<Object<'py>>,
+    bias_dtype: Option<Object<'py>>,
+    recipe: &str,
+    emulate: bool,
+    keep: &str,
+) -> Result<()> {
+    let (grad_output, weight) = (
+        OP.tensor("grad_output", grad_output)?,
+        OP.tensor("weight", weight)?,
+    );
+    let (input, saved) = (OP.optional("input", input)?, OP.tensor("saved", saved)?);
+    let mut grad_input = OP.optional("grad_input", input_dtype.and(Some(grad_input)))?;
+    let mut grad_weight = OP.optional("grad_weight", weight_dtype.and(Some(grad_weight)))?;
+    let mut grad_bias = OP.optional("grad_bias", bias_dtype.and(Some(grad_bias)))?;
+
+    let mut gradients = GradientsMut::new();
+    if let Some(out) = &mut grad_input {
+        gradients = gradients.input(out.view_mut()?);
+    }
+    if let Some(out) = &mut grad_weight {
+        gradients = gradients.weight(out.view_mut()?);
+    }
+    if let Some(out) = &mut grad_bias {
+        gradients = gradients.bias(out.view_mut()?);
+    }
+    let recipe = parse_recipe(recipe, emulate)?;
+    let mut pass = Backward::new(recipe, grad_output.view()?, weight.view()?, gradients);
+    if let Some(input) = &input {
+        pass = pass.input(input.view()?);
+    }
+    if let Some(keep) = choose(OP.0, "keep", &KEEPS, keep)? {
+        pass = pass.saved(keep, saved.view()?);
+    }
+    run_with_workspace(&grad_output, pass.workspace_size()?, |stream, workspace| {
+        pass.run(stream, workspace)
+    })
+}

@@ -1,0 +1,191 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from exact import BF16, F32
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fp8_torch import Float8Linear, Recipe, convert_to_float8_training
+
+RECIPES = ["tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise"]
+
+
+def sqnr(got, expected):
+    return 20 * torch.log10(expected.float().norm() / (got.float() - expected.float()).norm())
+
+
+def step(layer, x, gradient, forward=None):
+    """The output, then the gradients of all that needs one."""
+    y = (forward or layer)(x)
+    leaves = [tensor for tensor in (x, *layer.parameters()) if tensor.requires_grad]
+    return y.detach(), *torch.autograd.grad(y, leaves, gradient)
+
+
+def batch(device, *rows, k=16, n=32, dtype=F32):
+    x, gradient = (torch.randn(*rows, cols, device=device, dtype=dtype) for cols in (k, n))
+    return x.requires_grad_(), gradient
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("emulate", [False, True])
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    ("rows", "dtype", "bias"),
+    [((16,), F32, True), ((2, 16), torch.float16, False), ((3, 2, 16), BF16, True)],
+)
+def test_two_steps_accumulate_close_to_linear(device, name, emulate, rows, dtype, bias):
+    plain = nn.Linear(16, 32, bias, device, dtype)
+    ours = Float8Linear.from_linear(copy.deepcopy(plain), Recipe(name, emulate=emulate))
+    x, gradient = batch(device, *rows, dtype=dtype)
+    results = []
+    for layer in (ours, plain):
+        x.grad = None
+        layer(x).sum().backward()
+        y = layer(x)
+        y.backward(gradient)
+        results.append((y, x.grad, layer.weight.grad))
+    for got, expected, floor in zip(*results, (18, 17, 17), strict=True):
+        assert got.dtype == dtype
+        assert sqnr(got, expected) >= floor
+    if bias:
+        torch.testing.assert_close(ours.bias.grad, plain.bias.grad)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_what_is_saved_or_recomputed_changes_no_bit(device, name):
+    layer = Float8Linear(200, 3, device=device, recipe=name)
+    x, gradient = batch(device, 131, k=200, n=3)
+    expected = step(layer, x, gradient)
+    for reentrant in (False, True):
+        x.grad = layer.weight.grad = layer.bias.grad = None
+        checkpoint(layer, x, use_reentrant=reentrant).backward(gradient)
+        assert_same((x.grad, layer.weight.grad, layer.bias.grad), expected[1:])
+    other = Float8Linear.from_linear(layer, Recipe(name, save_quantized_input=False))
+    assert_same(step(other, x, gradient), expected)
+
+
+@pytest.mark.parametrize("frozen", range(3))
+def test_a_frozen_tensor_leaves_the_other_gradients_alone(device, frozen):
+    layer, (x, gradient) = Float8Linear(16, 32, device=device), batch(device, 5)
+    y, *expected = step(layer, x, gradient)
+    (x, layer.weight, layer.bias)[frozen].requires_grad_(False)
+    del expected[frozen]
+    assert_same(step(layer, x, gradient), (y, *expected))
+
+
+def test_the_input_is_saved_in_fp8_and_only_if_it_is_needed(device):
+    layer = Float8Linear(256, 8, device=device, dtype=BF16)
+    x, _ = batch(device, 1024, k=256, dtype=BF16)
+
+    def saved_share():
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), id):
+            layer(x)
+        return round(sum(sizes) / x.nbytes, 1)
+
+    assert saved_share() == 0.5
+    with torch.inference_mode():
+        assert saved_share() == 0
+        assert layer(x).shape == (1024, 8)
+    layer.weight.requires_grad_(False)
+    assert saved_share() == 0
+
+
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("dtype", [torch.float16, BF16])
+def test_autocast_sets_the_output_s_dtype_alone(device, name, dtype):
+    plain = nn.Linear(16, 32, device=device)
+    x, gradient = batch(device, 16)
+    with torch.autocast(device.type, dtype):
+        layers = Float8Linear.from_linear(plain, name), plain
+        results = [step(layer, x, gradient.to(dtype)) for layer in layers]
+    assert [result.dtype for result in results[0]] == [dtype, F32, F32, F32]
+    assert all(sqnr(*pair) >= 17 for pair in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_no_rows_give_zeros_and_a_nan_shows(device, name):
+    layer = Float8Linear(16, 32, device=device, recipe=name)
+    y, grad_x, *parameters = step(layer, *batch(device, 0))
+    assert (y.shape, grad_x.shape) == ((0, 32), (0, 16))
+    assert not any(gradient.any() for gradient in parameters)
+
+    x, gradient = batch(device, 4)
+    gradient[1, 2] = torch.nan
+    assert all(result.isnan().any() for result in step(layer, x, gradient)[1:])
+
+
+def test_a_vector_and_a_transposed_input_work(device):
+    layer, (x, gradient) = Float8Linear(16, 32, device=device), batch(device, 8)
+    assert_same(step(layer, x.T.contiguous().T, gradient), step(layer, x, gradient))
+    assert_same(step(layer, x[0], gradient[0])[2:], step(layer, x[:1], gradient[:1])[2:])
+
+
+def test_a_layer_prints_its_casts_and_is_stored_like_linear():
+    layer = Float8Linear(3, 3)
+    assert "i:dyn_ten_e4m3,w:dyn_ten_e4m3,go:dyn_ten_e5m2" in repr(layer)
+    nn.Linear(3, 3).load_state_dict(layer.state_dict())
+    assert_same(pickle.loads(pickle.dumps(layer))(torch.eye(3)), layer(torch.eye(3)))
+
+
+def test_bad_input_is_named(device):
+    layer = Float8Linear(16, 32, device=device)
+    with pytest.raises(ValueError, match=r"4×15"):
+        layer(torch.ones(4, 15, device=device))
+    with pytest.raises(ValueError, match=r"`input` is torch\.float64"):
+        layer(torch.ones(4, 16, device=device, dtype=torch.float64))
+    with pytest.raises(TypeError, match="`input` must be a tensor, but it is a list"):
+        layer([1.0])
+    with pytest.raises(ValueError, match=r"`name` must be one of .* 'rows'"):
+        Float8Linear(16, 32, recipe="rows")
+
+
+class Doubling(nn.Linear):
+    def forward(self, input):
+        return 2 * super().forward(input)
+
+
+def test_conversion_filters_by_name_and_keeps_weights_ties_and_hooks():
+    tied, calls = nn.Linear(3, 3), []
+    tied.register_forward_hook(lambda *_: calls.append(1))
+    block = nn.Sequential()
+    block.lin1, block.lin2, block.own = tied, nn.Linear(3, 3), Doubling(3, 3)
+    model = nn.Sequential(block, tied)
+    parameters, recipe = list(model.parameters()), Recipe("rowwise", fast_accum=True)
+
+    assert convert_to_float8_training(model, recipe, lambda _, name: name != "0.lin2") is model
+
+    assert [type(layer) for layer in block] == [Float8Linear, nn.Linear, Doubling]
+    assert model[1].recipe == recipe
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    assert model(torch.ones(3)).shape == (3,)
+    assert len(calls) == 2
+
+
+def test_a_root_converts_unless_it_has_children():
+    root = convert_to_float8_training(nn.Linear(3, 3))
+    assert isinstance(root, Float8Linear)
+    root.child = nn.Linear(3, 3)
+    with pytest.raises(ValueError, match=r"no children.*child"):
+        convert_to_float8_training(root)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_graph_replays_both_passes_on_new_data(name):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        layer = Float8Linear(256, 384, device="cuda", dtype=BF16, recipe=name)
+        x, gradient = batch("cuda", 200, k=256, n=384, dtype=BF16)
+        step(layer, x, gradient)
+        with torch.cuda.graph(graph, stream=stream):
+            captured = step(layer, x, gradient)
+        x.detach().normal_(0, 100)
+        gradient.normal_()
+        graph.replay()
+        assert_same(captured, step(layer, x, gradient))
