@@ -4,5 +4,7 @@ mod backends;
 mod linear;
 mod matmul;
 mod quantize;
+mod rows;
 mod runtime;
+mod scaled;
 mod sparse;

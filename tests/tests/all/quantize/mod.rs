@@ -1,8 +1,8 @@
 //! Casts and quantization.
 
 mod case;
-mod guarded;
-mod model;
+pub mod guarded;
+pub mod model;
 
 mod bad_input;
 mod capture;
@@ -24,7 +24,7 @@ const FORMATS: [Format; 4] = [
     Format::E5M2Fnuz,
 ];
 
-const GRANULARITIES: [Granularity; 6] = [
+pub const GRANULARITIES: [Granularity; 6] = [
     Granularity::PerTensor,
     Granularity::PerRow,
     Granularity::FirstAxis,
@@ -42,7 +42,7 @@ const ROW_GRANULARITIES: [Granularity; 3] = [
 
 /// Asserts that `is_right(index)` holds for each index, or lists the first where it does not.
 #[track_caller]
-fn assert_each(
+pub fn assert_each(
     what: &str,
     len: usize,
     is_right: impl Fn(usize) -> bool,
@@ -64,7 +64,7 @@ fn assert_each(
 
 /// Asserts equal bits, except that any NaN matches any other.
 #[track_caller]
-fn assert_same(what: &str, got: &[f32], expected: &[f32]) {
+pub fn assert_same(what: &str, got: &[f32], expected: &[f32]) {
     assert_eq!(got.len(), expected.len(), "{what}: the lengths differ");
     assert_each(
         what,

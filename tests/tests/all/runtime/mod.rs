@@ -9,6 +9,8 @@ mod heap;
 mod scaled;
 mod streams;
 mod tensors;
+#[cfg(feature = "cuda")]
+mod thread_context;
 
 use fp8_ops::{DType, Device, Result, Stream, Tensor, Workspace, scaled_mm_into};
 use fp8_tests::download;
