@@ -59,6 +59,22 @@ class Recorder(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+@pytest.fixture
+def _comparable(monkeypatch):
+    """opcheck compares with `allclose`, which takes no FP8, and compares unwritten padding too."""
+
+    def allclose(a, b, real=torch.allclose, **options):
+        return real(a.float(), b.float(), **options)
+
+    def new_empty(tensor, *args, real=torch.Tensor.new_empty, **options):
+        fill = options.get("dtype") == torch.uint8
+        return (torch.Tensor.new_zeros if fill else real)(tensor, *args, **options)
+
+    monkeypatch.setattr(torch, "allclose", allclose)
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+
+
+@pytest.mark.usefixtures("_comparable")
 def test_every_op_passes_opcheck(device):
     arguments, layer = inputs(device), fp8_torch.Float8Linear(128, 32, device=device)
     with Recorder() as recorder:
