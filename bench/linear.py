@@ -4,9 +4,11 @@ quantizing, in time and in peak memory."""
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Final
 
 import torch
 
+import fp8_torch
 import inductor
 import shapes
 import timing
@@ -19,8 +21,17 @@ from shapes import Shape
 HEADLINE = Shape(16384, 8192, 8192)
 HEADLINE_FLOOR = 1.5
 SHAPES = [HEADLINE, Shape(4096, 4096, 4096), *shapes.grid(shapes.LLAMA_8B, (8192,))]
-TORCHAO_RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
-RECIPES = (*TORCHAO_RECIPES, "blockwise")
+TORCHAO_RECIPES: Final = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
+# torchao's recipes accumulate fast in the forward pass, so ours meet them that way.
+RECIPES: dict[str, fp8_torch.Recipe] = {
+    **{name: fp8_torch.Recipe(name, fast_accum=True) for name in TORCHAO_RECIPES},
+    "blockwise": fp8_torch.Recipe("blockwise"),
+    "tensorwise_precise": fp8_torch.Recipe("tensorwise"),
+    "tensorwise_wide_input": fp8_torch.Recipe(
+        "tensorwise", fast_accum=True, save_quantized_input=False
+    ),
+    "rowwise_wide_input": fp8_torch.Recipe("rowwise", fast_accum=True, save_quantized_input=False),
+}
 TORCHAO_FLOORS = {"tensorwise": 1.0, "rowwise": 1.1}
 # Each holds a few gigabytes of the GPU's memory.
 MAX_WORKERS = 9
@@ -56,7 +67,7 @@ def race(
     """Microseconds and peak mebibytes, by contender."""
     problem = LinearProblem(shape, referee.device)
     builders: dict[str, Callable[[], Layer]] = {"bf16": lambda: problem.bf16}
-    builders |= {f"fp8_{r}": functools.partial(problem.ours, r) for r in RECIPES}
+    builders |= {f"fp8_{name}": functools.partial(problem.ours, r) for name, r in RECIPES.items()}
     builders |= {f"torchao_{r}": functools.partial(problem.torchao, r) for r in peer_recipes}
     steps, peaks = {}, {}
     for name, build in builders.items():

@@ -25,11 +25,8 @@ class LinearProblem:
         self.x = normal(device, shape.m, shape.k).requires_grad_()
         self.gradient = normal(device, shape.m, shape.n)
 
-    def ours(self, recipe: str) -> Layer:
-        """With fast accumulation in the forward pass, as torchao's recipes have."""
-        return fp8_torch.Float8Linear.from_linear(
-            self.bf16, fp8_torch.Recipe(recipe, fast_accum=True)
-        )
+    def ours(self, recipe: fp8_torch.Recipe) -> Layer:
+        return fp8_torch.Float8Linear.from_linear(self.bf16, recipe)
 
     def torchao(self, recipe: str) -> Layer:
         """Compiled for this shape alone."""
