@@ -2,13 +2,18 @@
 
 use fp8_ops::{
     Accumulation, Backend, DType, Device, ErrorKind, Granularity, MatmulOptions, MatmulProblem,
-    Result, scaled_mm,
+    Result, Tensor, scaled_mm,
 };
-use fp8_tests::matmul::{Case, Data, Mismatch, Spec, with_scales};
+use fp8_tests::matmul::{
+    BLOCK_PAIRS, Case, Data, MODES, Mismatch, Routing, SCALINGS, Spec, with_scales,
+};
 use fp8_tests::{assert_error, download, on_each_device, on_gpu, oracle, sqnr, upload};
 
 on_each_device!(
     precise_sums_hold_at_large_k,
+    block_scaled_sums_hold_at_large_k,
+    grouped_sums_hold_at_large_k,
+    weight_only_sums_hold_at_large_k,
     fast_sums_at_large_k_are_no_worse_than_the_vendors,
     precise_sums_keep_ones_beside_a_huge_term,
     kernels_match_the_reference,
@@ -16,13 +21,18 @@ on_each_device!(
 );
 on_gpu!(plans_of_one_mode_agree_on_a_large_problem);
 
-/// The relative error of the default plan, or of a batch-invariant one, which never splits K.
-fn assert_error_at_most(device: &Device, k: usize, data: Data, mode: Accumulation, bound: f64) {
-    let case = Spec {
+/// The bounds of precise accumulation on the relative error.
+const PRECISE_BOUNDS: [(Data, f64); 2] = [(Data::Normal, 2e-4), (Data::Uniform, 8e-4)];
+
+fn without_bias(sizes: [usize; 3], data: Data) -> Spec {
+    Spec {
         bias: None,
-        ..Spec::new([64, 64, k], data)
+        ..Spec::new(sizes, data)
     }
-    .on(device);
+}
+
+/// The relative error of the default plan, or of a batch-invariant one, which never splits K.
+fn assert_error_at_most(case: &Case, mode: Accumulation, bound: f64) {
     for unsplit in [false, true] {
         let options = case
             .options(DType::F32)
@@ -39,15 +49,75 @@ fn assert_error_at_most(device: &Device, k: usize, data: Data, mode: Accumulatio
 
 fn precise_sums_hold_at_large_k(device: &Device) {
     for k in [16, 128, 1024, 8192, 28672] {
-        assert_error_at_most(device, k, Data::Normal, Accumulation::Precise, 2e-4);
-        assert_error_at_most(device, k, Data::Uniform, Accumulation::Precise, 8e-4);
+        for (data, bound) in PRECISE_BOUNDS {
+            let case = without_bias([64, 64, k], data).on(device);
+            assert_error_at_most(&case, Accumulation::Precise, bound);
+        }
+    }
+}
+
+/// Block scales make either mode precise.
+fn block_scaled_sums_hold_at_large_k(device: &Device) {
+    for k in [16, 1024, 28672] {
+        for granularities in BLOCK_PAIRS {
+            for (data, bound) in PRECISE_BOUNDS {
+                let case = Spec {
+                    granularities,
+                    ..without_bias([16, 136, k], data)
+                }
+                .on(device);
+                for mode in MODES {
+                    assert_error_at_most(&case, mode, bound);
+                }
+            }
+        }
+    }
+}
+
+fn grouped_sums_hold_at_large_k(device: &Device) -> Result<()> {
+    for k in [16, 1024, 28672] {
+        for granularities in SCALINGS {
+            for (data, bound) in PRECISE_BOUNDS {
+                let spec = Spec {
+                    granularities,
+                    ..without_bias([40, 32, k], data)
+                };
+                let case = spec.routed(Routing::packed(&[7, 33])).on(device);
+                let options = case.options(DType::F32);
+                let mut out = Tensor::zeros(device, DType::F32, case.out_sizes())?;
+                case.run_into(&options, out.view_mut())?;
+                let error = oracle::relative_error(&case.answers().exact(), &download(&out));
+                assert!(
+                    error <= bound,
+                    "{error:e} exceeds {bound:e}\n{}",
+                    case.describe(&options)
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+fn weight_only_sums_hold_at_large_k(device: &Device) {
+    for k in [16, 1024, 28672] {
+        for activations in [DType::F16, DType::BF16].map(Some) {
+            for (data, bound) in PRECISE_BOUNDS {
+                let case = Spec {
+                    activations,
+                    ..without_bias([16, 64, k], data)
+                }
+                .on(device);
+                assert_error_at_most(&case, Accumulation::Precise, bound);
+            }
+        }
     }
 }
 
 fn fast_sums_at_large_k_are_no_worse_than_the_vendors(device: &Device) {
     // cuBLASLt's errors are known to two digits: 1.3e-2, 0.13 and 0.37.
     for (k, bound) in [(1024, 1.35e-2), (8192, 0.135), (28672, 0.375)] {
-        assert_error_at_most(device, k, Data::Uniform, Accumulation::Fast, bound);
+        let case = without_bias([64, 64, k], Data::Uniform).on(device);
+        assert_error_at_most(&case, Accumulation::Fast, bound);
     }
 }
 

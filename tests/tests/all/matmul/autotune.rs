@@ -7,7 +7,9 @@ use fp8_ops::{
     Accumulation, Autotuner, DType, Device, ErrorKind, MatmulOptions, MatmulProblem, Plan, Result,
     Tensor, Workspace, scaled_mm, scaled_mm_amax_into, scaled_mm_into,
 };
-use fp8_tests::matmul::{Case, Data, Frame, MODES, Spec, assert_same, constant};
+use fp8_tests::matmul::{
+    BLOCK_PAIRS, Case, Data, Frame, MODES, Routing, Spec, assert_same, constant,
+};
 use fp8_tests::{assert_error, download, on_each_device, on_gpu};
 use serde_json::{Map, Value};
 use tempfile::TempDir;
@@ -16,6 +18,7 @@ use super::multiply_into;
 
 on_each_device!(
     large_tuning_gives_right_results,
+    large_tuning_serves_every_kind_of_gemm,
     large_tuning_leaves_the_outputs_alone,
     what_needs_no_choice_is_not_tuned,
     large_tuning_goes_on_without_a_cache,
@@ -87,6 +90,44 @@ fn large_tuning_gives_right_results(device: &Device) {
             case.check(&options.autotuner(&tuner));
             case.check(&options.autotuner(&tuner));
         }
+    }
+}
+
+fn large_tuning_serves_every_kind_of_gemm(device: &Device) {
+    let cache = Cache::new();
+    let (tuner, plain) = (cache.tuner(), Spec::new(SIZES, Data::Integers));
+    let blocks = Spec {
+        granularities: BLOCK_PAIRS[0],
+        ..plain
+    };
+    let weight_only = Spec {
+        activations: Some(DType::BF16),
+        ..plain
+    };
+    for case in [blocks, weight_only].map(|spec| spec.on(device)) {
+        case.check(&case.options(DType::F32).autotuner(&tuner));
+    }
+    let batches = [
+        plain.routed(Routing::Batched(3)),
+        plain.routed(Routing::packed(&[5, 0, 6])),
+        blocks.routed(Routing::Slots(vec![12, 0, 6])),
+    ];
+    for case in batches.map(|spec| spec.on(device)) {
+        case.check(&case.options(DType::F32).autotuner(&tuner));
+    }
+    if !device.is_cpu() {
+        let expected = [
+            "n=200 k=1168 m<=16 a=E4M3 b=E4M3 out=f32 blocks=128x128",
+            "n=200 k=1168 m<=16 a=bf16 b=E4M3 out=f32",
+            "n=200 k=1168 m<=16 a=E4M3 b=E4M3 out=f32 batches=3",
+            "n=200 k=1168 m<=8 a=E4M3 b=E4M3 out=f32 groups=3",
+            "n=200 k=1168 m<=16 a=E4M3 b=E4M3 out=f32 blocks=128x128 groups=3",
+        ];
+        let plans = cache.plans();
+        assert!(
+            expected.iter().all(|&key| plans.contains_key(key)),
+            "{plans:?}"
+        );
     }
 }
 

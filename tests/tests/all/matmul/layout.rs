@@ -5,7 +5,8 @@ use fp8_ops::{
     Tensor, TensorMut,
 };
 use fp8_tests::matmul::{
-    Case, Data, FORMAT_PAIRS, Frame, GRANULARITY_PAIRS, MODES, Spec, assert_same,
+    BLOCK_PAIRS, Case, Data, FORMAT_PAIRS, Frame, GRANULARITY_PAIRS, MODES, SCALINGS, Spec,
+    assert_same,
 };
 use fp8_tests::{HIGH_PRECISION, Random, download, on_each_device};
 
@@ -68,8 +69,16 @@ fn check_in_frames(case: &Case, options: &MatmulOptions, margins: Margins) -> Re
 }
 
 fn column_slices_leave_their_padding_alone(device: &Device) -> Result<()> {
-    for sizes in [[5, 24, 48], [150, 200, 272], [70, 33, 41]] {
-        let case = Spec::new(sizes, Data::Integers).on(device);
+    let shapes = [[5, 24, 48], [150, 200, 272], [70, 33, 41]];
+    for (sizes, granularities) in shapes
+        .into_iter()
+        .flat_map(|sizes| SCALINGS.map(|pair| (sizes, pair)))
+    {
+        let case = Spec {
+            granularities,
+            ..Spec::new(sizes, Data::Integers)
+        }
+        .on(device);
         for out in [DType::F32, DType::BF16, DType::E4M3] {
             for out_margins in [(0, 8), (8, 16), (1, 7), (3, 2)] {
                 check_in_frames(
@@ -84,7 +93,7 @@ fn column_slices_leave_their_padding_alone(device: &Device) -> Result<()> {
 }
 
 fn random_problems_match_the_oracle(device: &Device) -> Result<()> {
-    for seed in 0..150 {
+    for seed in 0..200 {
         let random = &mut Random::new(seed);
         let mut size = |limits: &[usize]| {
             let limit = random.pick(limits);
@@ -99,10 +108,11 @@ fn random_problems_match_the_oracle(device: &Device) -> Result<()> {
         let unit = random.pick(&[1, 8]);
         let spec = Spec {
             sparse: false,
+            activations: None,
             sizes: [m, n.next_multiple_of(unit), k],
             data: random.pick(&[Data::Normal, Data::Integers]),
             formats: random.pick(&FORMAT_PAIRS),
-            granularities: random.pick(&GRANULARITY_PAIRS),
+            granularities: random.pick(&[&GRANULARITY_PAIRS[..], &BLOCK_PAIRS].concat()),
             bias: random.coin().then(|| random.pick(&HIGH_PRECISION)),
             seed,
         };

@@ -1,8 +1,11 @@
-//! The dense GEMM.
+//! The dense GEMMs.
 
 mod accuracy;
 mod autotune;
 mod bad_input;
+mod batched;
+mod blocks;
+mod grouped;
 mod layout;
 mod options;
 mod overlap;
@@ -10,6 +13,7 @@ mod overlap;
 mod planner;
 mod plans;
 mod values;
+mod weight_only;
 
 use fp8_ops::{MatmulOptions, Result, ScaledTensorRef, TensorMut, Workspace, scaled_mm_into};
 

@@ -96,6 +96,68 @@ fn every_problem_has_a_plan_on_every_device() {
     }
 }
 
+/// The problem with each kind of scales and of `a`, and then with each kind of batch.
+fn kinds(sizes: [i64; 3]) -> Vec<fp8_gemm_problem> {
+    let plain = problem(sizes);
+    let scaled = [
+        FP8_GEMM_SCALING_ROWS,
+        FP8_GEMM_SCALING_BLOCKS,
+        FP8_GEMM_SCALING_GROUPS,
+    ]
+    .map(|scaling| fp8_gemm_problem { scaling, ..plain });
+    let weight_only =
+        [FP8_DTYPE_F16, FP8_DTYPE_BF16].map(|a_dtype| fp8_gemm_problem { a_dtype, ..plain });
+    let batched = [(16, 0), (256, 1)].map(|(batches, grouped)| {
+        scaled.map(|one| fp8_gemm_problem {
+            batches,
+            grouped,
+            ..one
+        })
+    });
+    [&scaled[..], &weight_only, batched.as_flattened()].concat()
+}
+
+#[test]
+fn every_kind_of_problem_has_a_plan() {
+    for kind in SIZES.into_iter().chain([[0, 16, 16]]).flat_map(kinds) {
+        for b_dtype in [FP8_DTYPE_E4M3, FP8_DTYPE_E5M2] {
+            for (accumulation, flags, sm_limit) in [
+                (FP8_ACCUMULATION_PRECISE, FP8_GEMM_BATCH_INVARIANT, 0),
+                (FP8_ACCUMULATION_FAST, 0, 1),
+            ] {
+                let problem = fp8_gemm_problem {
+                    b_dtype,
+                    accumulation,
+                    flags,
+                    sm_limit,
+                    ..kind
+                };
+                assert!(!names(&device(132), &problem).is_empty(), "{problem:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn block_scales_and_wide_activations_have_plans_of_their_own() {
+    let plans = |problem| HashSet::<_>::from_iter(names(&device(132), problem));
+    let kinds = kinds([16, 4096, 4096]);
+    let [rows, blocks, groups, f16, bf16] = [0, 1, 2, 3, 4].map(|kind| plans(&kinds[kind]));
+    for other in [&blocks, &groups, &f16, &bf16] {
+        assert!(rows.is_disjoint(other));
+    }
+    assert!(f16.is_disjoint(&bf16) && f16.is_disjoint(&blocks));
+}
+
+#[test]
+fn a_batch_that_fills_the_chip_does_not_split_k() {
+    let (device, thin) = (device(132), problem([16, 1024, 28672]));
+    for batches in [1024, 70_000] {
+        let best = names(&device, &fp8_gemm_problem { batches, ..thin })[0];
+        assert!(!best.contains("split"), "{batches}: {best}");
+    }
+}
+
 #[test]
 fn each_plan_serves_one_pair_of_formats_in_one_mode() {
     let mut seen = HashSet::new();
@@ -185,6 +247,13 @@ fn nonsense_is_refused() {
         invalid,
         &["N"],
     );
+    let negative = fp8_gemm_problem {
+        batches: -2,
+        ..good
+    };
+    assert_error(list(&device(132), &negative, 1), invalid, &["-2"]);
+    let unknown = fp8_gemm_problem { scaling: 7, ..good };
+    assert_error(list(&device(132), &unknown, 1), invalid, &["scaling", "7"]);
     let unsized_problem = fp8_gemm_problem {
         struct_size: 0,
         ..good

@@ -16,6 +16,28 @@ const C_FAULTS: &[Fault] = &[
     invalid(&["`sm_limit`", "-3"], |call| call.sm_limit = -3),
 ];
 
+const C_BATCH_FAULTS: &[Fault<batch::Call>] = &[
+    invalid(&["struct_size", "`batch`"], |call| {
+        call.batch.struct_size = 0
+    }),
+    invalid(&["count", "-1"], |call| call.batch.count = -1),
+    invalid(&["stride", "-640"], |call| call.batch.a_stride = -640),
+    invalid(&["expected_rows", "-1"], |call| {
+        call.batch.expected_rows = -1
+    }),
+    invalid(&["offsets", "counts"], |call| {
+        call.batch.offsets = call.batch.counts
+    }),
+];
+
+fn call_batch(context: *mut fp8_context, call: &batch::Call, device: &Device) -> Result<()> {
+    let args = fp8_gemm_args {
+        batch: &call.batch,
+        ..call.args
+    };
+    call_c(context, &args, device)
+}
+
 fn call_c(context: *mut fp8_context, args: *const fp8_gemm_args, device: &Device) -> Result<()> {
     // SAFETY: the fixture outlives the call, and the library refuses what breaks a rule.
     unsafe { ffi!(fp8_gemm(context, args, device.default_stream().as_raw())) }
@@ -29,6 +51,10 @@ fn refuses_each_with_no_context() -> Result<()> {
     let call = |args: *const fp8_gemm_args| call_c(ptr::null_mut(), args, &cpu);
     for faults in [FAULTS, C_FAULTS] {
         fixture.assert_all_refused(faults, |args| call(args))?;
+    }
+    let batched = batch::Fixture::new(&cpu);
+    for faults in [batch::FAULTS, C_BATCH_FAULTS] {
+        batched.assert_all_refused(faults, |call| call_batch(ptr::null_mut(), call, &cpu))?;
     }
     assert_error(
         call(ptr::null()),
@@ -59,7 +85,17 @@ fn a_checking_context_refuses_each_and_host_memory_too(device: &Device) -> Resul
         fixture.assert_all_refused(faults, |args| call_c(context, args, device))?;
     }
     call_c(context, &fixture.good_call(), device)?;
+    let batched = batch::Fixture::new(device);
+    let counts_on_the_host = invalid(
+        &["counts", "not device memory"],
+        |call: &mut batch::Call| call.batch.counts = ON_THE_HOST.as_ptr().cast(),
+    );
+    for faults in [batch::FAULTS, C_BATCH_FAULTS, &[counts_on_the_host]] {
+        batched.assert_all_refused(faults, |call| call_batch(context, call, device))?;
+    }
+    call_batch(context, &batched.good_call(), device)?;
     // SAFETY: the context is not used again, and its queued work stays valid.
     unsafe { fp8_context_destroy(context) };
+    batched.assert_right()?;
     fixture.assert_right()
 }

@@ -1,18 +1,21 @@
 //! One table of bad inputs, put to the Rust API and to the C API.
 
+mod batch;
 #[cfg(feature = "cuda")]
 mod c_api;
+mod raw;
 
 use std::ptr;
 
-use fp8_core::plumbing::raw_dtype;
 use fp8_ops::{
     DType, Device, ErrorKind, Granularity, MatmulOptions, Result, ScaledTensorRef, Tensor,
-    TensorMut, TensorRef, Workspace, scaled_mm, scaled_mm_amax_into,
+    Workspace, scaled_mm, scaled_mm_amax_into, weight_only_mm_into,
 };
 use fp8_sys::*;
 use fp8_tests::matmul::{Case, Data, Spec};
 use fp8_tests::{assert_error, download, on_each_device, on_gpu, upload};
+
+use self::raw::{floats, granularity, matrix, per_row, scales, view};
 
 on_each_device!(
     rust_refuses_each_and_writes_nothing,
@@ -24,18 +27,62 @@ const SIZES: [usize; 3] = [233, 128, 32];
 const UNTOUCHED: f32 = 7.0;
 
 /// A change to a good call, and the words that the error must have, in any case.
-struct Fault {
+struct Fault<Call = fp8_gemm_args> {
     kind: ErrorKind,
     words: &'static [&'static str],
-    apply: fn(&mut fp8_gemm_args),
+    apply: fn(&mut Call),
 }
 
-const fn invalid(words: &'static [&'static str], apply: fn(&mut fp8_gemm_args)) -> Fault {
+const fn invalid<Call>(words: &'static [&'static str], apply: fn(&mut Call)) -> Fault<Call> {
     Fault {
         kind: ErrorKind::InvalidArgument,
         words,
         apply,
     }
+}
+
+const fn unsupported<Call>(words: &'static [&'static str], apply: fn(&mut Call)) -> Fault<Call> {
+    Fault {
+        kind: ErrorKind::Unsupported,
+        words,
+        apply,
+    }
+}
+
+/// Puts every fault to `api`, then checks that nothing was written.
+fn assert_all_refused<Call: Copy>(
+    faults: &[Fault<Call>],
+    good_call: Call,
+    api: impl Fn(&Call) -> Result<()>,
+    outputs: &[&Tensor],
+) -> Result<()> {
+    let mut failures = Vec::new();
+    for Fault { kind, words, apply } in faults {
+        let mut call = good_call;
+        apply(&mut call);
+        let outcome = api(&call);
+        let names_it = |error: &fp8_ops::Error| {
+            let message = error.to_string().to_lowercase();
+            error.kind() == *kind && words.iter().all(|word| message.contains(word))
+        };
+        if !outcome.as_ref().is_err_and(names_it) {
+            failures.push(format!(
+                "expected {kind:?} naming {words:?}, but got {outcome:?}"
+            ));
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    for &output in outputs {
+        output.device().default_stream().synchronize()?;
+        assert!(download(output).iter().all(|&value| value == UNTOUCHED));
+    }
+    Ok(())
+}
+
+/// Takes the bytes of `a` for 100 rows of f16.
+fn make_weight_only(call: &mut fp8_gemm_args) {
+    (call.a.dtype, call.a.rows, call.out.rows) = (FP8_DTYPE_F16, 100, 100);
+    call.a_scales = fp8_scales::default();
 }
 
 const FAULTS: &[Fault] = &[
@@ -55,6 +102,9 @@ const FAULTS: &[Fault] = &[
     invalid(&["fp8", "f16"], |call| {
         (call.a.dtype, call.a.rows) = (FP8_DTYPE_F16, 100)
     }),
+    invalid(&["fp8", "f16"], |call| {
+        (call.b.dtype, call.b.rows) = (FP8_DTYPE_F16, 50)
+    }),
     invalid(&["`out`", "e4m3fnuz"], |call| {
         call.out.dtype = FP8_DTYPE_E4M3FNUZ
     }),
@@ -72,11 +122,27 @@ const FAULTS: &[Fault] = &[
     invalid(&["128×32", "1×1", "128×1"], |call| {
         call.b_scales.block_rows = FP8_WHOLE_AXIS
     }),
-    Fault {
-        kind: ErrorKind::Unsupported,
-        words: &["`b`", "per tensor or per row"],
-        apply: |call| call.b_scales.block_cols = 128,
-    },
+    invalid(&["128×32", "1×1", "128×1"], |call| {
+        (call.a_scales.block_cols, call.b_scales.block_cols) = (128, 128);
+        call.b_scales.block_rows = 128;
+    }),
+    unsupported(&["`b`", "per tensor or per row"], |call| {
+        call.b_scales.block_cols = 128
+    }),
+    unsupported(&["`a`", "128"], |call| call.a_scales.block_cols = 128),
+    unsupported(&["`a`", "128"], |call| {
+        (call.a_scales.block_cols, call.b_scales.block_cols) = (128, 128);
+        (call.a_scales.block_rows, call.a_scales.rows) = (128, 2);
+    }),
+    // Weight-only
+    unsupported(&["`b`", "per tensor or per row"], |call| {
+        make_weight_only(call);
+        call.b_scales.block_cols = 128;
+    }),
+    invalid(&["stride", "`a`", "multiple of", "36"], |call| {
+        make_weight_only(call);
+        call.a.stride = 36;
+    }),
     // Strides and alignment
     invalid(&["stride", "32", "16"], |call| call.a.stride = 16),
     invalid(&["stride", "128", "127"], |call| call.out.stride = 127),
@@ -136,20 +202,6 @@ impl Fixture {
     }
 
     fn good_call(&self) -> fp8_gemm_args {
-        let matrix = |view: TensorRef| fp8_matrix {
-            data: view.as_ptr().cast_mut(),
-            rows: view.rows() as i64,
-            cols: view.cols() as i64,
-            stride: view.row_stride() as i64,
-            dtype: raw_dtype(view.dtype()),
-        };
-        let per_row = |view: TensorRef| fp8_scales {
-            data: view.as_ptr().cast_mut().cast(),
-            rows: view.rows() as i64,
-            cols: 1,
-            block_rows: 1,
-            block_cols: FP8_WHOLE_AXIS,
-        };
         let Case { a, b, bias, .. } = &self.case;
         fp8_gemm_args {
             struct_size: size_of::<fp8_gemm_args>(),
@@ -164,36 +216,12 @@ impl Fixture {
         }
     }
 
-    /// Puts every fault to `api`, then checks that nothing was written.
     fn assert_all_refused(
         &self,
         faults: &[Fault],
         api: impl Fn(&fp8_gemm_args) -> Result<()>,
     ) -> Result<()> {
-        let mut failures = Vec::new();
-        for Fault { kind, words, apply } in faults {
-            let mut call = self.good_call();
-            apply(&mut call);
-            let outcome = api(&call);
-            let names_it = |error: &fp8_ops::Error| {
-                let message = error.to_string().to_lowercase();
-                error.kind() == *kind && words.iter().all(|word| message.contains(word))
-            };
-            if !outcome.as_ref().is_err_and(names_it) {
-                failures.push(format!(
-                    "expected {kind:?} naming {words:?}, but got {outcome:?}"
-                ));
-            }
-        }
-        assert!(failures.is_empty(), "{}", failures.join("\n"));
-        self.out.device().default_stream().synchronize()?;
-        assert!(
-            download(&self.out)
-                .iter()
-                .chain(&download(&self.amax))
-                .all(|&value| value == UNTOUCHED)
-        );
-        Ok(())
+        assert_all_refused(faults, self.good_call(), api, &[&self.out, &self.amax])
     }
 
     /// Checks the output of a good call on the default stream.
@@ -207,71 +235,24 @@ impl Fixture {
 
 /// Makes the call that `args` describe through the Rust API, as an engine with its own memory does.
 fn call_rust(device: &Device, args: &fp8_gemm_args) -> Result<()> {
-    let dtypes = [
-        DType::F32,
-        DType::F16,
-        DType::E4M3,
-        DType::E5M2,
-        DType::E4M3Fnuz,
-    ];
-    let view = |matrix: fp8_matrix| {
-        let dtype = dtypes
-            .into_iter()
-            .find(|&dtype| raw_dtype(dtype) == matrix.dtype)
-            .expect("listed");
-        let shape = [matrix.rows as usize, matrix.cols as usize];
-        // SAFETY: the fixture outlives the call. A view that breaks a rule is refused before use.
-        unsafe {
-            TensorMut::from_raw_parts(device, matrix.data, dtype, shape, matrix.stride as usize)
-        }
-    };
-    let floats = |data: *const f32, rows, cols| {
-        view(fp8_matrix {
-            data: data.cast_mut().cast(),
-            rows,
-            cols,
-            stride: cols,
-            dtype: FP8_DTYPE_F32,
-        })
-    };
-    let scales = |scales: fp8_scales| floats(scales.data, scales.rows, scales.cols);
-    let granularity = |scales: fp8_scales| match (scales.block_rows, scales.block_cols) {
-        (FP8_WHOLE_AXIS, _) => Granularity::PerTensor,
-        (_, FP8_WHOLE_AXIS) => Granularity::PerRow,
-        _ => Granularity::Group1x128,
-    };
-
-    let parts = [
-        view(args.a)?,
-        scales(args.a_scales)?,
-        view(args.b)?,
-        scales(args.b_scales)?,
-    ];
-    let a =
-        ScaledTensorRef::from_parts(&parts[0], &parts[1], granularity(args.a_scales), DType::F32)?;
-    let b =
-        ScaledTensorRef::from_parts(&parts[2], &parts[3], granularity(args.b_scales), DType::F32)?;
-    let (bias, out, amax) = (
-        view(args.bias)?,
-        view(args.out)?,
-        floats(args.out_amax, 1, 1)?,
-    );
-    let multiplier = floats(args.out_multiplier, 1, 1).ok();
+    let stream = device.default_stream();
+    let (a, b) = (view(device, args.a)?, view(device, args.b)?);
+    let b_scales = scales(device, args.b_scales)?;
+    let b = ScaledTensorRef::from_parts(&b, &b_scales, granularity(args.b_scales), DType::F32)?;
+    let (bias, out) = (view(device, args.bias)?, view(device, args.out)?);
+    let multiplier = floats(device, args.out_multiplier, 1, 1).ok();
     let options = MatmulOptions::new(out.dtype())
         .bias(&bias)
         .add_to_output(args.flags & FP8_GEMM_ADD_TO_OUTPUT != 0);
-    let options = multiplier
-        .iter()
-        .fold(options, MatmulOptions::result_multiplier);
-    scaled_mm_amax_into(
-        &device.default_stream(),
-        a,
-        b,
-        &options,
-        out,
-        amax,
-        &mut Workspace::default(),
-    )
+    let options = (multiplier.iter()).fold(options, MatmulOptions::result_multiplier);
+    let workspace = &mut Workspace::default();
+    if args.a_scales.rows == 0 {
+        return weight_only_mm_into(&stream, &a, b, &options, out, workspace);
+    }
+    let a_scales = scales(device, args.a_scales)?;
+    let a = ScaledTensorRef::from_parts(&a, &a_scales, granularity(args.a_scales), DType::F32)?;
+    let amax = floats(device, args.out_amax, 1, 1)?;
+    scaled_mm_amax_into(&stream, a, b, &options, out, amax, workspace)
 }
 
 fn rust_refuses_each_and_writes_nothing(device: &Device) -> Result<()> {
