@@ -16,6 +16,10 @@ bool is_listed(const Plan* plan) {
 }
 
 const Plan& select_plan(fp8_context& context, const Call& call) {
+  if (!context.is_hopper) {
+    fail(FP8_ERROR_UNSUPPORTED, "the GEMM kernels need a Hopper GPU (compute capability 9.0), but ",
+         "this is ", context.info.name, "; cuBLASLt or the reference back end would work");
+  }
   const Plan* forced = call.args.plan;
   if (!forced) return context.gemm_cache->choose(call.problem);
   require(is_listed(forced), "`plan` is not one of this library's plans");
@@ -28,15 +32,15 @@ void run(fp8_context* context, const Call& call, Engine engine, void* raw_stream
   const auto stream = static_cast<cudaStream_t>(raw_stream);
   const DeviceScope scope(context, stream,
                           {call.a, call.b, call.a_scales, call.b_scales, call.bias, call.multiplier,
-                           call.out, call.amax});
+                           call.out, call.amax, call.ends});
   const Plan* plan = engine == Engine::kTensorCores ? &select_plan(*context, call) : nullptr;
   if (call.args.out_amax) {
     check_cuda(cudaMemsetAsync(call.args.out_amax, 0, sizeof(float), stream), "clear `out_amax`");
   }
   if (call.out.empty()) return;
   // TMA cannot describe operands with no columns, and then there is nothing to multiply.
-  if (!plan || call.problem.k == 0) return launch_reference(call.args, stream);
-  launch(call.args, *plan, make_tiling(*plan, call.problem, context->info),
+  if (!plan || call.problem.k == 0) return launch_reference(call, stream);
+  launch(call, *plan, make_tiling(*plan, call.problem, context->info),
          context->gemm_cache->load(*plan->kernel), stream);
 }
 

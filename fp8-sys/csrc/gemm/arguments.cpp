@@ -1,12 +1,10 @@
 #include "gemm/arguments.h"
 
+#include "gemm/batch.h"
+
 namespace fp8::gemm {
 namespace {
 
-// TMA's coordinates have 32 bits, and a patch may reach past the matrix's edge.
-constexpr int64_t kMaxSize = (int64_t{1} << 31) - 4096;
-constexpr int kTmaAlignment = 16;
-constexpr int64_t kMaxTmaPitch = int64_t{1} << 40;
 constexpr uint32_t kKnownFlags =
     FP8_GEMM_PAD_K | FP8_GEMM_ADD_TO_OUTPUT | FP8_GEMM_BATCH_INVARIANT | FP8_GEMM_NO_OVERLAP;
 
@@ -27,7 +25,8 @@ void check_settings(const Problem& problem, Engine engine) {
   check_size("M", problem.m);
   check_size("N", problem.n);
   check_size("K", problem.k);
-  check_format("a", problem.a_dtype, engine);
+  check_size("the count of batches", problem.batches);
+  if (!is_wide(problem.a_dtype)) check_format("a", problem.a_dtype, engine);
   check_format("b", problem.b_dtype, engine);
   const fp8_dtype out = problem.out_dtype;
   require(is_wide(out) || (is_fp8(out) && !is_fnuz(out)),
@@ -45,20 +44,63 @@ void check_tma_layout(const Region& region, const fp8_matrix& matrix) {
   if (region.empty()) return;
   require(is_aligned(matrix.data, kTmaAlignment), "`", region.name,
           "` must be aligned to 16 bytes, but it is at ", matrix.data);
-  require(region.rows == 1 || (matrix.stride % kTmaAlignment == 0 && matrix.stride < kMaxTmaPitch),
-          "the stride of `", region.name, "` must be a multiple of 16 below 2^40, but it is ",
-          matrix.stride);
+  const int bytes = size_of(matrix.dtype), elements = kTmaAlignment / bytes;
+  require(region.rows == 1 ||
+              (matrix.stride * bytes % kTmaAlignment == 0 && matrix.stride * bytes < kMaxTmaPitch),
+          "the stride of `", region.name, "` must be a multiple of ", elements,
+          " below 2^40, but it is ", matrix.stride);
 }
 
-Region check_gemm_scales(const char* name, const fp8_scales& scales, const char* owner,
-                         const fp8_matrix& matrix) {
-  const Region region = check_scales(name, scales, owner, shape_of(matrix));
-  if (scales.block_cols != FP8_WHOLE_AXIS || scales.block_rows > 1) {
-    fail(FP8_ERROR_UNSUPPORTED, "`", owner,
-         "` must be scaled per tensor or per row, but the block of `", name, "` is ",
-         Shape{scales.block_rows, scales.block_cols}, " (0 is a whole axis)");
+bool has_block(const fp8_scales& scales, int64_t rows, int64_t cols) {
+  return scales.block_rows == rows && scales.block_cols == cols;
+}
+
+fp8_gemm_scaling find_scaling(const fp8_scales& a, const fp8_scales& b) {
+  if (has_block(a, 1, kBlockK)) {
+    if (has_block(b, kBlockK, kBlockK)) return FP8_GEMM_SCALING_BLOCKS;
+    if (has_block(b, 1, kBlockK)) return FP8_GEMM_SCALING_GROUPS;
   }
-  return region;
+  const auto check_outer = [](const char* owner, const fp8_scales& scales) {
+    if (scales.block_cols == FP8_WHOLE_AXIS && scales.block_rows <= 1) return;
+    fail(FP8_ERROR_UNSUPPORTED, "`", owner,
+         "` must be scaled per tensor or per row, but the block of `", owner, "_scales` is ",
+         Shape{scales.block_rows, scales.block_cols},
+         " (0 is a whole axis); the other choice is `a` in 1×128 against `b` in 128×128 or 1×128");
+  };
+  check_outer("a", a);
+  check_outer("b", b);
+  return FP8_GEMM_SCALING_ROWS;
+}
+
+void check_gemm_scales(Call& call) {
+  const fp8_gemm_args& args = call.args;
+  const fp8_scales& a = args.a_scales;
+  if (is_fp8(args.a.dtype)) {
+    call.a_scales = check_scales("a_scales", a, "a", shape_of(args.a));
+  } else {
+    require(!a.data && a.rows == 0 && a.cols == 0 && has_block(a, 0, 0),
+            "`a` must have an FP8 format to go with `a_scales`, but it is ", name_of(args.a.dtype));
+  }
+  call.b_scales = check_scales("b_scales", args.b_scales, "b", shape_of(args.b));
+  call.problem.scaling = find_scaling(a, args.b_scales);
+}
+
+// Not every kind of GEMM combines with every other.
+void check_kind(const Problem& problem, Engine engine) {
+  require(problem.scaling >= FP8_GEMM_SCALING_ROWS && problem.scaling <= FP8_GEMM_SCALING_GROUPS,
+          "`scaling` is ", problem.scaling, ", which is no FP8_GEMM_SCALING_* value");
+  const bool blocks = problem.scaling != FP8_GEMM_SCALING_ROWS;
+  const bool weight_only = is_wide(problem.a_dtype);
+  if (problem.sparse && (blocks || weight_only || problem.batches || problem.grouped)) {
+    fail(FP8_ERROR_UNSUPPORTED,
+         "a sparse GEMM has no batch, and both sides must be FP8, scaled per tensor or per row");
+  }
+  if (weight_only && blocks) {
+    fail(FP8_ERROR_UNSUPPORTED, "a weight-only GEMM takes scales per tensor or per row");
+  }
+  if (problem.a_dtype == FP8_DTYPE_F32 && engine == Engine::kTensorCores) {
+    fail(FP8_ERROR_UNSUPPORTED, "a weight-only GEMM needs an `a` of f16 or bf16, but it is f32");
+  }
 }
 
 Region check_packed(const fp8_matrix& b, size_t bytes) {
@@ -74,7 +116,9 @@ Region check_packed(const fp8_matrix& b, size_t bytes) {
 Call check_call(const fp8_gemm_args* given, Engine engine, std::optional<size_t> packed_bytes) {
   Call call{};
   const fp8_gemm_args& args = call.args = read_struct("args", given);
-  call.a = check_fp8_matrix("a", args.a);
+  call.batch.count = 1;
+  if (args.batch) read_batch(call);
+  call.a = check_matrix("a", args.a);
   if (!packed_bytes) call.b = check_fp8_matrix("b", args.b);
   call.out = check_matrix("out", args.out);
   const Problem& problem = call.problem = {sizeof(Problem),
@@ -87,7 +131,10 @@ Call check_call(const fp8_gemm_args* given, Engine engine, std::optional<size_t>
                                            args.accumulation,
                                            args.flags,
                                            args.sm_limit,
-                                           packed_bytes.has_value()};
+                                           packed_bytes.has_value(),
+                                           FP8_GEMM_SCALING_ROWS,
+                                           0,
+                                           false};
   check_settings(problem, engine);
 
   require(args.a.cols == args.b.cols, "`a` is ", shape_of(args.a), " and `b` is ", shape_of(args.b),
@@ -103,21 +150,23 @@ Call check_call(const fp8_gemm_args* given, Engine engine, std::optional<size_t>
     check_tma_layout(call.b, args.b);
   }
 
-  call.a_scales = check_gemm_scales("a_scales", args.a_scales, "a", args.a);
-  call.b_scales = check_gemm_scales("b_scales", args.b_scales, "b", args.b);
+  check_gemm_scales(call);
   call.bias = check_optional_vector("bias", args.bias, problem.n);
   require(!args.out_multiplier || is_fp8(args.out.dtype),
           "`out_multiplier` is for FP8 output, but `out` is ", name_of(args.out.dtype));
   call.multiplier = check_optional("out_multiplier", args.out_multiplier);
   call.amax = check_optional("out_amax", args.out_amax);
-  check_disjoint({call.out, call.amax},
-                 {call.a, call.b, call.a_scales, call.b_scales, call.bias, call.multiplier});
+  if (args.batch) check_batch(call, engine);
+  check_kind(problem, engine);
+  check_disjoint({call.out, call.amax}, {call.a, call.b, call.a_scales, call.b_scales, call.bias,
+                                         call.multiplier, call.ends});
   return call;
 }
 
 Problem check_problem(const Problem* given) {
   const Problem problem = read_struct("problem", given);
   check_settings(problem, Engine::kTensorCores);
+  check_kind(problem, Engine::kTensorCores);
   return problem;
 }
 

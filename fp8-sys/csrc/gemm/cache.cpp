@@ -41,7 +41,10 @@ const Plan& Cache::choose(const Problem& problem) {
                 problem.accumulation,
                 problem.flags,
                 problem.sm_limit,
-                problem.sparse};
+                problem.sparse,
+                problem.scaling,
+                problem.batches,
+                problem.grouped};
   std::unique_lock lock(mutex_);
   if (const auto found = choices_.find(key); found != choices_.end()) return *found->second;
   lock.unlock();
@@ -65,13 +68,16 @@ CUfunction Cache::load(const Kernel& kernel) {
 }
 
 void Cache::load_kernels() {
-  for (const Kernel& kernel : all_kernels()) load(kernel);
   load_reference_kernel();
+  // Only a Hopper has clusters counted, and only there can the other kernels be loaded.
+  if (device_.resident_clusters[0] == 0) return;
+  for (const Kernel& kernel : all_kernels()) load(kernel);
 }
 
 void attach_cache(fp8_context& context) {
   fp8_device_info& device = context.info;
   context.gemm_cache = std::make_shared<Cache>(device);
+  if (!context.is_hopper) return;
   const Kernel& kernel = all_kernels().front();
   context.gemm_cache->load(kernel);
   for (unsigned i = 0; i < std::size(device.resident_clusters); ++i) {

@@ -23,7 +23,7 @@ class Cache {
   void load_kernels();
 
  private:
-  using Key = std::array<int64_t, 10>;
+  using Key = std::array<int64_t, 13>;
 
   const fp8_device_info& device_;
   std::vector<std::atomic<CUfunction>> loaded_;

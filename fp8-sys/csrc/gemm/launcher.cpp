@@ -11,50 +11,64 @@ constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000
 // What device memory can deliver while one kernel hands over to the next.
 constexpr int kPrefetchBytes = 4 << 20;
 
+// The matrices of one argument. There is one if the GEMMs of a batch share it.
+struct Stack {
+  const fp8_matrix& matrix;
+  int64_t count, stride;
+
+  Stack(const fp8_matrix& matrix, int64_t count, int64_t stride)
+      : matrix(matrix), count(stride == 0 ? 1 : count), stride(count == 1 ? 0 : stride) {}
+
+  // Whether every row is whole, aligned runs of `elements`.
+  bool has_runs_of(int elements) const {
+    return is_aligned(matrix.data, elements * size_of(matrix.dtype)) &&
+           matrix.cols % elements == 0 && (matrix.rows == 1 || matrix.stride % elements == 0) &&
+           stride % elements == 0;
+  }
+};
+
 // A map from which TMA moves boxes of a matrix. It reads zeros past the edges, and writes nothing.
-CUtensorMap make_map(const fp8_matrix& matrix, uint32_t box_rows, uint32_t box_cols) {
+CUtensorMap make_map(const Stack& stack, uint32_t box_rows, uint32_t box_cols) {
+  const fp8_matrix& matrix = stack.matrix;
   const int bytes = size_of(matrix.dtype);
-  const cuuint64_t size[] = {cuuint64_t(matrix.cols), cuuint64_t(matrix.rows)};
-  // The stride of a single row means nothing, but TMA still wants it aligned.
+  const cuuint64_t size[] = {cuuint64_t(matrix.cols), cuuint64_t(matrix.rows),
+                             cuuint64_t(stack.count)};
+  // The stride of a single row or matrix means nothing, but TMA still wants it aligned.
   const cuuint64_t pitch = (matrix.rows == 1 ? round_up(matrix.cols, 16) : matrix.stride) * bytes;
-  const cuuint32_t box[] = {box_cols, box_rows}, steps[] = {1, 1};
+  const cuuint64_t pitches[] = {pitch, stack.count == 1 ? pitch : stack.stride * bytes};
+  const cuuint32_t box[] = {box_cols, box_rows, 1}, steps[] = {1, 1, 1};
   CUtensorMap map;
   check_driver(
       driver().encode_tensor_map(
-          &map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
-          matrix.data, size, &pitch, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+          &map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+          matrix.data, size, pitches, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
           box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
       "describe a matrix to TMA");
   return map;
 }
 
-// Whether every row is whole, aligned runs of `elements`.
-bool has_runs_of(const fp8_matrix& matrix, int elements) {
-  return is_aligned(matrix.data, elements * size_of(matrix.dtype)) && matrix.cols % elements == 0 &&
-         (matrix.rows == 1 || matrix.stride % elements == 0);
-}
-
-Store choose_store(const fp8_gemm_args& args) {
+Store choose_store(const fp8_gemm_args& args, const Stack& out) {
   const bool plain =
       size_of(args.out.dtype) == 2 && !args.out_amax && !(args.flags & FP8_GEMM_ADD_TO_OUTPUT);
-  if (plain && has_runs_of(args.out, 8)) return Store::kTma;
-  return has_runs_of(args.out, 4) ? Store::kVectors : Store::kScalars;
+  if (plain && out.has_runs_of(8)) return Store::kTma;
+  return out.has_runs_of(4) ? Store::kVectors : Store::kScalars;
 }
 
-void map_operands(const fp8_gemm_args& args, const KernelShape& shape, Params& params) {
+void map_operands(const Call& call, const KernelShape& shape, Params& params) {
   const Tiling& tiling = params.tiling;
-  const fp8_matrix& rows = params.transposed ? args.b : args.a;
-  const fp8_matrix& cols = params.transposed ? args.a : args.b;
+  const Stack a(call.args.a, call.batch.count, call.batch.a_stride);
+  const Stack b(call.args.b, call.batch.count, call.batch.b_stride);
   if (shape.sparse) {
-    params.panels = static_cast<const uint8_t*>(rows.data);
+    params.panels = static_cast<const uint8_t*>(b.matrix.data);
   } else {
-    params.row_map = make_map(rows, shape.rows / tiling.cluster_cols, kBlockK);
+    params.row_map = make_map(params.transposed ? b : a, shape.rows / tiling.cluster_cols, kBlockK);
   }
-  params.col_map = make_map(cols, shape.cols / tiling.cluster_rows, kBlockK);
+  params.col_map = make_map(params.transposed ? a : b, shape.cols / tiling.cluster_rows,
+                            kBlockK / shape.col_lines());
 }
 
-void map_output(const fp8_matrix& out, const KernelShape& shape, Params& params) {
+void map_output(const Stack& out, const KernelShape& shape, Params& params) {
   if (shape.cols >= kBoxCols) params.out_map = make_map(out, kSlabRows, kBoxCols);
   if (const int edge = shape.cols % kBoxCols) {
     params.out_edge_map =
@@ -62,9 +76,25 @@ void map_output(const fp8_matrix& out, const KernelShape& shape, Params& params)
   }
 }
 
-Divisors make_divisors(const Tiling& tiling, int m_patches) {
-  return {Divisor::of(tiling.patches() / m_patches * tiling.band), Divisor::of(tiling.band),
-          Divisor::of((m_patches - 1) % tiling.band + 1), Divisor::of(tiling.splits)};
+Divisors make_divisors(const Plan& plan, const Tiling& tiling) {
+  return {Divisor::of(tiling.m_patches * tiling.n_patches),
+          Divisor::of(tiling.band * tiling.n_patches),
+          Divisor::of(tiling.band),
+          Divisor::of((tiling.m_patches - 1) % tiling.band + 1),
+          Divisor::of(tiling.splits),
+          Divisor::of(tiling.stages),
+          Divisor::of(plan.patch_m())};
+}
+
+Operand make_operand(const Stack& stack, const fp8_scales& scales, int64_t scales_stride) {
+  static_assert(kBlockK == 1 << 7);
+  return {int(stack.matrix.rows),
+          stack.count > 1,
+          scales.block_rows == kBlockK ? 7 : 0,
+          scales.block_rows == FP8_WHOLE_AXIS ? 0 : int(scales.cols),
+          scales.data,
+          scales_stride,
+          kEvictNormal};
 }
 
 // The blocks of K, in each block's share of B, that add up to kPrefetchBytes over the first wave.
@@ -78,40 +108,67 @@ int count_prefetch_blocks(const KernelShape& shape, const Params& params) {
 
 }  // namespace
 
-Operand make_operand(const fp8_matrix& matrix, const fp8_scales& scales) {
-  return {int(matrix.rows), scales.block_rows == 1, scales.data, kEvictNormal};
+Operand make_a(const Call& call) {
+  const fp8_gemm_batch& batch = call.batch;
+  return make_operand({call.args.a, batch.count, batch.a_stride}, call.args.a_scales,
+                      batch.a_scales_stride);
 }
 
-Output make_output(const fp8_gemm_args& args) {
-  return {args.out.data,       args.out.stride,
-          args.out.dtype,      (args.flags & FP8_GEMM_ADD_TO_OUTPUT) != 0,
-          args.out_multiplier, args.out_amax,
-          args.bias.data,      args.bias.dtype};
+Operand make_b(const Call& call) {
+  const fp8_gemm_batch& batch = call.batch;
+  return make_operand({call.args.b, batch.count, batch.b_stride}, call.args.b_scales,
+                      batch.b_scales_stride);
 }
 
-void launch(const fp8_gemm_args& args, const Plan& plan, const Tiling& tiling, CUfunction function,
+Batch make_batch(const Call& call) {
+  const fp8_gemm_batch& batch = call.batch;
+  return {int(batch.count), batch.offsets != nullptr, batch.offsets ? batch.offsets : batch.counts};
+}
+
+Output make_output(const Call& call) {
+  const fp8_gemm_args& args = call.args;
+  return {args.out.data,
+          args.out.stride,
+          call.batch.out_stride,
+          args.out.dtype,
+          (args.flags & FP8_GEMM_ADD_TO_OUTPUT) != 0,
+          args.out_multiplier,
+          args.out_amax,
+          args.bias.data,
+          call.batch.bias_stride,
+          args.bias.dtype};
+}
+
+void launch(const Call& call, const Plan& plan, const Tiling& tiling, CUfunction function,
             cudaStream_t stream) {
+  const fp8_gemm_args& args = call.args;
   const KernelShape& shape = plan.shape();
   // An early block would wait on an SM that the limit is there to keep free.
   const bool overlap = !(args.flags & FP8_GEMM_NO_OVERLAP) && args.sm_limit == 0;
 
-  const int m_patches = plan.transposed ? tiling.col_patches : tiling.row_patches;
-  const Operand a = make_operand(args.a, args.a_scales);
-  Operand b = make_operand(args.b, args.b_scales);
+  const Stack out(args.out, call.batch.count, call.batch.out_stride);
+  const Operand a = make_a(call);
+  Operand b = make_b(call);
   // Weights that are swept once should not push the activations out of L2.
-  if (m_patches <= tiling.band) b.cache_hint = kEvictFirst;
+  if (tiling.m_patches <= tiling.band && (tiling.batches == 1 || b.batch_step == 1)) {
+    b.cache_hint = kEvictFirst;
+  }
 
   Params params{};
   params.transposed = plan.transposed;
   params.rows = plan.transposed ? b : a;
   params.cols = plan.transposed ? a : b;
-  params.out = make_output(args);
+  params.out = make_output(call);
+  params.batch = make_batch(call);
   params.tiling = tiling;
-  params.by = make_divisors(tiling, m_patches);
-  params.store = choose_store(args);
-  params.prefetch_blocks = overlap ? count_prefetch_blocks(shape, params) : 0;
-  map_operands(args, shape, params);
-  if (params.store == Store::kTma) map_output(args.out, shape, params);
+  params.by = make_divisors(plan, tiling);
+  params.patch_n = plan.patch_n();
+  params.store = choose_store(args, out);
+  // Which weights a grouped GEMM needs is not known before the previous kernel ends.
+  if (overlap && !params.batch.grouped())
+    params.prefetch_blocks = count_prefetch_blocks(shape, params);
+  map_operands(call, shape, params);
+  if (params.store == Store::kTma) map_output(out, shape, params);
 
   const unsigned cluster = tiling.cluster_blocks();
   const size_t shared_bytes = plan.kernel->fixed_shared_bytes + tiling.stages * shape.stage_bytes();

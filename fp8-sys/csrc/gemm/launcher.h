@@ -3,20 +3,22 @@
 
 #include <cuda_runtime_api.h>
 
+#include "gemm/arguments.h"
 #include "gemm/params.h"
-#include "gemm/planner/plan.h"
 
 namespace fp8::gemm {
 
 // K is not zero, and `function` is the plan's kernel.
-void launch(const fp8_gemm_args& args, const Plan& plan, const Tiling& tiling, CUfunction function,
+void launch(const Call& call, const Plan& plan, const Tiling& tiling, CUfunction function,
             cudaStream_t stream);
 
-void launch_reference(const fp8_gemm_args& args, cudaStream_t stream);
+void launch_reference(const Call& call, cudaStream_t stream);
 void load_reference_kernel();
 
 // The parts of the arguments, as both kernels take them.
-Operand make_operand(const fp8_matrix& matrix, const fp8_scales& scales);
-Output make_output(const fp8_gemm_args& args);
+Operand make_a(const Call& call);
+Operand make_b(const Call& call);
+Batch make_batch(const Call& call);
+Output make_output(const Call& call);
 
 }  // namespace fp8::gemm

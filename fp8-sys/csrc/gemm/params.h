@@ -10,9 +10,28 @@ namespace fp8::gemm {
 // The row operand or the column operand.
 struct Operand {
   int size;        // M or N.
-  int scale_step;  // 1 for a scale per row, 0 for one per tensor.
-  const float* scales;
+  int batch_step;  // 1 if each GEMM of a batch has its own matrix, and 0 if they share one.
+  // Rows share their scales in blocks of 2^scale_shift, and the next block's are scale_step on.
+  int scale_shift, scale_step;
+  const float* scales;  // Null if there are none.
+  int64_t scales_stride;
   uint64_t cache_hint;
+
+  FP8_HOST_DEVICE const float* scales_of(int batch) const { return scales + batch * scales_stride; }
+  FP8_HOST_DEVICE int64_t scale_index(int row) const {
+    return int64_t{row >> scale_shift} * scale_step;
+  }
+};
+
+// The GEMMs of one launch.
+struct Batch {
+  int count;
+  // The GEMMs' rows follow each other in one matrix.
+  bool packed;
+  // Optional: the row at which each GEMM ends. The values are not to be trusted.
+  const int32_t* ends;
+
+  FP8_HOST_DEVICE bool grouped() const { return ends != nullptr; }
 };
 
 enum class Store : int {
@@ -24,12 +43,13 @@ enum class Store : int {
 // What becomes of a scaled sum.
 struct Output {
   void* data;
-  int64_t stride;
+  int64_t stride, batch_stride;
   fp8_dtype dtype;
   bool add;
   const float* multiplier;  // Optional.
   float* amax;              // Optional. Zero when the kernel starts.
   const void* bias;         // Optional.
+  int64_t bias_stride;
   fp8_dtype bias_dtype;
 };
 
@@ -39,8 +59,9 @@ struct Output {
 // tiles, which multicast the operand that they share, or `splits` blocks with a part of K each.
 struct Tiling {
   int cluster_rows, cluster_cols, splits;
-  // The patches, which are the tiles of one cluster, along each side.
-  int row_patches, col_patches;
+  // The patches, which are the tiles of one cluster, along each side of one GEMM, and the GEMMs.
+  // For a grouped GEMM, `m_patches` is a guess that only the planner uses.
+  int m_patches, n_patches, batches;
   int k_blocks;
   // The clusters in the grid. Each takes every `clusters`-th patch.
   int clusters;
@@ -50,7 +71,7 @@ struct Tiling {
 
   FP8_HOST_DEVICE int multicast_blocks() const { return cluster_rows * cluster_cols; }
   FP8_HOST_DEVICE int cluster_blocks() const { return multicast_blocks() * splits; }
-  FP8_HOST_DEVICE int patches() const { return row_patches * col_patches; }
+  FP8_HOST_DEVICE int patches() const { return m_patches * n_patches * batches; }
 };
 
 // Divides numbers below 2^31 by multiplying. A block's first load waits for a few divisions.
@@ -68,7 +89,8 @@ struct Divisor {
 
 // The divisions that a Tiling calls for.
 struct Divisors {
-  Divisor band_patches, band, last_band, splits;
+  Divisor gemm_patches, band_patches, band, last_band, splits, stages;
+  Divisor patch_m;  // The rows of A in a patch.
 };
 
 struct Params {
@@ -83,10 +105,14 @@ struct Params {
   bool transposed;
   Store store;
   Output out;
+  Batch batch;
   Tiling tiling;
   Divisors by;
+  int patch_n;
   // The blocks of K of B to pull into L2 while the previous kernel ends.
   int prefetch_blocks;
+
+  FP8_HOST_DEVICE int m() const { return transposed ? cols.size : rows.size; }
 };
 
 }  // namespace fp8::gemm

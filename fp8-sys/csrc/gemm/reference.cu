@@ -9,51 +9,87 @@ namespace fp8::gemm {
 namespace {
 
 constexpr int kSide = 32;
-constexpr int64_t kMaxBlocks = 1 << 20;
+constexpr int64_t kMaxBlocks = 1 << 12;
 
-struct ReferenceParams {
-  fp8_matrix a, b;
-  Operand a_scales, b_scales;
-  Output out;
+// An operand's values and its scales.
+struct Side {
+  fp8_matrix matrix;
+  int64_t batch_stride;
+  Operand operand;
+
+  FP8_DEVICE float value_or_zero(int batch, int64_t row, int64_t col) const {
+    if (row >= matrix.rows || col >= matrix.cols) return 0;
+    const int64_t index = batch * batch_stride + row * matrix.stride + col;
+    if (is_wide(matrix.dtype)) return load_wide(matrix.data, index, matrix.dtype);
+    return decode(static_cast<const uint8_t*>(matrix.data)[index], matrix.dtype);
+  }
+
+  FP8_DEVICE float scale(int batch, int row, int block) const {
+    return operand.scales ? operand.scales_of(batch)[operand.scale_index(row) + block] : 1.0f;
+  }
 };
 
-FP8_DEVICE float decode_or_zero(const fp8_matrix& matrix, int64_t row, int64_t col) {
-  if (row >= matrix.rows || col >= matrix.cols) return 0;
-  return decode(static_cast<const uint8_t*>(matrix.data)[row * matrix.stride + col], matrix.dtype);
+struct ReferenceParams {
+  Side a, b;
+  Output out;
+  Batch batch;
+  bool block_scaled;
+};
+
+struct Rows {
+  int begin, end;
+};
+
+FP8_DEVICE Rows find_rows(const ReferenceParams& params, int batch) {
+  const int m = params.a.operand.size;
+  if (!params.batch.grouped()) return {0, m};
+  Rows rows{0, 0};
+  for (int i = params.batch.packed ? 0 : batch; i <= batch; ++i) {
+    rows = {rows.end, max(rows.end, min(params.batch.ends[i], m))};
+  }
+  return rows;
 }
 
-FP8_DEVICE float scale(const ReferenceParams& params, int64_t m, int64_t n, float sum) {
+// The whole block multiplies one tile.
+FP8_DEVICE void multiply_tile(const ReferenceParams& params, int batch, int first_m, int m_end,
+                              int first_n, Writer& writer) {
+  __shared__ float a[kSide][kSide + 1], b[kSide][kSide + 1];
+  const int x = threadIdx.x, y = threadIdx.y, m = first_m + y, n = first_n + x;
+  const bool inside = m < m_end && n < params.b.operand.size;
+  const auto scale = [&](int block) {
+    return params.a.scale(batch, m, block) * params.b.scale(batch, n, block);
+  };
+
+  float sum = 0;
+  for (int k = 0; k < params.a.matrix.cols; k += kSide) {
+    a[y][x] = params.a.value_or_zero(batch, first_m + y, k + x);
+    b[y][x] = params.b.value_or_zero(batch, first_n + y, k + x);
+    __syncthreads();
+    // Summing in two levels keeps the rounding error of a long K down.
+    float partial = 0;
+    for (int i = 0; i < kSide; ++i) partial = fmaf(a[y][i], b[x][i], partial);
+    sum = fmaf(partial, params.block_scaled && inside ? scale(k / kBlockK) : 1.0f, sum);
+    __syncthreads();
+  }
+  if (!inside) return;
+
   const Output& out = params.out;
-  const float a_scale = params.a_scales.scales[m * params.a_scales.scale_step];
-  const float b_scale = params.b_scales.scales[n * params.b_scales.scale_step];
-  return fmaf(sum, a_scale * b_scale, out.bias ? load_wide(out.bias, n, out.bias_dtype) : -0.0f);
+  const float bias =
+      out.bias ? load_wide(out.bias, batch * out.bias_stride + n, out.bias_dtype) : -0.0f;
+  Run<float, 1> result[] = {{fmaf(sum, params.block_scaled ? 1.0f : scale(0), bias)}};
+  writer.write(result, batch * out.batch_stride + m * out.stride + n, 0, [](int) { return true; });
 }
 
 __global__ __launch_bounds__(kSide* kSide) void reference_kernel(
     const __grid_constant__ ReferenceParams params) {
-  __shared__ float a[kSide][kSide + 1], b[kSide][kSide + 1];
-  const int x = threadIdx.x, y = threadIdx.y;
-  const int64_t n_tiles = ceil_div(params.b.rows, kSide);
-  const int64_t tiles = ceil_div(params.a.rows, kSide) * n_tiles;
+  const int64_t n_tiles = ceil_div(params.b.operand.size, kSide);
   Writer writer(params.out);
-
-  for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const int64_t first_m = tile / n_tiles * kSide, first_n = tile % n_tiles * kSide;
-    float sum = 0;
-    for (int64_t k = 0; k < params.a.cols; k += kSide) {
-      a[y][x] = decode_or_zero(params.a, first_m + y, k + x);
-      b[y][x] = decode_or_zero(params.b, first_n + y, k + x);
-      __syncthreads();
-      // Summing in two levels keeps the rounding error of a long K down.
-      float partial = 0;
-      for (int i = 0; i < kSide; ++i) partial = fmaf(a[y][i], b[x][i], partial);
-      sum += partial;
-      __syncthreads();
-    }
-    const int64_t m = first_m + y, n = first_n + x;
-    if (m < params.a.rows && n < params.b.rows) {
-      Run<float, 1> result[] = {{scale(params, m, n, sum)}};
-      writer.write(result, m * params.out.stride + n, 0, [](int) { return true; });
+  for (uint32_t batch = blockIdx.y; batch < params.batch.count; batch += gridDim.y) {
+    const Rows rows = find_rows(params, batch);
+    const int64_t tiles = ceil_div(rows.end - rows.begin, kSide) * n_tiles;
+    for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+      multiply_tile(params, batch, rows.begin + tile / n_tiles * kSide, rows.end,
+                    tile % n_tiles * kSide, writer);
     }
   }
   writer.report_amax();
@@ -61,13 +97,18 @@ __global__ __launch_bounds__(kSide* kSide) void reference_kernel(
 
 }  // namespace
 
-void launch_reference(const fp8_gemm_args& args, cudaStream_t stream) {
+void launch_reference(const Call& call, cudaStream_t stream) {
+  const fp8_gemm_args& args = call.args;
   const int64_t tiles = ceil_div(args.a.rows, kSide) * ceil_div(args.b.rows, kSide);
-  Launch launch{dim3(std::min(tiles, kMaxBlocks)), dim3(kSide, kSide), stream};
+  Launch launch{dim3(std::min(tiles, kMaxBlocks), std::min(call.batch.count, kMaxBlocks)),
+                dim3(kSide, kSide), stream};
   launch.overlap = false;
   launch_kernel(reference_kernel, launch,
-                ReferenceParams{args.a, args.b, make_operand(args.a, args.a_scales),
-                                make_operand(args.b, args.b_scales), make_output(args)});
+                ReferenceParams{{args.a, call.batch.a_stride, make_a(call)},
+                                {args.b, call.batch.b_stride, make_b(call)},
+                                make_output(call),
+                                make_batch(call),
+                                call.problem.scaling != FP8_GEMM_SCALING_ROWS});
 }
 
 void load_reference_kernel() { load_kernel(reference_kernel); }

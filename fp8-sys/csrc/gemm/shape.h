@@ -30,6 +30,9 @@ constexpr int kBoxBytes = kSlabRows * kBoxCols * 2;
 constexpr int kChunkCols = 32;
 constexpr int kChunkBytes = kSlabRows * (kChunkCols + 8) * 4;
 
+// Scales that change along K travel this many blocks of K at a time.
+constexpr int kScaleBlocks = 4;
+
 // How the consumer warpgroups divide the work. Those that share a tile are a team.
 enum class Schedule {
   kSolo,         // One group.
@@ -44,12 +47,25 @@ enum class Sums {
   kPipelined,  // In f32, from one partial sum while the tensor cores fill a second.
 };
 
+// Which operands have a scale for each row in each block of K. The other has one for 128 rows.
+enum class Scales {
+  kOuter,  // Neither changes along K, so the epilogue applies them.
+  kRowGroups,
+  kColGroups,
+  kBothGroups,
+};
+
 struct KernelShape {
   Schedule schedule;
   int rows, cols;
   Sums sums;
   bool sparse;  // The row operand is 2:4 sparse.
+  Scales scales;
   fp8_dtype row_format, col_format;
+
+  FP8_HOST_DEVICE constexpr bool is_block_scaled() const { return scales != Scales::kOuter; }
+  // The column operand is f16 or bf16, and the row operand is decoded to match it.
+  FP8_HOST_DEVICE constexpr bool is_weight_only() const { return is_wide(col_format); }
 
   FP8_HOST_DEVICE constexpr int groups() const { return schedule == Schedule::kSolo ? 1 : 2; }
   FP8_HOST_DEVICE constexpr int teams() const { return schedule == Schedule::kPingPong ? 2 : 1; }
@@ -57,19 +73,23 @@ struct KernelShape {
   // The slabs of one group.
   FP8_HOST_DEVICE constexpr int slabs() const { return rows / kSlabRows / team_groups(); }
 
-  // Only the row operand can be sparse, and a narrow tile is for a small M.
+  // Only the row operand can be sparse or decoded, only B has blocks of 128 rows, and a narrow tile
+  // is for a small M.
   FP8_HOST_DEVICE constexpr bool is_always_transposed() const {
-    return sparse || cols < kChunkCols;
+    return sparse || is_weight_only() || scales == Scales::kColGroups || cols < kChunkCols;
+  }
+  FP8_HOST_DEVICE constexpr bool is_never_transposed() const {
+    return scales == Scales::kRowGroups;
   }
 
-  // The accumulator registers of one thread.
+  // The registers of one thread that the tensor cores use.
   FP8_HOST_DEVICE constexpr int accumulators() const {
     const int partials = sums == Sums::kFast ? 0 : sums == Sums::kPipelined ? 2 : 1;
-    return (slabs() + partials) * cols / 2;
+    return (slabs() + partials) * cols / 2 + (is_weight_only() ? kBlockK / 4 : 0);
   }
   // Two light blocks fit in the registers of an SM, so one can start while another still runs.
   FP8_HOST_DEVICE constexpr bool is_light() const {
-    return groups() == 1 || accumulators() <= (sums == Sums::kFast ? 32 : 48);
+    return groups() == 1 || accumulators() <= (sums == Sums::kFast && !is_weight_only() ? 32 : 48);
   }
   // The registers that a consumer thread can have.
   FP8_HOST_DEVICE constexpr int registers() const {
@@ -84,15 +104,22 @@ struct KernelShape {
     return sparse ? sparse::kPanelBytes : kSlabRows * kBlockK;
   }
   FP8_HOST_DEVICE constexpr int row_bytes() const { return rows / kSlabRows * slab_bytes(); }
-  FP8_HOST_DEVICE constexpr int stage_bytes() const { return row_bytes() + cols * kBlockK; }
+  // The 128-byte lines that a block of K takes, in each row of the column operand.
+  FP8_HOST_DEVICE constexpr int col_lines() const { return size_of(col_format); }
+  FP8_HOST_DEVICE constexpr int stage_bytes() const {
+    return row_bytes() + col_lines() * cols * kBlockK;
+  }
   FP8_HOST_DEVICE constexpr int max_stages() const {
     return kMaxSharedBytes / stage_bytes() < kMaxStages ? kMaxSharedBytes / stage_bytes()
                                                         : kMaxStages;
   }
 
-  // A second buffer for boxes is worth its memory only where nothing hides the epilogue.
+  // A second buffer for boxes is worth its memory only where nothing hides the epilogue. Block
+  // scales need that memory themselves.
   FP8_HOST_DEVICE constexpr int box_buffers() const {
-    return schedule == Schedule::kCooperative && slabs() * cols > kBoxCols ? 2 : 1;
+    return schedule == Schedule::kCooperative && slabs() * cols > kBoxCols && !is_block_scaled()
+               ? 2
+               : 1;
   }
   // The shared memory in which one group stages its output.
   FP8_HOST_DEVICE constexpr int staging_bytes() const {

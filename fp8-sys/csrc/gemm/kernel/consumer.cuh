@@ -11,9 +11,19 @@ namespace fp8::gemm {
 template <class K>
 FP8_DEVICE void store_tile(const Params& params, Shared<K>& shared, Group<K> group,
                            const TileSums<K>& sums) {
-  if (params.store != Store::kTma) {
+  // TMA stops at the output's edge, but knows nothing of the end of a group.
+  const Tile& tile = shared.facts[group.team()].tile;
+  const bool cut =
+      params.batch.grouped() &&
+      __any_sync(~0u, (params.transposed ? tile.col + K::kCols : tile.row + K::kRows) > tile.m_end);
+  if (cut) {
+    if (group.thread() == 0) cute::tma_store_wait<0>();
+    group.sync();
+  }
+  if (cut || params.store != Store::kTma) {
     GeneralEpilogue<K>(params, shared, group).store(sums);
-  } else if (K::shape().is_always_transposed() || params.transposed) {
+  } else if (K::shape().is_always_transposed() ||
+             (!K::shape().is_never_transposed() && params.transposed)) {
     TmaEpilogue<K, true>(params, shared, group).store(sums);
   } else {
     TmaEpilogue<K, false>(params, shared, group).store(sums);
@@ -25,13 +35,14 @@ FP8_DEVICE void consume(const Params& params, Shared<K>& shared, Group<K> group)
   constexpr bool kPingPong = K::kTeams == 2;
   const Tiling& tiling = params.tiling;
   const int team = group.team(), blocks = KRange(params).size();
-  Mainloop<K> mainloop(tiling, shared, group);
+  Mainloop<K> mainloop(params, shared, group);
   if (team == 1) mainloop.skip(blocks);
   wait_for_previous_kernel();
+  const int patches = params.batch.grouped() ? Groups(params).count_patches() : tiling.patches();
 
   uint32_t phase = 0;
-  for (int patch = first_patch() + team * tiling.clusters; patch < tiling.patches();
-       patch += K::kTeams * tiling.clusters, phase ^= 1) {
+  for (int left = patches - first_patch() - team * tiling.clusters; left > 0;
+       left -= K::kTeams * tiling.clusters, phase ^= 1) {
     // Team 0 has the first turn without being given it.
     if constexpr (kPingPong) shared.turn[team].wait(phase ^ (team == 0));
     TileSums<K> sums;

@@ -12,15 +12,16 @@
 namespace fp8::gemm {
 
 // A KernelShape as a type.
-template <Schedule Groups, int Rows, int Cols, Sums Summing, bool Sparse, fp8_dtype RowFormat,
-          fp8_dtype ColFormat>
+template <Schedule Sharing, int Rows, int Cols, Sums Summing, bool Sparse, Scales Scaling,
+          fp8_dtype RowFormat, fp8_dtype ColFormat>
 struct Config {
   FP8_HOST_DEVICE static constexpr KernelShape shape() {
-    return {Groups, Rows, Cols, Summing, Sparse, RowFormat, ColFormat};
+    return {Sharing, Rows, Cols, Summing, Sparse, Scaling, RowFormat, ColFormat};
   }
   static constexpr int kRows = Rows, kCols = Cols;
   static constexpr Sums kSums = Summing;
-  static constexpr bool kSparse = Sparse;
+  static constexpr bool kSparse = Sparse, kBlockScaled = shape().is_block_scaled();
+  static constexpr bool kWeightOnly = shape().is_weight_only();
   static constexpr int kGroups = shape().groups(), kTeams = shape().teams();
   static constexpr int kTeamGroups = shape().team_groups(), kSlabs = shape().slabs();
   static constexpr int kStageBytes = shape().stage_bytes();
@@ -56,7 +57,7 @@ __global__ __launch_bounds__(K::shape().threads(), K::shape().is_light() ? 2 : 1
   if (warp >= kProducerWarp) {
     if constexpr (!K::shape().is_light()) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
     if (warp == kProducerWarp) {
-      if (cute::elect_one_sync()) Producer<K>(params, shared).run();
+      Producer<K>(params, shared).run();
     } else if (warp == kFactsWarp) {
       fetch_tile_facts(params, shared);
     }
@@ -68,11 +69,12 @@ __global__ __launch_bounds__(K::shape().threads(), K::shape().is_light() ? 2 : 1
 }
 
 // Compiles kernels: one for each of `Cols`.
-template <bool Sparse, fp8_dtype RowFormat, fp8_dtype ColFormat>
+template <bool Sparse, Scales Scaling, fp8_dtype RowFormat, fp8_dtype ColFormat>
 struct Family {
-  template <Sums Summing, Schedule Groups, int Rows, int... Cols>
+  template <Sums Summing, Schedule Sharing, int Rows, int... Cols>
   static void add(KernelList& list) {
-    (list.push_back(compile<Config<Groups, Rows, Cols, Summing, Sparse, RowFormat, ColFormat>>()),
+    (list.push_back(
+         compile<Config<Sharing, Rows, Cols, Summing, Sparse, Scaling, RowFormat, ColFormat>>()),
      ...);
   }
 
@@ -84,8 +86,11 @@ struct Family {
 };
 
 template <fp8_dtype RowFormat = FP8_DTYPE_E4M3, fp8_dtype ColFormat = FP8_DTYPE_E4M3>
-using Dense = Family<false, RowFormat, ColFormat>;
+using Dense = Family<false, Scales::kOuter, RowFormat, ColFormat>;
 template <fp8_dtype RowFormat = FP8_DTYPE_E4M3, fp8_dtype ColFormat = FP8_DTYPE_E4M3>
-using Sparse = Family<true, RowFormat, ColFormat>;
+using Sparse = Family<true, Scales::kOuter, RowFormat, ColFormat>;
+template <Scales Scaling, fp8_dtype RowFormat = FP8_DTYPE_E4M3,
+          fp8_dtype ColFormat = FP8_DTYPE_E4M3>
+using BlockScaled = Family<false, Scaling, RowFormat, ColFormat>;
 
 }  // namespace fp8::gemm

@@ -27,7 +27,7 @@ class GeneralEpilogue {
       stage_chunk(sums, chunk);
       group_.sync();
       const Window window = locate(chunk);
-      params_.store == Store::kVectors ? finish<4>(window) : finish<1>(window);
+      params_.store == Store::kScalars ? finish<1>(window) : finish<4>(window);
       group_.sync();
     }
     writer_.report_amax();
@@ -81,12 +81,16 @@ class GeneralEpilogue {
   FP8_DEVICE Window locate(int chunk) const {
     const int row = (group_.first_slab() + chunk / kSlabChunks) * kSlabRows;
     const int col = chunk % kSlabChunks * kChunkCols;
-    const int out_row = facts_.origin.row + row, out_col = facts_.origin.col + col;
-    const int rows = min(kSlabRows, params_.rows.size - out_row);
-    const int cols = min(min(kChunkCols, K::kCols - col), params_.cols.size - out_col);
-    const int64_t stride = params_.out.stride;
-    return params_.transposed ? Window{col, row, cols, rows, out_col * stride + out_row}
-                              : Window{row, col, rows, cols, out_row * stride + out_col};
+    const int cols = min(kChunkCols, K::kCols - col);
+    const Tile& tile = facts_.tile;
+    const bool transposed = params_.transposed;
+    const int m = transposed ? tile.col + col : tile.row + row;
+    const int n = transposed ? tile.row + row : tile.col + col;
+    const int n_end = transposed ? params_.rows.size : params_.cols.size;
+    return {transposed ? col : row, transposed ? row : col,
+            min(transposed ? cols : kSlabRows, tile.m_end - m),
+            min(transposed ? kSlabRows : cols, n_end - n),
+            tile.batch * params_.out.batch_stride + m * params_.out.stride + n};
   }
 
   // A thread keeps to one run of columns, and steps down the window.

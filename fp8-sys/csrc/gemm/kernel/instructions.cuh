@@ -15,18 +15,20 @@ namespace fp8::gemm {
 
 namespace gmma = cute::SM90::GMMA;
 
-// The instructions of one width, in the order of `instruction_index`.
+// The instructions of one width. The list is in the order of `instruction_index`.
 template <int Cols>
 struct Instructions;
 
 #define FP8_FORMAT_PAIRS(name)                                                        \
   name##_F32E4M3E4M3_SS_TN<>, name##_F32E4M3E5M2_SS_TN<>, name##_F32E5M2E4M3_SS_TN<>, \
       name##_F32E5M2E5M2_SS_TN<>
-#define FP8_WIDTH(cols)                                                           \
-  template <>                                                                     \
-  struct Instructions<cols> {                                                     \
-    using List = std::tuple<FP8_FORMAT_PAIRS(gmma::MMA_64x##cols##x32),           \
-                            FP8_FORMAT_PAIRS(gmma::SPARSE::GMMA_64x##cols##x64)>; \
+#define FP8_WIDTH(cols)                                                                   \
+  template <>                                                                             \
+  struct Instructions<cols> {                                                             \
+    using List = std::tuple<FP8_FORMAT_PAIRS(gmma::MMA_64x##cols##x32),                   \
+                            FP8_FORMAT_PAIRS(gmma::SPARSE::GMMA_64x##cols##x64)>;         \
+    using F16 = gmma::MMA_64x##cols##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::K>;    \
+    using BF16 = gmma::MMA_64x##cols##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K>; \
   };
 // clang-format off
 FP8_WIDTH(8) FP8_WIDTH(16) FP8_WIDTH(32) FP8_WIDTH(48) FP8_WIDTH(64) FP8_WIDTH(80) FP8_WIDTH(96)
@@ -90,6 +92,17 @@ FP8_DEVICE void start_mma(uint64_t rows, uint64_t cols, uint32_t metadata, bool 
   } else {
     Instruction::fma(rows, cols, sums.values[I]..., mode);
   }
+}
+
+// The same for 16-bit operands, over 16 values of K, with the rows in registers.
+template <class K, size_t... I>
+FP8_DEVICE void start_wide_mma(const uint32_t (&rows)[4], uint64_t cols, bool add,
+                               Fragment<K::kCols>& sums, std::index_sequence<I...>) {
+  using Width = Instructions<K::kCols>;
+  using Instruction = std::conditional_t<K::shape().col_format == FP8_DTYPE_F16,
+                                         typename Width::F16, typename Width::BF16>;
+  Instruction::fma(rows[0], rows[1], rows[2], rows[3], cols, sums.values[I]...,
+                   add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
 }  // namespace fp8::gemm

@@ -2,10 +2,11 @@
 //
 // It advances in steps, each one batch of asynchronous instructions. With fast sums a step is a
 // block of K. With promoted sums it is one slab of a block, which lands in a partial sum and is
-// then added in f32.
+// then added in f32. With weights that are decoded it is half of a block.
 #pragma once
 
-#include "gemm/kernel/scheduler.cuh"
+#include "gemm/kernel/block_scales.cuh"
+#include "gemm/kernel/decoder.cuh"
 
 namespace fp8::gemm {
 
@@ -15,21 +16,27 @@ using TileSums = Fragment<K::kCols>[K::kSlabs];
 template <class K>
 class Mainloop {
  public:
-  FP8_DEVICE Mainloop(const Tiling& tiling, Shared<K>& shared, Group<K> group)
-      : tiling_(tiling), shared_(shared), group_(group) {
+  FP8_DEVICE Mainloop(const Params& params, Shared<K>& shared, Group<K> group)
+      : params_(params),
+        tiling_(params.tiling),
+        shared_(shared),
+        group_(group),
+        promoter_(shared, group) {
     // Lane i of each warp reports to block i of the cluster. Under split-K, blocks share no stage.
-    peer_ = tiling.splits == 1 ? group.lane() : cute::block_rank_in_cluster();
-    reports_ = group.lane() < tiling.multicast_blocks();
+    peer_ = tiling_.splits == 1 ? group.lane() : cute::block_rank_in_cluster();
+    reports_ = group.lane() < tiling_.multicast_blocks();
   }
 
   // Passes over the stages of the other team's tile.
-  FP8_DEVICE void skip(int blocks) { next_.skip(blocks, tiling_.stages); }
+  FP8_DEVICE void skip(int blocks) { next_.skip(blocks, params_.by.stages); }
 
   // Calls `all_started` once the tensor cores have been given the last step.
   template <class Callback>
   FP8_DEVICE void run(TileSums<K>& sums, int blocks, Callback all_started) {
     oldest_ = next_.stage;
-    if constexpr (K::kSums == Sums::kFast) {
+    if constexpr (K::kWeightOnly) {
+      run_decoded(sums[0], blocks, all_started);
+    } else if constexpr (K::kSums == Sums::kFast) {
       run_fast(sums, blocks, all_started);
     } else {
 #pragma unroll
@@ -40,11 +47,13 @@ class Mainloop {
         run_promoted(sums, blocks);
         all_started();
       }
+      promoter_.end_tile();
     }
   }
 
  private:
   using Slab = Fragment<K::kCols>;
+  using Factors = typename Promoter<K>::Factors;
   static constexpr int kLineBytes = K::kSparse ? sparse::kValueRowBytes : kBlockK;
   // An instruction reads 32 bytes of each line of the row operand.
   static constexpr int kInstructions = kLineBytes / 32;
@@ -90,6 +99,36 @@ class Mainloop {
     for (Slab& slab : sums) slab.pin();
   }
 
+  // One half of a block is decoded while the tensor cores multiply the other.
+  template <class Callback>
+  FP8_DEVICE void run_decoded(Slab& sums, int blocks, Callback all_started) {
+    static_assert(K::kSlabs == 1);
+    constexpr int kHalfInstructions = kBlockK / 2 / 16;
+    uint32_t rows[2][kHalfInstructions][4];
+    const auto start = [&](int half, bool first) {
+      if (half == 0) wait_for_stage();
+      const uint8_t* stage = shared_.stage(next_.stage);
+      const uint8_t* slab = stage + group_.first_slab() * K::shape().slab_bytes();
+      const Descriptor<kBlockK> cols(cute::cast_smem_ptr_to_uint(stage + K::shape().row_bytes()));
+#pragma unroll
+      for (int i = 0; i < kHalfInstructions; ++i)
+        decode_rows(slab, half * kHalfInstructions + i, group_, rows[half][i]);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int i = 0; i < kHalfInstructions; ++i) {
+        start_wide_mma<K>(rows[half][i], cols.at(half * K::kCols * kBlockK + i * 32),
+                          !first || i > 0, sums, std::make_index_sequence<Slab::kSize>{});
+      }
+      cute::warpgroup_commit_batch();
+      if (half == 1) next_.advance(tiling_.stages);
+    };
+    const auto finish = [&](int half) {
+      if (half == 1) release_stage();
+    };
+    overlap_steps(2 * blocks, start, finish, all_started);
+    sums.pin();
+  }
+
   template <class Callback>
   FP8_DEVICE void run_pipelined(TileSums<K>& sums, int blocks, Callback all_started) {
     static_assert(K::kSlabs <= 2, "a slot stands for one slab");
@@ -100,7 +139,10 @@ class Mainloop {
       start_step<1>(&partials[slot], slab, false);
       if (slab == K::kSlabs - 1) next_.advance(tiling_.stages);
     };
-    const auto finish = [&](int slot) { promote(partials[slot], sums, slot % K::kSlabs); };
+    const auto finish = [&](int slot) {
+      const int slab = slot % K::kSlabs;
+      promote(partials[slot], sums, slab, promoter_.fetch(slab));
+    };
     overlap_steps(blocks * K::kSlabs, start, finish, all_started);
   }
 
@@ -112,17 +154,18 @@ class Mainloop {
 #pragma unroll
       for (int slab = 0; slab < K::kSlabs; ++slab) {
         start_step<1>(&partial, slab, false);
+        const Factors factors = promoter_.fetch(slab);
         cute::warpgroup_wait<0>();
-        promote(partial, sums, slab);
+        promote(partial, sums, slab, factors);
       }
       next_.advance(tiling_.stages);
     }
   }
 
-  FP8_DEVICE void promote(Slab& partial, TileSums<K>& sums, int slab) {
+  FP8_DEVICE void promote(Slab& partial, TileSums<K>& sums, int slab, const Factors& factors) {
     if (slab == K::kSlabs - 1) release_stage();
     partial.pin();
-    sums[slab].add(partial);
+    promoter_.add(sums[slab], partial, slab, factors);
     sums[slab].pin();
   }
 
@@ -164,9 +207,11 @@ class Mainloop {
     if (++oldest_ == tiling_.stages) oldest_ = 0;
   }
 
+  const Params& params_;
   const Tiling& tiling_;
   Shared<K>& shared_;
   const Group<K> group_;
+  Promoter<K> promoter_;
   uint32_t peer_;
   bool reports_;
   Cursor next_;  // The stage that the next step reads.

@@ -34,10 +34,12 @@ class Producer {
     cute::prefetch_tma_descriptor(&params_.col_map);
 
     // Of the clusters that read these weights, only the first along M asks for them.
-    const TileOrigin tile = locate_tile<K>(params_, place_, first_patch());
+    if (params_.prefetch_blocks == 0) return;
+    const Tile tile = locate_tile<K>(params_, place_, find_in_batch(params_, first_patch()));
     const int m =
         params_.transposed ? tile.col - place_.col * K::kCols : tile.row - place_.row * K::kRows;
     if (m != 0) return;
+    const int batch = tile.batch * (params_.transposed ? params_.rows : params_.cols).batch_step;
     const int end = min(k_.end, k_.begin + params_.prefetch_blocks);
 #pragma unroll 1
     for (int block = k_.begin; block < end; ++block) {
@@ -46,28 +48,32 @@ class Producer {
           cute::SM90_BULK_COPY_G2S::PREFETCH::copy(panel, sparse::kPanelBytes);
         });
       } else {
-        cute::SM90_TMA_LOAD_2D::PREFETCH::copy(
+        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(
             params_.transposed ? &params_.row_map : &params_.col_map, block * kBlockK,
-            params_.transposed ? tile.row + rows_.first : tile.col + cols_.first);
+            params_.transposed ? tile.row + rows_.first : tile.col + cols_.first, batch);
       }
     }
   }
 
+  // The whole warp finds the tiles, and one thread of it loads them.
   FP8_DEVICE void run() const {
     const Tiling& tiling = params_.tiling;
     Cursor cursor;
-    for (int patch = first_patch(); patch < tiling.patches(); patch += tiling.clusters) {
-      const TileOrigin tile = locate_tile<K>(params_, place_, patch);
+    for_each_tile<K>(params_, [&](const Tile& tile) {
       wait_for_previous_kernel();
-      // Narrow tiles are bound by how fast this one thread issues loads, so its loop has no branch.
-      if (tiling.cluster_cols > 1) {
-        load_tile<true, false>(tile, cursor);
-      } else if (tiling.cluster_rows > 1) {
-        load_tile<false, true>(tile, cursor);
-      } else {
-        load_tile<false, false>(tile, cursor);
+      if (cute::elect_one_sync()) {
+        // Narrow tiles are bound by how fast this thread issues loads, so its loop has no branch.
+        if (tiling.cluster_cols > 1) {
+          load_tile<true, false>(tile, cursor);
+        } else if (tiling.cluster_rows > 1) {
+          load_tile<false, true>(tile, cursor);
+        } else {
+          load_tile<false, false>(tile, cursor);
+        }
       }
-    }
+      __syncwarp();
+      cursor.skip(k_.size(), params_.by.stages);
+    });
     // Not sooner: the next kernel's prefetch should use the memory bus when ours has done with it.
     release_next_kernel();
 
@@ -82,7 +88,7 @@ class Producer {
 
  private:
   template <bool MulticastRows, bool MulticastCols>
-  FP8_DEVICE void load_tile(TileOrigin tile, Cursor& cursor) const {
+  FP8_DEVICE void load_tile(const Tile& tile, Cursor cursor) const {
 #pragma unroll 1
     for (int block = k_.begin; block < k_.end; ++block) {
       TransactionBarrier& full = shared_.stage_full[cursor.stage];
@@ -94,32 +100,42 @@ class Producer {
           load_panel<MulticastRows>(panel, slabs + slab * sparse::kPanelBytes, barrier);
         });
       } else {
-        load_box<MulticastRows>(params_.row_map, params_.rows.cache_hint, rows_, tile.row, block,
-                                slabs, barrier);
+        load_box<MulticastRows>(params_.row_map, params_.rows, rows_,
+                                {block * kBlockK, tile.row, tile.batch}, slabs, barrier);
       }
-      load_box<MulticastCols>(params_.col_map, params_.cols.cache_hint, cols_, tile.col, block,
-                              slabs + K::shape().row_bytes(), barrier);
+#pragma unroll
+      for (int line = 0; line < K::shape().col_lines(); ++line) {
+        const int k = block * kBlockK + line * kBlockK / K::shape().col_lines();
+        load_box<MulticastCols>(params_.col_map, params_.cols, cols_, {k, tile.col, tile.batch},
+                                slabs + K::shape().row_bytes() + line * K::kCols * kBlockK,
+                                barrier);
+      }
       // The count includes what the peers send. Bytes may arrive before they are expected.
       full.arrive_and_expect_tx(K::kStageBytes);
       cursor.advance(params_.tiling.stages);
     }
   }
 
+  struct Corner {
+    int k, row, batch;
+  };
+
   template <bool Multicast>
-  FP8_DEVICE void load_box(const CUtensorMap& map, uint64_t hint, Share share, int origin,
-                           int block, uint8_t* lines, uint64_t* barrier) const {
+  FP8_DEVICE void load_box(const CUtensorMap& map, const Operand& operand, Share share, Corner at,
+                           uint8_t* lines, uint64_t* barrier) const {
+    const int batch = at.batch * operand.batch_step;
     if constexpr (Multicast) {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, barrier, whole_cluster_, hint,
-                                             lines + share.first * kBlockK, block * kBlockK,
-                                             origin + share.first);
+      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, whole_cluster_, operand.cache_hint,
+                                             lines + share.first * kBlockK, at.k,
+                                             at.row + share.first, batch);
     } else {
-      cute::SM90_TMA_LOAD_2D::copy(&map, barrier, hint, lines, block * kBlockK, origin);
+      cute::SM90_TMA_LOAD_3D::copy(&map, barrier, operand.cache_hint, lines, at.k, at.row, batch);
     }
   }
 
   // Visits the panels of this block's share. Past the matrix's edge, its last panel stands in.
   template <bool Multicast, class Visit>
-  FP8_DEVICE void for_each_panel(TileOrigin tile, int block, Visit visit) const {
+  FP8_DEVICE void for_each_panel(const Tile& tile, int block, Visit visit) const {
     const uint32_t last = uint32_t(params_.rows.size - 1) / kSlabRows;
 #pragma unroll
     for (int row = 0; row < K::kRows; row += kSlabRows) {

@@ -1,6 +1,7 @@
 // Which tiles a block computes, and over which part of K.
 #pragma once
 
+#include "gemm/kernel/batch.cuh"
 #include "gemm/kernel/shared.cuh"
 
 namespace fp8::gemm {
@@ -32,19 +33,32 @@ struct Place {
 // A band of M sweeps across N, and the next band sweeps back, starting on what is still in L2.
 // At the matrix's edge a tile may lie wholly outside it: it loads zeros and stores nothing.
 template <class K>
-FP8_DEVICE TileOrigin locate_tile(const Params& params, Place place, uint32_t patch) {
+FP8_DEVICE Tile locate_tile(const Params& params, Place place, const Member& gemm) {
   const Tiling& tiling = params.tiling;
-  const uint32_t m_patches = params.transposed ? tiling.col_patches : tiling.row_patches;
-  const uint32_t n_patches = params.transposed ? tiling.row_patches : tiling.col_patches;
-  const uint32_t band = params.by.band_patches.quotient(patch);
-  const uint32_t within = patch - band * params.by.band_patches.value;
-  const Divisor width =
-      (band + 1) * tiling.band <= m_patches ? params.by.band : params.by.last_band;
-  const uint32_t step = width.quotient(within);
-  const int m = band * tiling.band + within - step * width.value;
-  const int n = band % 2 == 0 ? step : n_patches - 1 - step;
-  return {((params.transposed ? n : m) * tiling.cluster_rows + place.row) * K::kRows,
-          ((params.transposed ? m : n) * tiling.cluster_cols + place.col) * K::kCols};
+  const uint32_t band = params.by.band_patches.quotient(gemm.patch);
+  const uint32_t within = gemm.patch - band * params.by.band_patches.value;
+  const uint32_t width = min(tiling.band, gemm.m_patches - int(band) * tiling.band);
+  const uint32_t step = width == tiling.band     ? params.by.band.quotient(within)
+                        : params.batch.grouped() ? within / width
+                                                 : params.by.last_band.quotient(within);
+  const int m =
+      gemm.m_begin + (band * tiling.band + within - step * width) * params.by.patch_m.value;
+  const int n = (band % 2 == 0 ? step : tiling.n_patches - 1 - step) * params.patch_n;
+  return {(params.transposed ? n : m) + place.row * K::kRows,
+          (params.transposed ? m : n) + place.col * K::kCols, gemm.index, gemm.m_end};
+}
+
+// Visits this block's tiles in order. A whole warp calls it.
+template <class K, class Visit>
+FP8_DEVICE void for_each_tile(const Params& params, Visit visit) {
+  const Place place(params.tiling);
+  Groups groups(params);
+#pragma unroll 1
+  for (uint32_t patch = first_patch();; patch += params.tiling.clusters) {
+    const Member gemm = params.batch.grouped() ? groups.find(patch) : find_in_batch(params, patch);
+    if (gemm.index >= params.batch.count) return;
+    visit(locate_tile<K>(params, place, gemm));
+  }
 }
 
 }  // namespace fp8::gemm

@@ -17,9 +17,10 @@ FP8_DEVICE void init_all(AnyBarrier (&barriers)[Count], int arrivals) {
   for (AnyBarrier& barrier : barriers) barrier.init(arrivals);
 }
 
-// A tile's first row of each operand.
-struct TileOrigin {
-  int row, col;
+struct Tile {
+  int row, col;  // Its first row of each operand.
+  int batch;     // Its GEMM,
+  int m_end;     // and where that one's rows of A end.
 };
 
 // All that the epilogue needs to know about a tile.
@@ -31,7 +32,42 @@ struct TileFacts {
   alignas(16) float col_scales[K::kCols];
   // Along the side that B is on. Without a bias it is -0, which changes no sum.
   alignas(16) float bias[kLongerSide];
-  TileOrigin origin;
+  Tile tile;
+};
+
+// The scales of one side of a tile for a few blocks of K: one for each `Unit` of its `Size` rows.
+template <int Size, int Unit>
+struct SideScales {
+  static_assert(Size % Unit == 0);
+  static constexpr int kUnit = Unit, kLines = Size / Unit;
+  // The padding spreads a warp's writes over all banks.
+  alignas(8) float values[kScaleBlocks][round_up(kLines, 16) + 8];
+};
+
+template <class K, bool = K::kBlockScaled>
+struct ScaleRing {
+  FP8_DEVICE void init_barriers(int) {}
+};
+
+template <class K>
+struct ScaleRing<K, true> {
+  // 64 rows from a tile's edge on never straddle two blocks of 128.
+  using Rows = SideScales<K::kRows, K::shape().scales == Scales::kColGroups ? kSlabRows : 1>;
+  using Cols = SideScales<K::kCols, K::shape().scales == Scales::kRowGroups ? kSlabRows : 1>;
+  struct Slot {
+    Rows rows;
+    Cols cols;
+  };
+  // A small tile gets through a slot sooner than memory can refill it.
+  static constexpr int kSlots = sizeof(Slot) <= 3 * 1024 ? 4 : 2;
+
+  Slot slots[kSlots];
+  Barrier full[kSlots], empty[kSlots];
+
+  FP8_DEVICE void init_barriers(int consumer_warps) {
+    init_all(full, kWarpSize);
+    init_all(empty, consumer_warps);
+  }
 };
 
 // The pipeline's stages follow this struct. Each holds a block of K: the slabs, then the columns.
@@ -39,6 +75,7 @@ template <class K>
 struct alignas(kSwizzleBytes) Shared {
   uint8_t staging[K::kGroups][K::shape().staging_bytes()];
   TileFacts<K> facts[K::kTeams];
+  ScaleRing<K> scales;
   TransactionBarrier stage_full[K::shape().max_stages()];
   Barrier stage_empty[K::shape().max_stages()];
   Barrier facts_full[K::kTeams];
@@ -58,6 +95,7 @@ struct alignas(kSwizzleBytes) Shared {
     if (warp == 0) {
       // A block writes into its peers' stages too, so it waits for their consumers as well.
       init_all(stage_empty, kTeamWarps * tiling.multicast_blocks());
+      scales.init_barriers(kTeamWarps);
     } else {
       init_all(stage_full, 1);
       init_all(facts_full, kWarpSize);
@@ -81,10 +119,10 @@ struct Cursor {
     }
   }
 
-  FP8_DEVICE void skip(int count, int stages) {
-    const uint32_t end = stage + count;
-    phase ^= end / stages & 1;
-    stage = end % stages;
+  FP8_DEVICE void skip(int count, Divisor stages) {
+    const uint32_t laps = stages.quotient(stage + count);
+    phase ^= laps & 1;
+    stage += count - laps * stages.value;
   }
 };
 

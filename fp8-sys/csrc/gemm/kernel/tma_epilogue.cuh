@@ -16,7 +16,10 @@ class TmaEpilogue {
         group_(group) {}
 
   FP8_DEVICE void store(const TileSums<K>& sums) const {
-    const TileOrigin tile = facts_.origin;
+    // Read by every thread: a load by the sending one alone costs the whole kernel its uniform
+    // registers.
+    const Tile tile = facts_.tile;
+    const int batch = params_.batch.packed ? 0 : tile.batch;
 #pragma unroll
     for (int box = 0; box < K::kSlabs * kSlabBoxes; ++box) {
       const int slab = box / kSlabBoxes, col = box % kSlabBoxes * kBoxCols;
@@ -34,7 +37,7 @@ class TmaEpilogue {
       stage(pairs, width, buffer);
       cute::tma_store_fence();
       group_.sync();
-      if (group_.thread() == 0) send(buffer, width, tile.row + row, tile.col + col);
+      if (group_.thread() == 0) send(buffer, width, tile.row + row, tile.col + col, batch);
     }
   }
 
@@ -91,9 +94,10 @@ class TmaEpilogue {
     }
   }
 
-  FP8_DEVICE void send(const uint8_t* buffer, int width, int row, int col) const {
+  FP8_DEVICE void send(const uint8_t* buffer, int width, int row, int col, int batch) const {
     const CUtensorMap* map = width == kBoxCols ? &params_.out_map : &params_.out_edge_map;
-    cute::SM90_TMA_STORE_2D::copy(map, buffer, Transposed ? row : col, Transposed ? col : row);
+    cute::SM90_TMA_STORE_3D::copy(map, buffer, Transposed ? row : col, Transposed ? col : row,
+                                  batch);
     cute::tma_store_arrive();
   }
 

@@ -16,9 +16,9 @@ void add_narrow_and_wide(KernelList& list) {
 
 template <bool Sparse>
 void add_e5m2_pairs(KernelList& list) {
-  add_narrow_and_wide<Family<Sparse, FP8_DTYPE_E4M3, FP8_DTYPE_E5M2>>(list);
-  add_narrow_and_wide<Family<Sparse, FP8_DTYPE_E5M2, FP8_DTYPE_E4M3>>(list);
-  add_narrow_and_wide<Family<Sparse, FP8_DTYPE_E5M2, FP8_DTYPE_E5M2>>(list);
+  add_narrow_and_wide<Family<Sparse, Scales::kOuter, FP8_DTYPE_E4M3, FP8_DTYPE_E5M2>>(list);
+  add_narrow_and_wide<Family<Sparse, Scales::kOuter, FP8_DTYPE_E5M2, FP8_DTYPE_E4M3>>(list);
+  add_narrow_and_wide<Family<Sparse, Scales::kOuter, FP8_DTYPE_E5M2, FP8_DTYPE_E5M2>>(list);
 }
 
 }  // namespace fp8::gemm

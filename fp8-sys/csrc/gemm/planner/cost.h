@@ -2,12 +2,13 @@
 #pragma once
 
 #include "gemm/params.h"
+#include "gemm/planner/costs.h"
 #include "gemm/planner/plan.h"
 
 namespace fp8::gemm {
 
 // How long a launch takes in a stream of kernels, with B in device memory rather than in L2.
 double estimate_microseconds(const Plan& plan, const Tiling& tiling, const Problem& problem,
-                             const fp8_device_info& device);
+                             const fp8_device_info& device, const Costs& costs = {});
 
 }  // namespace fp8::gemm

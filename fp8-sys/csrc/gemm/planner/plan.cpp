@@ -24,9 +24,10 @@ std::string name_plan(const Plan& plan) {
   using std::to_string;
   constexpr const char* kSchedules[] = {"solo", "coop", "pingpong"};
   const KernelShape& shape = plan.shape();
-  std::string name = shape.sparse ? "sparse_" : "dense_";
+  constexpr const char* kScales[] = {"dense_", "blocks_", "blocks_", "groups_"};
+  std::string name = shape.sparse ? "sparse_" : kScales[int(shape.scales)];
   name += std::string(name_of(plan.a_dtype())) + "_" + name_of(plan.b_dtype());
-  name += shape.sums == Sums::kFast ? "_fast_" : "_precise_";
+  name += shape.sums == Sums::kFast && !shape.is_weight_only() ? "_fast_" : "_precise_";
   name += (plan.transposed ? "n" : "m") + to_string(shape.rows);
   name += (plan.transposed ? "m" : "n") + to_string(shape.cols);
   name += std::string("_") + kSchedules[int(shape.schedule)];
@@ -42,7 +43,7 @@ std::string name_plan(const Plan& plan) {
 void add_plans(const Kernel& kernel, std::vector<Plan>& plans) {
   const KernelShape& shape = kernel.shape;
   for (const bool transposed : {true, false}) {
-    if (!transposed && shape.is_always_transposed()) continue;
+    if (transposed ? shape.is_never_transposed() : shape.is_always_transposed()) continue;
     for (const Cluster cluster : kClusters) {
       if (!fits(shape, cluster)) continue;
       for (const bool slim : {false, true}) {
@@ -66,7 +67,8 @@ const KernelList& all_kernels() {
   static const KernelList& kernels = *[] {
     auto* list = new KernelList;
     for (auto add : {add_dense_fast_narrow, add_dense_fast_wide, add_dense_precise_narrow,
-                     add_dense_precise_wide, add_dense_e5m2, add_sparse_fast, add_sparse_precise,
+                     add_dense_precise_wide, add_dense_e5m2, add_dense_training, add_block_scaled,
+                     add_group_scaled, add_weight_only, add_sparse_fast, add_sparse_precise,
                      add_sparse_e5m2}) {
       add(*list);
     }

@@ -19,6 +19,13 @@ struct fp8_gemm_plan {
   std::string name;
 
   const fp8::gemm::KernelShape& shape() const { return kernel->shape; }
+  // The rows of A, and of B, that one cluster covers.
+  int patch_m() const {
+    return transposed ? shape().cols * cluster_cols : shape().rows * cluster_rows;
+  }
+  int patch_n() const {
+    return transposed ? shape().rows * cluster_rows : shape().cols * cluster_cols;
+  }
   fp8_dtype a_dtype() const { return transposed ? shape().col_format : shape().row_format; }
   fp8_dtype b_dtype() const { return transposed ? shape().row_format : shape().col_format; }
 };

@@ -17,6 +17,8 @@ constexpr int kMinStages = 3;
 constexpr int kMaxUnsplitK = 1024;
 // A band of this many rows of A makes a wave of large tiles about square.
 constexpr int64_t kMinBandRows = 2048;
+// Half of the range, so that a block can count past its last patch.
+constexpr int kMaxBlocks = INT_MAX / 2;
 
 int count_stages(const Plan& plan, const fp8_device_info& device) {
   const int64_t whole = device.shared_memory_bytes;
@@ -25,23 +27,13 @@ int count_stages(const Plan& plan, const fp8_device_info& device) {
   return int(std::min<int64_t>(stages, plan.shape().max_stages()));
 }
 
-// The rows of A, and of B, that one cluster covers.
-int64_t patch_m(const Plan& plan) {
-  return plan.transposed ? plan.shape().cols * plan.cluster_cols
-                         : plan.shape().rows * plan.cluster_rows;
-}
-
-int64_t patch_n(const Plan& plan) {
-  return plan.transposed ? plan.shape().rows * plan.cluster_rows
-                         : plan.shape().cols * plan.cluster_cols;
-}
-
 // As many rows of A as stay in L2 while B streams past, in bands of about equal width.
 int64_t choose_band(const Plan& plan, const Problem& problem, const fp8_device_info& device) {
+  if (problem.grouped) return ceil_div(kMinBandRows, plan.patch_m());
   const int64_t rows =
       std::max(kMinBandRows, device.l2_bytes / 3 / std::max<int64_t>(problem.k, 1));
   const int64_t bands = std::max<int64_t>((problem.m + rows / 2) / rows, 1);
-  return std::max<int64_t>(ceil_div(ceil_div(problem.m, patch_m(plan)), bands), 1);
+  return std::max<int64_t>(ceil_div(ceil_div(problem.m, plan.patch_m()), bands), 1);
 }
 
 bool is_limited(const Problem& problem, const fp8_device_info& device) {
@@ -55,7 +47,32 @@ bool is_redundant(const Plan& plan, const Tiling& tiling, const fp8_device_info&
          tiling.patches() <= device.resident_clusters[tiling.cluster_blocks() - 1];
 }
 
+bool takes_scales(const KernelShape& shape, fp8_gemm_scaling scaling) {
+  if (scaling == FP8_GEMM_SCALING_GROUPS) return shape.scales == Scales::kBothGroups;
+  return shape.is_block_scaled() == (scaling == FP8_GEMM_SCALING_BLOCKS);
+}
+
+int64_t count_batches(const Problem& problem) { return std::max<int64_t>(problem.batches, 1); }
+
+// Only the device knows how a grouped GEMM's rows are spread. A plan should do well both if they
+// are even, and if a quarter of the groups have them all and end anywhere within a patch.
+double estimate_groups(const Plan& plan, const Problem& even, const fp8_device_info& device) {
+  Problem skewed = even;
+  skewed.batches = ceil_div(count_batches(even), 4);
+  skewed.m = even.m * count_batches(even) / skewed.batches;
+  if (skewed.m > plan.patch_m()) skewed.m += plan.patch_m() / 2;
+  return (estimate_microseconds(plan, make_tiling(plan, even, device), even, device) +
+          estimate_microseconds(plan, make_tiling(plan, skewed, device), skewed, device)) /
+         2;
+}
+
 }  // namespace
+
+bool can_count_group_patches(int64_t rows, int64_t n, int64_t groups) {
+  // No patch is smaller than 8 rows of A by 64 of B, or 64 by 32. Each group may end in a part of
+  // one.
+  return double(rows / 8 + 2 * groups + kMinBandRows / 8) * ceil_div(n, 64) <= kMaxBlocks;
+}
 
 const char* find_objection(const Plan& plan, const Problem& problem,
                            const fp8_device_info& device) {
@@ -66,7 +83,10 @@ const char* find_objection(const Plan& plan, const Problem& problem,
   if (plan.a_dtype() != problem.a_dtype || plan.b_dtype() != problem.b_dtype) {
     return "it is for other formats";
   }
-  if ((shape.sums == Sums::kFast) != (problem.accumulation == FP8_ACCUMULATION_FAST)) {
+  if (!takes_scales(shape, problem.scaling)) return "it is for other scales";
+  if (problem.grouped && !plan.persistent) return "a grouped GEMM needs a persistent plan";
+  const bool has_modes = !shape.is_block_scaled() && !shape.is_weight_only();
+  if (has_modes && (shape.sums == Sums::kFast) != (problem.accumulation == FP8_ACCUMULATION_FAST)) {
     return "it is for the other accumulation mode";
   }
   if (plan.splits > 1 && problem.flags & FP8_GEMM_BATCH_INVARIANT) {
@@ -80,9 +100,9 @@ const char* find_objection(const Plan& plan, const Problem& problem,
 
   const int cluster_blocks = plan.cluster_rows * plan.cluster_cols * plan.splits;
   if (device.resident_clusters[cluster_blocks - 1] < 1) return "the GPU cannot hold its cluster";
-  const int64_t patches = ceil_div(problem.m, patch_m(plan)) * ceil_div(problem.n, patch_n(plan));
-  // Half of the range, so that a block can count past its last patch.
-  if (patches * cluster_blocks > INT_MAX / 2) return "it makes too many tiles";
+  const double patches = double(ceil_div(problem.m, plan.patch_m())) *
+                         ceil_div(problem.n, plan.patch_n()) * count_batches(problem);
+  if (patches * cluster_blocks > kMaxBlocks) return "it makes too many tiles";
   if (is_limited(problem, device) &&
       cluster_blocks * (plan.persistent ? 1 : patches) > problem.sm_limit) {
     return "it needs more SMs than `sm_limit`";
@@ -91,13 +111,12 @@ const char* find_objection(const Plan& plan, const Problem& problem,
 }
 
 Tiling make_tiling(const Plan& plan, const Problem& problem, const fp8_device_info& device) {
-  const int m_patches = ceil_div(problem.m, patch_m(plan));
-  const int n_patches = ceil_div(problem.n, patch_n(plan));
   Tiling tiling{};
   tiling.cluster_rows = plan.cluster_rows;
   tiling.cluster_cols = plan.cluster_cols;
-  tiling.row_patches = plan.transposed ? n_patches : m_patches;
-  tiling.col_patches = plan.transposed ? m_patches : n_patches;
+  tiling.m_patches = ceil_div(problem.m, plan.patch_m());
+  tiling.n_patches = ceil_div(problem.n, plan.patch_n());
+  tiling.batches = count_batches(problem);
   tiling.k_blocks = ceil_div(problem.k, kBlockK);
   tiling.splits = problem.k > kMaxUnsplitK ? plan.splits : 1;
   tiling.band = choose_band(plan, problem, device);
@@ -105,7 +124,8 @@ Tiling make_tiling(const Plan& plan, const Problem& problem, const fp8_device_in
   tiling.clusters = tiling.patches();
   if (plan.persistent) {
     const int blocks = tiling.cluster_blocks();
-    tiling.clusters = std::min(tiling.clusters, device.resident_clusters[blocks - 1]);
+    const int resident = device.resident_clusters[blocks - 1];
+    tiling.clusters = problem.grouped ? resident : std::min(tiling.clusters, resident);
     if (is_limited(problem, device)) {
       tiling.clusters = std::min(tiling.clusters, problem.sm_limit / blocks);
     }
@@ -119,7 +139,9 @@ std::vector<const Plan*> rank_plans(const Problem& problem, const fp8_device_inf
     if (find_objection(plan, problem, device)) continue;
     const Tiling tiling = make_tiling(plan, problem, device);
     if (is_redundant(plan, tiling, device)) continue;
-    estimates.emplace_back(estimate_microseconds(plan, tiling, problem, device), &plan);
+    estimates.emplace_back(problem.grouped ? estimate_groups(plan, problem, device)
+                                           : estimate_microseconds(plan, tiling, problem, device),
+                           &plan);
   }
   if (estimates.empty()) {
     fail(FP8_ERROR_UNSUPPORTED, "no kernel can compute a ", Shape{problem.m, problem.n},

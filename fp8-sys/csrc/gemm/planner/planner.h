@@ -9,6 +9,9 @@ namespace fp8::gemm {
 // Why a plan cannot serve a problem, or null if it can.
 const char* find_objection(const Plan& plan, const Problem& problem, const fp8_device_info& device);
 
+// Whether the kernel can number the patches of a grouped GEMM, however its `rows` are spread.
+bool can_count_group_patches(int64_t rows, int64_t n, int64_t groups);
+
 // Cuts a problem up as a plan says.
 Tiling make_tiling(const Plan& plan, const Problem& problem, const fp8_device_info& device);
 

@@ -1,0 +1,146 @@
+// Scales that change along K. The facts warp copies them into a ring of their own, a few blocks of
+// K at a time, and the consumers apply them as they promote each partial sum.
+//
+// They need no TMA, so they can lie in plain row-major order, at any alignment.
+#pragma once
+
+#include "gemm/kernel/scheduler.cuh"
+
+namespace fp8::gemm {
+
+template <class K>
+class ScaleFeeder {
+ public:
+  FP8_DEVICE ScaleFeeder(const Params& params, Shared<K>& shared)
+      : params_(params), ring_(shared.scales) {}
+
+  FP8_DEVICE void feed(const Tile& tile) {
+    const KRange k(params_);
+#pragma unroll 1
+    for (int block = k.begin; block < k.end; block += kScaleBlocks) {
+      auto& slot = ring_.slots[cursor_.stage];
+      ring_.empty[cursor_.stage].wait(cursor_.phase ^ 1);
+      copy(params_.rows, tile.batch, tile.row, block, slot.rows);
+      copy(params_.cols, tile.batch, tile.col, block, slot.cols);
+      cutlass::arch::cpasync_barrier_arrive_noinc(
+          reinterpret_cast<uint64_t*>(&ring_.full[cursor_.stage]));
+      cursor_.advance(ring_.kSlots);
+    }
+  }
+
+  // A thread must outlive its copies.
+  FP8_DEVICE static void drain() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+ private:
+  // Neighbouring lanes take neighbouring blocks of K. Past an edge, the last scale repeats.
+  template <class Side>
+  FP8_DEVICE void copy(const Operand& operand, int batch, int origin, int first_block,
+                       Side& side) const {
+    const int lane = threadIdx.x % kWarpSize, block = lane % kScaleBlocks;
+    const float* scales =
+        operand.scales_of(batch) + min(first_block + block, params_.tiling.k_blocks - 1);
+#pragma unroll 2
+    for (int line = lane / kScaleBlocks; line < Side::kLines; line += kWarpSize / kScaleBlocks) {
+      const int row = min(origin + line * Side::kUnit, operand.size - 1);
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
+                       cute::cast_smem_ptr_to_uint(&side.values[block][line])),
+                   "l"(scales + operand.scale_index(row))
+                   : "memory");
+    }
+  }
+
+  const Params& params_;
+  ScaleRing<K>& ring_;
+  Cursor cursor_;
+};
+
+// Adds a group's partial sums to its totals, block by block of K and slab by slab.
+template <class K, bool = K::kBlockScaled>
+class Promoter {
+ public:
+  struct Factors {};
+
+  FP8_DEVICE Promoter(Shared<K>&, Group<K>) {}
+  FP8_DEVICE Factors fetch(int) { return {}; }
+  FP8_DEVICE void add(Fragment<K::kCols>& sums, const Fragment<K::kCols>& partial, int, Factors) {
+    sums.add(partial);
+  }
+  FP8_DEVICE void end_tile() {}
+};
+
+template <class K>
+class Promoter<K, true> {
+  using Rows = typename ScaleRing<K>::Rows;
+  using Cols = typename ScaleRing<K>::Cols;
+
+ public:
+  // The scales that are few enough to wait in registers for their partial sum.
+  struct Factors {
+    float rows[2], cols[Cols::kUnit == 1 ? 1 : Cols::kLines];
+  };
+
+  FP8_DEVICE Promoter(Shared<K>& shared, Group<K> group) : ring_(shared.scales), group_(group) {}
+
+  FP8_DEVICE Factors fetch(int slab) {
+    if (slab == 0 && block_ == 0) ring_.full[cursor_.stage].wait(cursor_.phase);
+    const auto& slot = ring_.slots[cursor_.stage];
+    const int tile_slab = group_.first_slab() + slab;
+    const int upper_row = tile_slab * kSlabRows + group_.warp() * 16 + group_.lane() / 4;
+    Factors factors;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      factors.rows[half] =
+          slot.rows.values[block_][Rows::kUnit == 1 ? upper_row + half * 8 : tile_slab];
+    }
+    if constexpr (Cols::kUnit > 1) {
+#pragma unroll
+      for (int i = 0; i < Cols::kLines; ++i) factors.cols[i] = slot.cols.values[block_][i];
+    }
+    return factors;
+  }
+
+  FP8_DEVICE void add(Fragment<K::kCols>& sums, const Fragment<K::kCols>& partial, int slab,
+                      const Factors& factors) {
+#pragma unroll
+    for (int octet = 0; octet < K::kCols / 8; ++octet) {
+      const float2 cols = col_scales(octet, factors);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float scale = factors.rows[i / 2] * (i % 2 == 0 ? cols.x : cols.y);
+        float& sum = sums.values[octet * 4 + i];
+        sum = fmaf(partial.values[octet * 4 + i], scale, sum);
+      }
+    }
+    if (slab == K::kSlabs - 1 && ++block_ == kScaleBlocks) release_slot();
+  }
+
+  FP8_DEVICE void end_tile() {
+    if (block_ != 0) release_slot();
+  }
+
+ private:
+  // Of this thread's two columns among these eight.
+  FP8_DEVICE float2 col_scales(int octet, const Factors& factors) const {
+    if constexpr (Cols::kUnit == 1) {
+      const float* scales = ring_.slots[cursor_.stage].cols.values[block_];
+      return reinterpret_cast<const float2*>(scales)[octet * 4 + group_.lane() % 4];
+    } else {
+      const float scale = factors.cols[octet * 8 / Cols::kUnit];
+      return {scale, scale};
+    }
+  }
+
+  FP8_DEVICE void release_slot() {
+    __syncwarp();
+    if (group_.lane() == 0) ring_.empty[cursor_.stage].arrive();
+    cursor_.advance(ring_.kSlots);
+    block_ = 0;
+  }
+
+  ScaleRing<K>& ring_;
+  const Group<K> group_;
+  Cursor cursor_;
+  int block_ = 0;  // Within the slot.
+};
+
+}  // namespace fp8::gemm
