@@ -36,7 +36,7 @@ pub(super) const FAULTS: &[Fault<Call>] = &[
     invalid(&["stride", "16", "632"], |call| call.batch.a_stride = 632),
     invalid(&["stride", "16", "760"], |call| call.batch.b_stride = 760),
     invalid(&["overflows"], |call| call.batch.b_stride = 1 << 62),
-    invalid(&["overflows"], |call| call.batch.count = 1 << 60),
+    invalid(&["1152921504606846976"], |call| call.batch.count = 1 << 60),
     // Outputs that overlap each other
     invalid(&["overlap"], |call| call.batch.out_stride = 0),
     invalid(&["overlap"], |call| call.batch.out_stride = N as i64),

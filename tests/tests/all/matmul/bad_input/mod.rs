@@ -100,7 +100,7 @@ const FAULTS: &[Fault] = &[
     }),
     // Dtypes
     invalid(&["fp8", "f16"], |call| {
-        (call.a.dtype, call.a.rows) = (FP8_DTYPE_F16, 100)
+        (call.a.dtype, call.a.rows, call.out.rows) = (FP8_DTYPE_F16, 100, 100)
     }),
     invalid(&["fp8", "f16"], |call| {
         (call.b.dtype, call.b.rows) = (FP8_DTYPE_F16, 50)
@@ -237,8 +237,17 @@ impl Fixture {
 fn call_rust(device: &Device, args: &fp8_gemm_args) -> Result<()> {
     let stream = device.default_stream();
     let (a, b) = (view(device, args.a)?, view(device, args.b)?);
-    let b_scales = scales(device, args.b_scales)?;
-    let b = ScaledTensorRef::from_parts(&b, &b_scales, granularity(args.b_scales), DType::F32)?;
+    let (a_scales, b_scales) = (
+        scales(device, args.a_scales)?,
+        scales(device, args.b_scales)?,
+    );
+    let join = |codes, scales, raw| {
+        ScaledTensorRef::from_parts(codes, scales, granularity(raw), DType::F32)
+    };
+    let scaled_a = (!a_scales.is_empty())
+        .then(|| join(&a, &a_scales, args.a_scales))
+        .transpose()?;
+    let b = join(&b, &b_scales, args.b_scales)?;
     let (bias, out) = (view(device, args.bias)?, view(device, args.out)?);
     let multiplier = floats(device, args.out_multiplier, 1, 1).ok();
     let options = MatmulOptions::new(out.dtype())
@@ -246,11 +255,9 @@ fn call_rust(device: &Device, args: &fp8_gemm_args) -> Result<()> {
         .add_to_output(args.flags & FP8_GEMM_ADD_TO_OUTPUT != 0);
     let options = (multiplier.iter()).fold(options, MatmulOptions::result_multiplier);
     let workspace = &mut Workspace::default();
-    if args.a_scales.rows == 0 {
+    let Some(a) = scaled_a else {
         return weight_only_mm_into(&stream, &a, b, &options, out, workspace);
-    }
-    let a_scales = scales(device, args.a_scales)?;
-    let a = ScaledTensorRef::from_parts(&a, &a_scales, granularity(args.a_scales), DType::F32)?;
+    };
     let amax = floats(device, args.out_amax, 1, 1)?;
     scaled_mm_amax_into(&stream, a, b, &options, out, amax, workspace)
 }
