@@ -7,7 +7,7 @@ use crate::gpu::Gpu;
 use crate::graph::refuse_during_capture;
 use crate::{Result, Stream};
 
-/// The CPU, or one Hopper GPU.
+/// The CPU, or one GPU: an Ada, a Hopper or a Blackwell.
 ///
 /// Clones are cheap, and any thread may use one. Two devices are equal if they are the same
 /// hardware. Data never moves between devices, and work never falls back to the CPU, unless asked.
@@ -37,7 +37,7 @@ impl Device {
     /// # Errors
     ///
     /// If the `cuda` feature is off, there is no driver, the driver is too old, there is no such
-    /// GPU, or it is not a Hopper.
+    /// GPU, or it is older than Ada.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         let gpu = Some(Arc::new(Gpu::open(ordinal)?));
         Ok(Self { gpu })

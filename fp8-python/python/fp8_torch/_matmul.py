@@ -50,7 +50,7 @@ def scaled_mm(
 
     Raises:
         ValueError: An argument breaks a rule. Some messages call `input` `a`, and `mat2.T` `b`.
-        RuntimeError: The GPU is not a Hopper, or CUDA failed.
+        RuntimeError: The GPU is older than Ada, or CUDA failed.
     """
     settings = out_dtype, use_fast_accum, backend, plan, overlap, batch_invariant, sm_limit
     return _SCALED_MM(out, input, mat2, scale_a, scale_b, bias, scale_result, *settings)

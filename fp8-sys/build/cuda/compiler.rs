@@ -16,6 +16,9 @@ const NVCC_FLAGS: [&str; 4] = [
     "--compress-mode=size",
     "-Xptxas=--warn-on-spills",
 ];
+/// Machine code for Ada, and PTX that the driver compiles for Blackwell. Machine code for each of
+/// Blackwell's families would take as long again to build.
+const OTHER_GPUS_FLAG: &str = "-gencode=arch=compute_89,code=[sm_89,compute_89]";
 
 pub struct Compiler<'a> {
     toolchain: &'a Toolchain,
@@ -91,6 +94,9 @@ impl<'a> Compiler<'a> {
             .map(|flag| flag.display().to_string());
         if sources::is_cuda(unit) {
             arguments.extend(NVCC_FLAGS.map(String::from));
+            if !sources::needs_hopper(unit) {
+                arguments.push(OTHER_GPUS_FLAG.into());
+            }
             // nvcc splits the value at commas that are not escaped.
             arguments
                 .extend(host_flags.map(|flag| format!("-Xcompiler={}", flag.replace(',', "\\,"))));

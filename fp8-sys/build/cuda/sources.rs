@@ -14,6 +14,11 @@ pub fn is_cuda(unit: &Path) -> bool {
     unit.extension().is_some_and(|extension| extension == "cu")
 }
 
+/// Whether a unit holds tensor-core kernels, which no other GPU can run.
+pub fn needs_hopper(unit: &Path) -> bool {
+    unit.starts_with(Path::new(SOURCE_DIR).join("gemm/kernels"))
+}
+
 /// Every `.cu` and `.cpp` file, with the slow `.cu` ones first so that threads finish together.
 pub fn translation_units() -> Result<Vec<PathBuf>> {
     let mut units = Vec::new();

@@ -19,21 +19,27 @@ CUdevice find_device(int32_t ordinal) {
   return device;
 }
 
-// All but `resident_clusters`, which needs a kernel to ask about.
-fp8_device_info describe_hopper(CUdevice device) {
+// Compute capabilities, as major * 10 + minor. Ada is the first with instructions for FP8.
+constexpr int kAda = 89, kHopper = 90;
+
+// Fills in all but `resident_clusters`, which needs a kernel to ask about.
+void describe(CUdevice device, fp8_context& context) {
   const auto attribute = [device](CUdevice_attribute name) {
     int value = 0;
     check_driver(driver().device_attribute(&value, name, device), "query the GPU");
     return value;
   };
-  fp8_device_info info{};
+  fp8_device_info& info = context.info;
   check_driver(driver().device_name(info.name, sizeof info.name - 1, device), "query the GPU");
   const int major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   const int minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  if (major != 9 || minor != 0) {
-    fail(FP8_ERROR_UNSUPPORTED, "the kernels need a Hopper GPU (compute capability 9.0), but ",
+  const int capability = major * 10 + minor;
+  if (capability < kAda) {
+    fail(FP8_ERROR_UNSUPPORTED,
+         "FP8 needs an Ada, Hopper or Blackwell GPU (compute capability 8.9 or later), but ",
          info.name, " has ", major, ".", minor);
   }
+  context.is_hopper = capability == kHopper;
   info.sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   info.sm_clock_khz = attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE);
   info.shared_memory_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
@@ -41,7 +47,6 @@ fp8_device_info describe_hopper(CUdevice device) {
   // The bus moves data on both edges of its clock.
   const int64_t transfers = int64_t{2000} * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
   info.memory_bandwidth = transfers * attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
-  return info;
 }
 
 }  // namespace
@@ -62,7 +67,7 @@ fp8_status fp8_context_create(int32_t abi_version, int32_t ordinal, uint32_t fla
     auto context = std::make_unique<fp8_context>();
     context->ordinal = ordinal;
     context->trusts_pointers = flags & FP8_CONTEXT_TRUST_POINTERS;
-    context->info = describe_hopper(device);
+    describe(device, *context);
 
     CUcontext primary;
     check_driver(driver().retain_context(&primary, device), "start the GPU");

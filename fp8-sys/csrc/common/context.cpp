@@ -7,6 +7,8 @@
 namespace fp8 {
 namespace {
 
+thread_local bool on_hopper = false;
+
 // Memory that a capture allocated has an address, but nothing behind it until the graph runs.
 bool is_capturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
@@ -44,6 +46,7 @@ void check_reachable(const fp8_context& context, cudaStream_t stream, const Regi
 
 DeviceScope::DeviceScope(const fp8_context* context) {
   require(context != nullptr, "`context` is a null pointer");
+  on_hopper = context->is_hopper;
   CUcontext current = nullptr;
   check_driver(driver().current_context(&current), "find the current device");
   if (current == context->cuda.get()) return;
@@ -64,5 +67,7 @@ DeviceScope::~DeviceScope() {
   CUcontext ours = nullptr;
   if (pushed_) driver().pop_context(&ours);
 }
+
+bool launches_may_overlap() { return on_hopper; }
 
 }  // namespace fp8

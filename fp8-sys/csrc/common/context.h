@@ -44,4 +44,8 @@ class DeviceScope {
   bool pushed_ = false;
 };
 
+// Whether launches may overlap on the GPU of this thread's latest scope. Elsewhere than on Hopper,
+// the kernels run as they were compiled for Ada, where they cannot wait for the one before them.
+bool launches_may_overlap();
+
 }  // namespace fp8

@@ -1,5 +1,6 @@
 #include "common/launch.h"
 
+#include "common/context.h"
 #include "common/driver.h"
 
 namespace fp8 {
@@ -13,7 +14,7 @@ CUfunction load_kernel(const void* kernel) {
 void launch_kernel(CUfunction function, const Launch& launch, const void* params) {
   CUlaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (launch.overlap) {
+  if (launch.overlap && launches_may_overlap()) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }

@@ -123,13 +123,13 @@ fn no_such_ordinal() {
 }
 
 #[test]
-fn not_a_hopper() {
+fn older_than_ada() {
     let stub = Stub { major: 8, ..HOPPER };
     assert_refused(
-        "not_a_hopper",
+        "older_than_ada",
         Some(stub),
         0,
         ErrorKind::Unsupported,
-        &["Hopper", "Stub GPU", "8.0"],
+        &["8.9 or later", "Stub GPU", "8.0"],
     );
 }
