@@ -1,6 +1,8 @@
-"""Checks that fast accumulation gives cuBLASLt's bits, and errs no more than cuBLASLt does.
+"""Checks our bits and our error against those of `torch._scaled_mm`, which runs cuBLASLt.
 
-Splitting K changes the order of the sums, so both claims hold only where neither side splits it.
+Our kernels' fast accumulation gives its bits and errs no more. Splitting K changes the order of the
+sums, so both claims hold only where neither side splits it. Our cuBLASLt back end gives its bits
+everywhere, in both modes, if both give cuBLASLt the same workspace.
 """
 
 import argparse
@@ -68,6 +70,20 @@ def compare_bits(shape: Shape, device: torch.device) -> list[Row]:
     return rows
 
 
+def compare_back_end(shape: Shape, device: torch.device) -> list[Row]:
+    operands, rows = uniform_operands(shape, device), []
+    for dtype in OUT_DTYPES:
+        differing = []
+        for fast in (True, False):
+            theirs = torch._scaled_mm(*operands, out_dtype=dtype, use_fast_accum=fast)
+            ours = fp8_torch.scaled_mm(
+                *operands, out_dtype=dtype, use_fast_accum=fast, backend="cublaslt"
+            )
+            differing.append(int((ours != theirs).sum()))
+        rows.append(Row([str(shape), str(dtype), *map(str, differing)], not any(differing)))
+    return rows
+
+
 def compare_errors(shape: Shape, device: torch.device) -> Row:
     operands = uniform_operands(shape, device)
     a, b, scale_a, scale_b = (operand.double() for operand in operands)
@@ -94,12 +110,14 @@ def run(bit_shapes: list[Shape], error_shapes: list[Shape], device: torch.device
     torch.manual_seed(0)
     bits = [row for shape in bit_shapes for row in compare_bits(shape, device)]
     same_bits = report(["shape", "output", "elements that differ"], bits)
+    bits = [row for shape in bit_shapes for row in compare_back_end(shape, device)]
+    same_back_end = report(["cuBLASLt back end", "output", "differ, fast", "differ, precise"], bits)
     errors = [compare_errors(shape, device) for shape in error_shapes]
     no_worse = report(
         ["relative error at", "ours, fast", "cuBLASLt, fast", "ours, precise"], errors
     )
-    if not (same_bits and no_worse):
-        raise SystemExit("error: fast accumulation was not shown to match cuBLASLt's")
+    if not (same_bits and same_back_end and no_worse):
+        raise SystemExit("error: our results were not shown to match cuBLASLt's")
 
 
 def main(argv: list[str]) -> None:

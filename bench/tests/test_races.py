@@ -114,7 +114,7 @@ def test_the_chart_is_drawn_from_the_csv(referee, tmp_path):
 def test_the_check_of_bits_fails_when_they_differ(monkeypatch, capsys):
     monkeypatch.setattr(vendor_bits, "TRACED", torch.profiler.ProfilerActivity.CPU)
     vendor_bits.run(SMALL, SMALL, CPU)
-    assert capsys.readouterr().out.count("holds") == 8
+    assert capsys.readouterr().out.count("holds") == 14
 
     same = torch._scaled_mm
     monkeypatch.setattr(torch, "_scaled_mm", lambda *args, **kw: same(*args, **kw) * 1.01)
