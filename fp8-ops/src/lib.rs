@@ -7,7 +7,6 @@ pub mod linear;
 mod matmul;
 mod quantize;
 mod rows;
-#[allow(dead_code, unused_imports)]
 mod vendor;
 
 pub use autotune::Autotuner;

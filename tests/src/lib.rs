@@ -1,5 +1,6 @@
 //! The oracle and the helpers of the integration tests.
 
+pub mod child;
 mod data;
 mod harness;
 pub mod matmul;
@@ -24,3 +25,8 @@ struct GemmPage;
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 struct Readme;
+
+/// Runs the example of the back ends' manual page.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/backends.md")]
+struct BackendsPage;

@@ -2,6 +2,8 @@
 
 mod batches;
 mod bits;
+#[cfg(target_os = "linux")]
+mod loading;
 mod options;
 mod refusals;
 mod stack;
