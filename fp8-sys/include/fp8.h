@@ -63,7 +63,7 @@ enum {
   FP8_CONTEXT_TRUST_POINTERS = 1
 };
 
-/** Opens the GPU with ordinal `device`, which must be a Hopper. `flags` are FP8_CONTEXT_*.
+/** Opens the GPU with ordinal `device`: an Ada, Hopper or Blackwell. `flags` are FP8_CONTEXT_*.
  *
  * Pass FP8_ABI_VERSION as `abi_version`. A library of another version answers
  * FP8_ERROR_UNSUPPORTED and names both, so this signature is the same in every version.
@@ -515,7 +515,7 @@ typedef struct fp8_gemm_args {
   const fp8_gemm_batch* batch;
 } fp8_gemm_args;
 
-/** Multiplies on the tensor cores. */
+/** Multiplies on the tensor cores of a Hopper. */
 FP8_API fp8_status fp8_gemm(fp8_context* context, const fp8_gemm_args* args, void* stream);
 
 /** Decodes, then multiplies in f32, slowly. It takes any K, alignment and FP8 operand format,

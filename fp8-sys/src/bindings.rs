@@ -639,7 +639,7 @@ unsafe extern "C" {
     pub fn fp8_abi_version() -> i32;
     /// The message of this thread's latest failure, valid until its next one. Never NULL.
     pub fn fp8_last_error() -> *const ::core::ffi::c_char;
-    /** Opens the GPU with ordinal `device`, which must be a Hopper. `flags` are FP8_CONTEXT_\*.
+    /** Opens the GPU with ordinal `device`: an Ada, Hopper or Blackwell. `flags` are FP8_CONTEXT_\*.
 
  Pass FP8_ABI_VERSION as `abi_version`. A library of another version answers
  FP8_ERROR_UNSUPPORTED and names both, so this signature is the same in every version.*/
@@ -745,7 +745,7 @@ unsafe extern "C" {
         args: *const fp8_write_rows_args,
         stream: *mut ::core::ffi::c_void,
     ) -> fp8_status;
-    /// Multiplies on the tensor cores.
+    /// Multiplies on the tensor cores of a Hopper.
     pub fn fp8_gemm(
         context: *mut fp8_context,
         args: *const fp8_gemm_args,
