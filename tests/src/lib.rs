@@ -21,6 +21,11 @@ pub const HIGH_PRECISION: [fp8_core::DType; 3] = {
 #[doc = include_str!("../../docs/gemm.md")]
 struct GemmPage;
 
+/// Runs the examples of the page on tensors.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/tensors.md")]
+struct TensorsPage;
+
 /// Runs the README's example.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
