@@ -15,7 +15,7 @@ pub(super) const PLACEMENTS: [Placement; 3] =
     [Placement::PACKED, Placement::STRIDED, Placement::MISALIGNED];
 
 /// Each side of a vector, a group, a warp's share and a block's share of a row.
-const WIDTHS: [usize; 20] = [
+pub(super) const WIDTHS: [usize; 20] = [
     1, 8, 15, 120, 128, 136, 256, 264, 1024, 1368, 2048, 4096, 4099, 4104, 7168, 16384, 32768,
     32776, 40001, 131072,
 ];
@@ -55,12 +55,16 @@ on_each_device!(
     large_counts_of_partial_amax,
     every_granularity_of_every_matrix,
     transposes_of_every_matrix,
+    columns_of_a_few_rows,
     every_pair_of_granularities,
     empty_tensors,
     random_quantizations,
     random_producers,
 );
-on_gpu!(the_cpu_and_the_gpu_give_the_same_bytes);
+on_gpu!(
+    large_transposes_in_bands_of_tiles,
+    the_cpu_and_the_gpu_give_the_same_bytes
+);
 
 fn random_mode(random: &mut Random) -> Mode {
     let rule = Rule {
@@ -86,7 +90,7 @@ fn random_target(random: &mut Random, granularities: &[Granularity]) -> Target {
 }
 
 /// Half of the sizes are multiples of 8, which the vectorized kernels need.
-fn random_size(random: &mut Random, limit: usize) -> usize {
+pub(super) fn random_size(random: &mut Random, limit: usize) -> usize {
     random
         .size(1..=limit)
         .next_multiple_of(random.pick(&[1, 8]))
@@ -111,7 +115,7 @@ fn with_producer(case: Case, producer: Producer, random: &mut Random) -> Case {
 }
 
 /// Rows scaled in each way that one pass can serve, and per tensor.
-fn row_cases(shape: &[usize], at: Placement, random: &mut Random) -> Vec<Case> {
+pub(super) fn row_cases(shape: &[usize], at: Placement, random: &mut Random) -> Vec<Case> {
     let dynamic =
         ROW_GRANULARITIES.map(|granularity| Target::new(random.pick(&[E4M3, E5M2]), granularity));
     let given = Target::new(E4M3, PerTensor).mode(Mode::Multiplier(50.0));
@@ -241,6 +245,44 @@ fn transposes_of_every_matrix(device: &Device) {
     }
 }
 
+/// Up to 32 rows, one thread takes a whole column.
+fn columns_of_a_few_rows(device: &Device) {
+    let random = &mut Random::new(25);
+    for rows in [1, 7, 8, 16, 17, 24, 32, 33] {
+        for granularity in GRANULARITIES {
+            let out = Target::new(random.pick(&[E4M3, E5M2]), granularity);
+            let out = out.mode(random_mode(random)).at(random.pick(&PLACEMENTS));
+            let straight = Case {
+                planted: vec![-0.0, f32::NAN, f32::INFINITY],
+                ..Case::new(&[rows, 264], random.pick(&HIGH_PRECISION), out)
+            };
+            straight.check(device);
+            Case {
+                out: None,
+                transposed: Some(out),
+                ..straight
+            }
+            .check(device);
+        }
+    }
+}
+
+/// Tiles are taken in bands, the last of which may reach below the matrix.
+fn large_transposes_in_bands_of_tiles(device: &Device) {
+    let random = &mut Random::new(26);
+    for tiles_down in [6, 16, 17, 31] {
+        for granularity in [PerTensor, PerRow, Granularity::Group1x128] {
+            let out = Target::new(E4M3, granularity);
+            Case {
+                transposed: Some(out),
+                amax: random.pick(&[None, Some(F32)]),
+                ..Case::new(&[tiles_down * 128 - 8, 136], BF16, out)
+            }
+            .check(device);
+        }
+    }
+}
+
 fn every_pair_of_granularities(device: &Device) {
     let random = &mut Random::new(15);
     for (first, second) in GRANULARITIES
@@ -286,7 +328,7 @@ fn empty_tensors(device: &Device) {
     }
 }
 
-fn random_case(
+pub(super) fn random_case(
     seed: u64,
     random: &mut Random,
     shape: &[usize],

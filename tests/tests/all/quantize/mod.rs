@@ -9,6 +9,7 @@ mod capture;
 mod casts;
 mod delayed;
 mod fused;
+mod gather;
 mod layouts;
 mod scales;
 mod shards;

@@ -157,6 +157,14 @@ impl<'a> Call<'a> {
             FP8_PRODUCER_LAYER_NORM => Source::layer_norm(x),
             FP8_PRODUCER_RMS_NORM => Source::rms_norm(x),
             FP8_PRODUCER_SILU_MUL => Source::silu_mul(x, self.input(args.up)?),
+            FP8_PRODUCER_GATHER => {
+                let (data, rows) = (args.indices.cast(), args.out.codes.rows as usize);
+                // SAFETY: see `Call`.
+                let indices = unsafe {
+                    TensorRef::from_raw_parts(self.device, data, DType::I32, [rows], rows)
+                };
+                Source::gather(x, indices?)
+            }
             _ if args.in_scales.data.is_null() => x.into(),
             _ => self.scaled_input()?.into(),
         };

@@ -93,7 +93,14 @@ fn c_refuses_each_fault_before_it_needs_a_gpu() -> Result<()> {
 }
 
 fn both_apis_refuse_each_fault_on_a_gpu(gpu: &Device) -> Result<()> {
-    check_faults(gpu, WORKSPACE, |call| call.through_rust(), true)?;
+    // Only C knows the workspace's size, but its errors must name the op that was called.
+    let through_rust = |call: &Call| {
+        call.through_rust().inspect_err(|error| {
+            let op = format!("{:?}: ", call.op).to_lowercase();
+            assert!(error.to_string().starts_with(&op), "{error}");
+        })
+    };
+    check_faults(gpu, WORKSPACE, through_rust, true)?;
     check_c_faults(gpu)
 }
 

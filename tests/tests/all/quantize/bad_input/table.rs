@@ -93,6 +93,11 @@ impl Draft {
         self.produce(FP8_PRODUCER_SILU_MUL)
     }
 
+    fn gather(&mut self, indices: *mut c_void) -> &mut fp8_quantize_args {
+        self.args.indices = indices.cast();
+        self.produce(FP8_PRODUCER_GATHER)
+    }
+
     fn transposed(&mut self, rows: i64, cols: i64) -> &mut Self {
         (self.args.transposed.codes, self.args.transposed.scales) =
             (self.matrix(6, E4M3, rows, cols), self.row_scales(7, rows));
@@ -166,6 +171,10 @@ pub const SHARED: &[Fault] = &[
     (Op::Quantize, &["scales", "6×1", "7×1"], |d| {
         (d.args.in_.dtype, d.args.in_scales) = (E4M3, d.row_scales(5, 7));
     }),
+    (Op::Quantize, &["null"], |d| _ = d.gather(null_mut())),
+    (Op::Quantize, &["aligned", "4 bytes"], |d| _ = d.gather(d.slot(5).wrapping_byte_add(2))),
+    (Op::Quantize, &["overlap", "indices"], |d| _ = d.gather(d.slot(1))),
+    (Op::Quantize, &["`out", "6×40", "6×39"], |d| d.gather(d.slot(5)).out.codes.cols = 39),
     (Op::Cast, &["e5m2", "e4m3", "requantize"], |d| d.args.in_.dtype = FP8_DTYPE_E5M2),
     (Op::Cast, &["`out`", "6×40", "5×40"], |d| d.args.out.codes.rows = 5),
     (Op::Cast, &["overlap"], |d| d.args.out.codes.data = d.slot(0)),
@@ -211,5 +220,7 @@ pub const C_ONLY: &[Fault] = &[
     (Op::Quantize, &["`out`", "`transposed`"], |d| d.args.out = Default::default()),
     (Op::Quantize, &["`up`"], |d| _ = d.silu()),
     (Op::Quantize, &["in_scales", "bf16"], |d| d.args.in_scales = d.row_scales(5, 6)),
+    (Op::Quantize, &["indices", "take"], |d| d.args.indices = d.slot(5).cast()),
+    (Op::Quantize, &["negative", "-6×40"], |d| d.gather(d.slot(5)).out.codes.rows = -6),
     (Op::Amax, &["block", "2×0"], |d| d.args.out.scales.block_rows = 2),
 ];

@@ -1,6 +1,6 @@
 //! The inputs of a case, and the values that the model makes of them.
 
-use fp8_ops::{DType, Device, QuantizeOptions, Result, ScaledTensorRef, Source};
+use fp8_ops::{DType, Device, QuantizeOptions, Result, ScaledTensorRef, Source, Tensor};
 use fp8_tests::Random;
 
 use super::{Case, Producer, Residual};
@@ -14,6 +14,7 @@ pub struct Inputs {
     second: Option<Guarded>,
     weight: Option<Guarded>,
     bias: Option<Guarded>,
+    indices: Option<Tensor>,
     /// Where `x + residual` goes, and what it should be.
     sum: Option<(Guarded, Vec<f32>)>,
     /// What is to be quantized.
@@ -45,18 +46,24 @@ impl Inputs {
             Producer::Requantize(format, _) => format.into(),
             _ => case.dtype,
         };
-        let values = noise(case, dtype, random);
-        let x = Guarded::input(device, &values, dtype, &case.shape, case.at);
+        let mut stored = case.clone();
+        if let Producer::Gather(rows) = case.producer {
+            stored.shape = vec![rows, model::matrix(&case.shape)[1]];
+        }
+        let values = noise(&stored, dtype, random);
+        let x = Guarded::input(device, &values, dtype, &stored.shape, case.at);
         let mut inputs = Self {
             x,
             second: None,
             weight: None,
             bias: None,
+            indices: None,
             sum: None,
             values,
         };
         match case.producer {
             Producer::Plain => {}
+            Producer::Gather(rows) => inputs.gather(device, case, rows, random),
             Producer::Requantize(_, granularity) => {
                 let blocks = Blocks::new(granularity, &case.shape);
                 let scales = random.uniform(blocks.count(), 0.01, 4.0);
@@ -92,6 +99,22 @@ impl Inputs {
             }
         }
         inputs
+    }
+
+    fn gather(&mut self, device: &Device, case: &Case, rows: usize, random: &mut Random) {
+        let [count, cols] = model::matrix(&case.shape);
+        let strays = [-1, rows as i32, i32::MIN, i32::MAX];
+        let indices = Vec::from_iter((0..count).map(|_| match random.size(0..=4) {
+            0 => random.pick(&strays),
+            _ => random.size(0..=rows.saturating_sub(1)) as i32,
+        }));
+        let row = |&index: &i32| match usize::try_from(index) {
+            Ok(row) if row < rows => self.values[row * cols..][..cols].to_vec(),
+            _ => vec![0.0; cols],
+        };
+        self.values = indices.iter().flat_map(row).collect();
+        let indices = Tensor::from_slice(device, &indices, &case.shape[..case.shape.len() - 1]);
+        self.indices = Some(indices.expect("there is an index for each row"));
     }
 
     fn add_residual(&mut self, device: &Device, case: &Case, kind: Residual, random: &mut Random) {
@@ -160,7 +183,7 @@ impl Inputs {
             (Producer::RmsNorm(_), Some(residual)) => Source::rms_norm(x).residual(residual),
             (Producer::RmsNorm(_), None) => Source::rms_norm(x),
             (Producer::LayerNorm, _) => Source::layer_norm(x),
-            _ => x.into(),
+            _ => (self.indices.as_ref()).map_or(x.into(), |indices| Source::gather(x, indices)),
         };
         source = self
             .weight

@@ -26,6 +26,8 @@ pub enum Producer {
     LayerNorm,
     RmsNorm(Residual),
     SiluMul,
+    /// From a matrix of this many rows, by random indices of which some are out of range.
+    Gather(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -195,7 +197,7 @@ impl Case {
 
     fn tolerance(&self) -> f32 {
         match self.producer {
-            Producer::Plain | Producer::Requantize(..) => 0.0,
+            Producer::Plain | Producer::Requantize(..) | Producer::Gather(_) => 0.0,
             _ => PRODUCER_TOLERANCE,
         }
     }
