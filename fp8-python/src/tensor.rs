@@ -33,16 +33,23 @@ impl Op {
                 object.getattr("device")?
             ));
         };
+        let dtype = self.dtype(name, &object.getattr(intern!(py, "dtype"))?)?;
+        // FSDP frees a storage under its tensors, whose addresses then count from null. As null,
+        // a view refuses them.
+        let offset: usize = object
+            .call_method0(intern!(py, "storage_offset"))?
+            .extract()?;
+        let is_freed = offset.checked_mul(dtype.size()) == Some(address);
         Ok(Tensor {
             op,
             name,
             shape: sizes(object.getattr(intern!(py, "shape"))?)?,
             strides: sizes(object.call_method0(intern!(py, "stride"))?)?,
-            dtype: self.dtype(name, &object.getattr(intern!(py, "dtype"))?)?,
+            dtype,
             device: call::device(ordinal)?,
             batch: None,
             ordinal,
-            address,
+            address: if is_freed { 0 } else { address },
             object,
         })
     }

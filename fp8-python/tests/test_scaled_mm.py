@@ -87,7 +87,16 @@ def test_options_keep_the_result(device, option):
     assert torch.equal(scaled_mm(**args, out_dtype=F32, **option), product(**args))
 
 
+def freed(tensor):
+    """A view into the middle of a storage that has lost its memory."""
+    both = torch.stack([tensor, tensor])
+    view = both[1]
+    both.untyped_storage().resize_(0)
+    return view
+
+
 BAD_INPUTS = {
+    "freed": (lambda a: {"scale_a": freed(a["scale_a"])}, "`scale_a`.* must not be null"),
     "not FP8": (lambda a: {"input": a["input"].half()}, "`input` must be FP8, but it is f16"),
     "f64 scales": (lambda a: {"scale_a": a["scale_a"].double()}, "`scale_a` is torch.float64"),
     "f16 scales": (lambda a: {"scale_b": a["scale_b"].half()}, "`scale_b`.* must be f32"),
@@ -141,6 +150,12 @@ def test_autograd_notices_a_write_to_out(device):
     scaled_mm(**operands(device), out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.sum().backward()
+
+
+def test_inference_mode_can_write_to_out(device):
+    with torch.inference_mode():
+        args, out = operands(device), torch.empty(33, 48, device=device)
+        assert torch.equal(scaled_mm(**args, out=out), product(**args))
 
 
 def test_the_cpu_has_no_plans():

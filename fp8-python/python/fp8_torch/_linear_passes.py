@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import _native
-from ._ops import Op, check_tensor, needs_gradient
+from ._ops import Op, apply, check_tensor, needs_gradient
 from ._recipe import Recipe
 
 
@@ -20,8 +20,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -
         dtype = torch.get_autocast_dtype(device)
     operands = input.contiguous(), weight.contiguous(), bias, dtype
     if needs_gradient(input, weight, bias):
-        out: Tensor = _Linear.apply(*operands, recipe)
-        return out
+        return apply(_Linear, *operands, recipe)
     return _FORWARD.new(*operands, recipe.name, recipe.emulate, "nothing", recipe.fast_accum)[0]
 
 

@@ -33,6 +33,12 @@ def needs_gradient(*arguments: object) -> bool:
     )
 
 
+def apply(function: Any, *args: Any) -> Tensor:
+    """`apply` of an autograd `Function`, which PyTorch leaves untyped."""
+    result: Tensor = function.apply(*args)
+    return result
+
+
 class _Entry:
     """One schema. The dispatcher costs more than a launch, so plain eager calls go around it."""
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, get_args
 import torch
 
 from . import _native
-from ._ops import Op, check_tensor
+from ._ops import Op, apply, check_tensor
 from ._sources import SOURCE_SCHEMA, Granularity, RmsNorm, Source, describe
 
 Quantized: TypeAlias = tuple[torch.Tensor, torch.Tensor]
@@ -117,8 +117,7 @@ def fake_quantize(
 ) -> torch.Tensor:
     """Quantizes, then dequantizes to the dtype of `x`. The gradient passes through unchanged."""
     check_tensor("fake_quantize", "x", x)
-    rounded: torch.Tensor = _StraightThrough.apply(x, dtype, granularity, power_of_two)
-    return rounded
+    return apply(_StraightThrough, x, dtype, granularity, power_of_two)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -195,8 +194,9 @@ def _new_quantized(
 
 
 def _new_both(*args: Any) -> tuple[torch.Tensor, ...]:
-    straight, transposed = ((*args[:-1], transpose) for transpose in (False, True))
-    return *_new_quantized(*straight), *_new_quantized(*transposed)
+    """`transpose` takes the place of the last argument."""
+    sides: list[tuple[Any, ...]] = [(*args[:-1], transpose) for transpose in (False, True)]
+    return tuple(tensor for side in sides for tensor in _new_quantized(*side))
 
 
 _CAST = Op[torch.Tensor](

@@ -6,7 +6,7 @@ import torch
 
 from . import _native
 from ._gemm import Backend, gemm_op, new_product
-from ._ops import needs_gradient
+from ._ops import apply, needs_gradient
 from ._quantize import dequantize
 
 
@@ -33,8 +33,7 @@ def weight_only_mm(
     """
     settings = out_dtype, False, backend, plan, overlap, batch_invariant, sm_limit
     if out is None and needs_gradient(input, bias):
-        result: torch.Tensor = _Frozen.apply(input, mat2, scale_b, bias, settings)
-        return result
+        return apply(_Frozen, input, mat2, scale_b, bias, settings)
     return _WEIGHT_ONLY(out, input, mat2, scale_b, bias, *settings)
 
 
