@@ -6,6 +6,7 @@ mod inspect;
 mod output;
 mod quantize;
 mod recipe;
+mod repository;
 mod staging;
 
 use std::io::{self, Write};
