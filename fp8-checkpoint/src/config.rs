@@ -6,8 +6,8 @@ use fp8_ops::Granularity;
 use regex_lite::Regex;
 use serde_json::{Value, json};
 
-use crate::Result;
 use crate::error::{Context, bail, ensure};
+use crate::{Activations, Result};
 
 /// The side of a block of weights, and the length of a group of activations.
 pub const BLOCK: usize = 128;
@@ -38,20 +38,6 @@ impl fmt::Display for Layout {
             Self::Fbgemm => "fbgemm_fp8",
         })
     }
-}
-
-/// How a layer's input is meant to be quantized.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Activations {
-    /// It is not: only the weight is quantized.
-    Unquantized,
-    /// With this calibrated scale for the whole tensor: `real = code × scale`.
-    Static(f32),
-    /// With scales from its own amax. `PerRow` is a scale for each token.
-    Dynamic(Granularity),
-    /// With a scale for each token, from the lesser of its amax and this cap.
-    Capped(f32),
 }
 
 /// What a config says of some layers.

@@ -22,6 +22,7 @@ pub struct Layer<'a> {
     /// Set if `codes` holds only the values that 2:4 pruning kept.
     pub(crate) mask: Option<Stored<'a>>,
     pub(crate) scales: Stored<'a>,
+    pub(crate) bias: Option<Stored<'a>>,
     pub(crate) whole: [usize; 2],
     pub(crate) window: [Range<usize>; 2],
     pub(crate) original: DType,
@@ -75,6 +76,7 @@ impl<'a> Layer<'a> {
             codes,
             mask,
             scales,
+            bias: part("bias"),
             whole,
             window: whole.map(|length| 0..length),
             original: model.dtype(),
@@ -107,6 +109,24 @@ impl<'a> Layer<'a> {
     /// How the layer's input is meant to be quantized.
     pub fn activations(&self) -> Activations {
         self.activations
+    }
+
+    /// Makes a layer in one of AMD's FNUZ formats load in NVIDIA's format of the same width. Any
+    /// other layer stays as it is.
+    ///
+    /// The scales are kept, and so is each code's value unless it is subnormal in the new format.
+    /// Then it loses its last bit: it moves by at most 2⁻¹⁰ in E4M3, where the largest is 240.
+    #[must_use]
+    pub fn recode_fnuz(&self) -> Self {
+        let format = match self.format {
+            Format::E4M3Fnuz => Format::E4M3,
+            Format::E5M2Fnuz => Format::E5M2,
+            other => other,
+        };
+        Self {
+            format,
+            ..self.clone()
+        }
     }
 
     /// Keeps some rows of this view.

@@ -1,11 +1,12 @@
-//! Opens FP8 models as they are published, and hands out their layers as scaled tensors.
+//! Opens FP8 models as they are published, and hands out their layers ready to run, or as
+//! scaled tensors.
 //!
 //! It reads the compressed-tensors, `fp8`, ModelOpt and `fbgemm_fp8` layouts, sharded or not. Files
 //! are memory-mapped, and codes are never requantized. The `cli` feature, which is on by default,
 //! builds the `fp8` command. The `cuda` feature lets layers load onto a GPU.
 //!
 //! ```no_run
-//! use fp8_checkpoint::{Checkpoint, fuse};
+//! use fp8_checkpoint::{Checkpoint, fuse_linear};
 //! use fp8_ops::Device;
 //!
 //! let model = Checkpoint::open("my-model-fp8")?;
@@ -14,8 +15,8 @@
 //!     let layer = model.layer(&format!("model.layers.0.self_attn.{name}"))?;
 //!     layer.shard_rows(rank, ranks)
 //! };
-//! let qkv = fuse(&[part("q_proj")?, part("k_proj")?, part("v_proj")?], &Device::cpu())?;
-//! println!("{} with {:?}", qkv.tensor.shape(), qkv.activations);
+//! let qkv = fuse_linear(&[part("q_proj")?, part("k_proj")?, part("v_proj")?], &Device::cpu())?;
+//! println!("{} with {:?}", qkv.weight().shape(), qkv.activations());
 //! # Ok::<(), fp8_checkpoint::Error>(())
 //! ```
 
@@ -28,11 +29,14 @@ mod config;
 mod error;
 mod files;
 mod layer;
+mod linear;
 mod load;
 mod stored;
 
 pub use checkpoint::Checkpoint;
-pub use config::{Activations, Layout};
+pub use config::Layout;
 pub use error::{Error, Result};
+pub use fp8_ops::linear::Activations;
 pub use layer::Layer;
+pub use linear::fuse_linear;
 pub use load::{Weight, fuse};

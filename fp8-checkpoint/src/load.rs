@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use fp8_ops::{Device, Format, Granularity, ScaledTensor, Tensor};
+use fp8_ops::{Device, Format, Granularity, Overflow, ScaledTensor, Tensor};
 
 use crate::error::{bail, ensure};
 use crate::layer::scale_grid;
@@ -12,7 +12,7 @@ use crate::{Activations, Layer, Result, bitmask};
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Weight {
-    /// The file's codes, unchanged, and its scales as f32.
+    /// The file's codes, unchanged unless they were [recoded](Layer::recode_fnuz), and its scales as f32.
     pub tensor: ScaledTensor,
     /// How the input is meant to be quantized.
     pub activations: Activations,
@@ -21,7 +21,7 @@ pub struct Weight {
 /// Loads layers that share an input, such as q, k and v, as one weight with their rows in order.
 ///
 /// Nothing is requantized: layers with one scale each get a scale for each row. Static
-/// activations take the largest of the layers' scales. See the [crate's example](crate).
+/// activations take the largest of the layers' scales.
 ///
 /// # Errors
 ///
@@ -98,6 +98,7 @@ impl Layer<'_> {
 
     fn append_codes(&self, codes: &mut Vec<u8>) -> Result<()> {
         let ([rows, cols], width) = (self.window.clone(), self.whole[1]);
+        let (stored, start) = (self.codes.format().unwrap_or(self.format()), codes.len());
         for row in rows {
             let expanded;
             let whole_row = match self.mask {
@@ -109,11 +110,19 @@ impl Layer<'_> {
             };
             let part = &whole_row[cols.clone()];
             ensure!(
-                all_finite(part, self.format()),
+                all_finite(part, stored),
                 "`{}` holds NaN or an infinity in row {row}",
                 self.codes.name
             );
             codes.extend_from_slice(part);
+        }
+        if stored != self.format() {
+            let recode = |code| {
+                self.format()
+                    .encode(stored.decode(code), Overflow::Saturate)
+            };
+            let table: Vec<u8> = (0..=u8::MAX).map(recode).collect();
+            (codes[start..].iter_mut()).for_each(|code| *code = table[usize::from(*code)]);
         }
         Ok(())
     }

@@ -82,6 +82,7 @@ impl<'a> Row<'a> {
             Activations::Static(_) => "static".to_owned(),
             Activations::Dynamic(granularity) => format!("dynamic-{}", word(granularity)),
             Activations::Capped(_) => "capped-row".to_owned(),
+            other => format!("{other:?}"),
         }
     }
 

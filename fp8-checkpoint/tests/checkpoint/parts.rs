@@ -1,7 +1,7 @@
 //! Fusing layers, and taking one rank's share.
 
 use fp8_checkpoint::{Activations, fuse};
-use fp8_ops::Granularity;
+use fp8_ops::{Format, Granularity};
 use safetensors::Dtype;
 use serde_json::json;
 
@@ -88,5 +88,44 @@ fn blocks_are_never_split() {
         (fuse(&[], &CPU).unwrap_err(), "empty"),
     ] {
         assert!(error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn recoding_fnuz_moves_only_the_smallest_values() {
+    for (dtype, format, smallest_normal, step) in [
+        (Dtype::F8_E4M3FNUZ, Format::E4M3, -6, -9),
+        (Dtype::F8_E5M2FNUZ, Format::E5M2, -14, -16),
+    ] {
+        let codes = (0..=u8::MAX).filter(|&code| code != 0x80).collect();
+        let saved = Model::new(compressed_tensors("tensor"))
+            .bytes("a.weight", dtype, &[1, 255], codes)
+            .floats("a.weight_scale", Dtype::F32, &[], |_| 1.0)
+            .save();
+        let model = saved.open();
+        let layer = model.layer("a").unwrap();
+        let [before, after] = [&layer, &layer.recode_fnuz()].map(|view| view.load(&CPU).unwrap());
+        assert_eq!(after.tensor.format(), format);
+        for (before, after) in values(&before).into_iter().zip(values(&after)) {
+            let is_small = before.abs() < 2f32.powi(smallest_normal);
+            let bound = if is_small { 2f32.powi(step) / 2.0 } else { 0.0 };
+            assert!((before - after).abs() <= bound, "{before} became {after}");
+        }
+    }
+}
+
+#[test]
+fn a_bad_bias_is_an_error_that_names_it() {
+    for (length, value, cause) in [(3, 0.0, "must be [2]"), (2, f32::NAN, "holds NaN")] {
+        let saved = Model::new(compressed_tensors("tensor"))
+            .layer("a", [2, 8], &[])
+            .floats("a.bias", Dtype::BF16, &[length], |_| value)
+            .save();
+        let error = saved.open().layer("a").unwrap().load_linear(&CPU);
+        let message = error.unwrap_err().to_string();
+        assert!(
+            message.contains("`a.bias`") && message.contains(cause),
+            "{message}"
+        );
     }
 }

@@ -3,6 +3,7 @@
 mod accuracy;
 mod bad_input;
 mod capture;
+mod checkpoint;
 mod convert;
 mod delayed;
 mod frozen;
