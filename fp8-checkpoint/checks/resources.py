@@ -35,14 +35,16 @@ def seconds(source: Path, scheme: str, ratio: float | None = None) -> float | No
 
     out = source.with_name("out")
     shutil.rmtree(out, ignore_errors=True)
-    command = [sys.argv[1], "quantize", source, out, "--scheme", scheme]
+    command: list[str | Path] = [sys.argv[1], "quantize", source, out, "--scheme", scheme]
     start = time.perf_counter()
     status = subprocess.run(command, preexec_fn=limit, capture_output=True, check=False).returncode
     return None if status else time.perf_counter() - start
 
 
 def report(source: Path, scheme: str) -> None:
-    times = [seconds(source, scheme) for _ in range(RUNS)]
+    times = [time for _ in range(RUNS) if (time := seconds(source, scheme)) is not None]
+    if len(times) < RUNS:
+        sys.exit(f"{scheme}: the command failed")
     speeds = sorted(LAYERS * TENSOR_BYTES / 1e6 / time for time in times)
     least = bisect.bisect(RATIOS, False, key=lambda r: seconds(source, scheme, r) is not None)
     print(
