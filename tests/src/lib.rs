@@ -26,6 +26,11 @@ struct GemmPage;
 #[doc = include_str!("../../docs/tensors.md")]
 struct TensorsPage;
 
+/// Runs the examples of the page on linear layers.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/training.md")]
+struct TrainingPage;
+
 /// Runs the README's example.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
