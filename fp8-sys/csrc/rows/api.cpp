@@ -72,7 +72,7 @@ void run(fp8_context* context, const fp8_copy_args& args, cudaStream_t stream,
 
   const DeviceScope scope(context, stream, {in, out});
   if (turns) return transpose(args.in, args.out, stream);
-  write_rows({sizeof(fp8_write_rows_args), args.in, args.out, nullptr, args.in.rows}, stream);
+  copy(args.in, args.out, stream);
 }
 
 template <class Args, class... More>

@@ -26,6 +26,14 @@ Piece piece_of(const fp8_matrix& in, bool vectors) {
   return vectors ? Piece::kEightHalves : Piece::kOneHalf;
 }
 
+bool is_packed(const fp8_matrix& matrix) { return matrix.stride == matrix.cols; }
+
+// A range of the elements of a packed matrix, as one row.
+fp8_matrix flat(const fp8_matrix& matrix, int64_t first, int64_t end) {
+  void* data = static_cast<char*>(matrix.data) + first * size_of(matrix.dtype);
+  return {data, 1, end - first, end - first, matrix.dtype};
+}
+
 Pieces cut(int64_t rows, int64_t width, int piece_width) {
   const int64_t per_row = ceil_div(width, piece_width);
   return {rows * per_row, per_row};
@@ -52,13 +60,29 @@ void sum_slabs(const fp8_matrix& in, const fp8_matrix& out, bool adds, cudaStrea
                 SumParams{in, out, ceil_div(in.rows, out.rows), adds});
 }
 
-}  // namespace
-
-void convert(const fp8_matrix& in, const fp8_matrix& out, cudaStream_t stream) {
+void convert_rows(const fp8_matrix& in, const fp8_matrix& out, cudaStream_t stream) {
   const Piece piece = piece_of(in, holds_vectors(in) && holds_vectors(out));
   const Pieces pieces = cut(in.rows, in.cols, values_in(piece));
   launch(convert_kernel(piece), {in, out, pieces},
          ceil_div(pieces.count, kThreads * kLoadsInFlight), stream);
+}
+
+}  // namespace
+
+// As one long row, packed matrices of any width are vectors, but for the last few values.
+void convert(const fp8_matrix& in, const fp8_matrix& out, cudaStream_t stream) {
+  if (!is_packed(in) || !is_packed(out)) return convert_rows(in, out, stream);
+  const int64_t size = in.rows * in.cols, body = size - size % values_in(Piece::kEightHalves);
+  convert_rows(flat(in, 0, body), flat(out, 0, body), stream);
+  convert_rows(flat(in, body, size), flat(out, body, size), stream);
+}
+
+void copy(const fp8_matrix& in, const fp8_matrix& out, cudaStream_t stream) {
+  const int64_t size = in.rows * in.cols;
+  const bool flattens = is_packed(in) && is_packed(out);
+  const fp8_matrix from = flattens ? flat(in, 0, size) : in,
+                   to = flattens ? flat(out, 0, size) : out;
+  write_rows({sizeof(fp8_write_rows_args), from, to, nullptr, from.rows}, stream);
 }
 
 void write_rows(const fp8_write_rows_args& args, cudaStream_t stream) {

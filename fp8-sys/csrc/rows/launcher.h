@@ -11,6 +11,8 @@ namespace fp8::rows {
 // Between f32, f16 and bf16.
 void convert(const fp8_matrix& in, const fp8_matrix& out, cudaStream_t stream);
 
+void copy(const fp8_matrix& in, const fp8_matrix& out, cudaStream_t stream);
+
 // Without `indices`, each row goes to the row of the same number.
 void write_rows(const fp8_write_rows_args& args, cudaStream_t stream);
 void transpose(const fp8_matrix& in, const fp8_matrix& out, cudaStream_t stream);

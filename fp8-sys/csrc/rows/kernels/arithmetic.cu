@@ -77,8 +77,8 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ Comb
 template <Piece kPiece>
 FP8_DEVICE Values<values_in(kPiece)> sum_down(const fp8_matrix& in, int64_t row, int64_t end,
                                               int64_t col) {
-  // With nothing to store, reads alone must fill the bus.
-  constexpr int kLoads = 2 * kLoadsInFlight;
+  // With nothing to store, reads alone must fill the bus. Single values take more of them.
+  constexpr int kLoads = (values_in(kPiece) == 1 ? 4 : 2) * kLoadsInFlight;
   Values<values_in(kPiece)> sums{};
   for (; row < end; row += kLoads * kSumRows) {
     Stored<kPiece> pieces[kLoads] = {};

@@ -42,7 +42,7 @@ fn any_layout_converts(device: &Device) -> Result<()> {
                 .into_iter()
                 .flat_map(|to| PLACEMENTS.map(|at| (to, at)))
             {
-                let out_at = random.pick(&PLACEMENTS);
+                let out_at = random.pick(&[x_at, x_at, PLACEMENTS[0], PLACEMENTS[2]]);
                 let what = format!("{shape:?} of {from} at {x_at:?} to {to} at {out_at:?}");
                 let x = Guarded::input(device, &values, from, &shape, x_at);
                 let mut out = Guarded::output(device, to, &shape, out_at);
