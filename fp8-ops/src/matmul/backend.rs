@@ -37,7 +37,7 @@ pub enum Backend {
     Cutlass,
     /// NVIDIA's cuBLASLt, 12.1 or later. Run it once before you capture it.
     CublasLt,
-    /// NVIDIA's cuDNN, 9 or later. It compiles a kernel for each new shape, but not during capture.
+    /// NVIDIA's cuDNN, 9 or later. It plans each new shape, which is slow, and not during capture.
     Cudnn,
     /// Decodes, then multiplies in f32. It takes any K, alignment and format, and is slow on a GPU.
     Reference,

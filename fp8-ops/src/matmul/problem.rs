@@ -111,9 +111,9 @@ impl MatmulProblem {
         }
     }
 
-    /// A workspace size in bytes, at most 32 MiB, for every plan and every M up to this one.
+    /// A workspace size in bytes, under 33 MiB, for every plan and every M up to this one.
     ///
-    /// A vendor's back end asks for all 32. It runs with less, but then has fewer kernels to choose.
+    /// A vendor's back end asks for about 32. It runs with less, but then has fewer kernels to choose.
     ///
     /// # Errors
     ///
@@ -125,11 +125,13 @@ impl MatmulProblem {
             unsafe { ffi!(fp8_gemm_workspace_size(&problem, &mut bytes)) }
                 .map_err(|error| error.in_op(self.op()))?;
         }
-        let is_vendors = matches!(self.route(device), None | Some(Route::Vendor(_)));
-        if !device.is_cpu() && (is_vendors || self.settings.races_vendors()) {
-            bytes = bytes.max(vendor::WORKSPACE_BYTES);
-        }
-        Ok(bytes)
+        let for_vendors = match self.route(device) {
+            _ if device.is_cpu() => 0,
+            Some(Route::Vendor(vendor)) => vendor.workspace_size(),
+            Some(_) if !self.settings.races_vendors() => 0,
+            _ => vendor::LARGEST_WORKSPACE_BYTES,
+        };
+        Ok(bytes.max(for_vendors))
     }
 
     /// The plan that the GEMM uses: the forced one, or else the first of [`plans`](Self::plans).

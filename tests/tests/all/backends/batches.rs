@@ -56,8 +56,8 @@ fn large_grid_on_every_back_end_tuned_or_not(device: &Device) {
                 } else {
                     options
                 };
-                let is_vendors = VENDORS.contains(&backend) && !device.is_cpu();
-                if is_vendors && spec.formats == [Format::E5M2; 2] {
+                let is_cublaslt = backend == Backend::CublasLt && !device.is_cpu();
+                if is_cublaslt && spec.formats == [Format::E5M2; 2] {
                     assert_error(
                         stack.run(&options),
                         ErrorKind::Unsupported,

@@ -58,6 +58,7 @@ fn large_range_of_scales_and_outputs(device: &Device) {
 fn large_range_of_shapes(device: &Device) {
     let shapes = [
         [1, 16, 16],
+        [128, 4096, 512],
         [3, 2048, 1024],
         [33, 16, 1024],
         [257, 2048, 16],

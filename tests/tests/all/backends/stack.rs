@@ -56,7 +56,6 @@ impl Stack {
     /// Runs the batch, and holds each GEMM to the oracle's bounds.
     #[track_caller]
     pub fn check(&self, options: &MatmulOptions) -> Vec<f32> {
-        println!("{}", self.description);
         let got = self.run(options).unwrap_or_else(|error| {
             panic!("{error}\n{}: {:?}", self.description, self.cases[0].spec)
         });

@@ -13,7 +13,8 @@ use super::{VENDORS, assert_ran_on, check_each, plain};
 
 on_gpu!(capture_once_warm, threads_share_a_device);
 
-const SIZES: [usize; 3] = [32, 64, 128];
+/// Large enough for cuDNN to call cuBLASLt where it can, and to compile a kernel elsewhere.
+const SIZES: [usize; 3] = [8, 4096, 256];
 
 fn capture_once_warm(device: &Device) {
     let scales = [Granularity::PerTensor, Granularity::PerRow];

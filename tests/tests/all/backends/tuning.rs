@@ -52,7 +52,7 @@ fn only_a_tuner_that_races_vendors_asks_for_their_workspace(device: &Device) -> 
         size(options.autotuner(&racing).backend(Backend::Cutlass))?,
         ours
     );
-    assert_eq!(size(options.autotuner(&racing))?, 32 << 20);
-    assert_eq!(size(options.backend(Backend::Cudnn))?, 32 << 20);
+    assert!(size(options.autotuner(&racing))? > 32 << 20);
+    assert_eq!(size(options.backend(Backend::CublasLt))?, 32 << 20);
     Ok(())
 }
