@@ -57,6 +57,11 @@ impl<'a> Arena<'a> {
         self.capacity - self.used
     }
 
+    /// The first byte that is free.
+    pub fn next(&self) -> *const u8 {
+        self.start.wrapping_add(self.used)
+    }
+
     /// Takes a matrix: packed if it is f32, as scales are, and else with rows that a GEMM takes.
     pub fn take(&mut self, op: &str, dtype: DType, sizes: [usize; 2]) -> Result<TensorRef<'a>> {
         let (bytes, [rows, cols]) = (bytes_of(dtype, sizes), sizes);
@@ -66,7 +71,7 @@ impl<'a> Arena<'a> {
                 "{op}: there is no room for a matrix of {rows}×{cols} in {dtype}"
             ));
         }
-        let (data, stride) = (self.start.wrapping_add(self.used), stride(dtype, cols));
+        let (data, stride) = (self.next(), stride(dtype, cols));
         self.used += bytes;
         // SAFETY: the matrix lies within the memory that the arena borrows. If that is imaginary,
         // no op is given the view.

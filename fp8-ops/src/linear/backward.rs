@@ -121,7 +121,7 @@ impl<'a> Backward<'a> {
     /// does not fit the recipe.
     pub fn workspace_size(&self) -> Result<usize> {
         self.check()?;
-        Ok(self.rehearse()?.1)
+        self.rehearse()
     }
 
     /// Queues the pass on `stream`.

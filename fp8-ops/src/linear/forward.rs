@@ -106,7 +106,7 @@ impl<'a> Forward<'a> {
     /// If a shape or a dtype does not fit, or `saved` or `delayed` does not fit the recipe.
     pub fn workspace_size(&self) -> Result<usize> {
         self.check()?;
-        Ok(self.rehearse()?.1)
+        self.rehearse()
     }
 
     /// Queues the pass on `stream`.

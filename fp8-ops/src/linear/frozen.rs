@@ -178,7 +178,7 @@ impl<W: FrozenWeight> FrozenLinear<W> {
         output_shape(FORWARD, &x, weight)?;
         let sizes = [x.rows(), weight[0]];
         let out = Arena::imaginary(x.device()).take(FORWARD, options.out_dtype(), sizes)?;
-        Ok(self.pass(x, options, out).rehearse()?.1)
+        self.pass(x, options, out).rehearse()
     }
 
     /// [`forward`](Self::forward) with no allocation or synchronization, so it can be captured.

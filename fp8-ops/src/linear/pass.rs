@@ -1,8 +1,8 @@
 //! What the forward and backward passes share: sizing a workspace, and running in it.
 //!
 //! A pass is written once, as calls on a [`Runner`]. A rehearsal over imaginary memory sizes the
-//! workspace, and meets errors before anything is written. The workspace holds the pass's own
-//! matrices first, then the scratch memory that its ops share.
+//! workspace, and meets errors before anything is written. The workspace is a stack of the pass's
+//! own matrices, and whatever lies above them is the scratch memory of the op that runs next.
 
 use fp8_core::plumbing::{Argument, check_placement, ensure};
 use fp8_core::{Device, Result, Stream, TensorMut, Workspace};
@@ -23,11 +23,11 @@ pub(super) unsafe trait Pass {
 
     fn steps<'r>(&'r self, runner: &mut Runner<'r>) -> Result<()>;
 
-    /// The bytes of the pass's own matrices, and of the whole workspace.
-    fn rehearse(&self) -> Result<(usize, usize)> {
+    /// The bytes of workspace that the pass needs.
+    fn rehearse(&self) -> Result<usize> {
         let mut runner = Runner::new(Self::OP, Arena::imaginary(self.device()), None);
         self.steps(&mut runner)?;
-        Ok((runner.peak, runner.peak + runner.scratch_size))
+        Ok(runner.peak)
     }
 
     fn execute(
@@ -43,23 +43,20 @@ pub(super) unsafe trait Pass {
         let [first, second, third] = outputs;
         let outputs = [first, second, third, ("workspace", memory.as_ref())];
         check_placement(op, stream, inputs, &outputs)?;
-        let (matrices, needed) = self.rehearse()?;
+        let needed = self.rehearse()?;
         ensure!(
             size >= needed,
             "{op}: `workspace` must have at least {needed} bytes, but it has {size}"
         );
-        let (mut arena, mut scratch) = (Arena::empty(stream.device()), Workspace::default());
+        let mut arena = Arena::empty(stream.device());
         if let Some(memory) = memory {
             check_aligned(op, "workspace", &memory)?;
-            arena = Arena::over(memory.slice_cols(..matrices)?);
-            let rest = memory.slice_cols(matrices..)?;
-            let data = rest.as_ptr().cast_mut();
-            // SAFETY: it is the end of a workspace that is borrowed mutably, and kept alive below.
-            scratch = unsafe { Workspace::from_raw_parts(stream.device(), data, rest.len()) }?;
+            // A vendor's choice of kernel can depend on its scratch memory, so leave out any excess.
+            arena = Arena::over(memory.slice_cols(..needed)?);
         }
         for view in inputs.iter().chain(&outputs).filter_map(|&(_, view)| view) {
             keep_alive(stream, view);
         }
-        self.steps(&mut Runner::new(op, arena, Some((stream, &mut scratch))))
+        self.steps(&mut Runner::new(op, arena, Some(stream)))
     }
 }

@@ -53,24 +53,18 @@ pub(super) struct Runner<'a> {
     op: &'static str,
     arena: Arena<'a>,
     /// `None` in a rehearsal.
-    live: Option<(&'a Stream, &'a mut Workspace)>,
-    /// The most that the arena has held, and the most scratch memory that an op has asked for.
+    stream: Option<&'a Stream>,
+    /// The most of the arena that has been in use, with the scratch memory of ops.
     pub peak: usize,
-    pub scratch_size: usize,
 }
 
 impl<'a> Runner<'a> {
-    pub fn new(
-        op: &'static str,
-        arena: Arena<'a>,
-        live: Option<(&'a Stream, &'a mut Workspace)>,
-    ) -> Self {
+    pub fn new(op: &'static str, arena: Arena<'a>, stream: Option<&'a Stream>) -> Self {
         Self {
             op,
             arena,
-            live,
+            stream,
             peak: 0,
-            scratch_size: 0,
         }
     }
 
@@ -125,8 +119,8 @@ impl<'a> Runner<'a> {
             options = options.amax_out(self.writable(amax)?);
         }
         let (x, out) = (operand.source.slice_rows(..)?, self.writable_scaled(out)?);
-        match &mut self.live {
-            Some((stream, scratch)) => quantize_into(stream, x, options, out, scratch),
+        match self.live()? {
+            Some((stream, ref mut scratch)) => quantize_into(stream, x, options, out, scratch),
             None => self.needs(quantize_workspace_size(x, &options, &out)?),
         }
     }
@@ -144,8 +138,10 @@ impl<'a> Runner<'a> {
 
     pub fn tensor_amax(&mut self, x: TensorRef, out: TensorRef<'a>) -> Result<()> {
         let out = self.writable(out)?;
-        match &mut self.live {
-            Some((stream, scratch)) => amax_into(stream, x, Granularity::PerTensor, out, scratch),
+        match self.live()? {
+            Some((stream, ref mut scratch)) => {
+                amax_into(stream, x, Granularity::PerTensor, out, scratch)
+            }
             None => self.needs(amax_workspace_size(x, Granularity::PerTensor)?),
         }
     }
@@ -158,8 +154,8 @@ impl<'a> Runner<'a> {
         out: TensorRef<'a>,
     ) -> Result<()> {
         let out = self.writable(out)?;
-        match &mut self.live {
-            Some((stream, scratch)) => b.multiply_into(stream, a, options, out, scratch),
+        match self.live()? {
+            Some((stream, ref mut scratch)) => b.multiply_into(stream, a, options, out, scratch),
             None => self.needs(gemm_workspace_size(a.codes(), b.facts(), options)?),
         }
     }
@@ -172,8 +168,10 @@ impl<'a> Runner<'a> {
         out: TensorRef<'a>,
     ) -> Result<()> {
         let out = self.writable(out)?;
-        match &mut self.live {
-            Some((stream, scratch)) => weight_only_mm_into(stream, a, b, options, out, scratch),
+        match self.live()? {
+            Some((stream, ref mut scratch)) => {
+                weight_only_mm_into(stream, a, b, options, out, scratch)
+            }
             None => self.needs(gemm_workspace_size(a, b.into(), options)?),
         }
     }
@@ -197,15 +195,11 @@ impl<'a> Runner<'a> {
                 bias: bias.transpose()?,
                 ..product
             };
-            // Its scratch memory is large, so it goes where the codes of earlier products were.
-            let scratch = runner.take(DType::U8, [1, wide_mm_workspace_size(out.device())])?;
-            let Some((stream, _)) = runner.live else {
-                return Ok(());
-            };
-            let (data, bytes) = (scratch.as_ptr().cast_mut(), scratch.len());
-            // SAFETY: it is one of the runner's own matrices, in a real workspace.
-            let mut scratch = unsafe { Workspace::from_raw_parts(out.device(), data, bytes) }?;
-            wide_mm_into(stream, &product, runner.writable(out)?, &mut scratch)
+            let out = runner.writable(out)?;
+            match runner.live()? {
+                Some((stream, ref mut scratch)) => wide_mm_into(stream, &product, out, scratch),
+                None => runner.needs(wide_mm_workspace_size(out.device())),
+            }
         })
     }
 
@@ -226,8 +220,8 @@ impl<'a> Runner<'a> {
     /// Copies `x` to the matrix `out`, rounding to its dtype.
     pub fn convert(&mut self, x: TensorRef, out: TensorRef<'a>) -> Result<()> {
         let (x, out) = (x.slice_rows(..)?, self.writable(out)?);
-        match &self.live {
-            Some((stream, _)) => cast_into(stream, x, Overflow::default(), out),
+        match self.stream {
+            Some(stream) => cast_into(stream, x, Overflow::default(), out),
             None => Ok(()),
         }
     }
@@ -239,19 +233,30 @@ impl<'a> Runner<'a> {
             WriteMode::Overwrite
         };
         let out = self.writable(out)?;
-        match &mut self.live {
-            Some((stream, scratch)) => column_sums_into(stream, x, mode, out, scratch),
+        match self.live()? {
+            Some((stream, ref mut scratch)) => column_sums_into(stream, x, mode, out, scratch),
             None => self.needs(column_sums_workspace_size(x)?),
         }
     }
 
+    /// The stream, and the free end of the arena as one op's scratch memory.
+    fn live(&self) -> Result<Option<(&'a Stream, Workspace)>> {
+        let Some(stream) = self.stream else {
+            return Ok(None);
+        };
+        let (data, bytes) = (self.arena.next().cast_mut().cast(), self.arena.left());
+        // SAFETY: the arena is real and borrowed mutably, and no matrix lies in this part of it.
+        let scratch = unsafe { Workspace::from_raw_parts(stream.device(), data, bytes) }?;
+        Ok(Some((stream, scratch)))
+    }
+
     fn needs(&mut self, scratch_size: usize) -> Result<()> {
-        self.scratch_size = self.scratch_size.max(scratch_size);
+        self.peak = self.peak.max(self.arena.used() + scratch_size);
         Ok(())
     }
 
     fn writable(&self, view: TensorRef<'a>) -> Result<TensorMut<'a>> {
-        if let Some((stream, _)) = &self.live {
+        if let Some(stream) = self.stream {
             keep_alive(stream, &view);
         }
         let (data, shape, stride) = (view.as_ptr().cast_mut(), view.shape(), view.row_stride());
