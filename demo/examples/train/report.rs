@@ -5,6 +5,8 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use plotters::coord::Shift;
+use plotters::coord::types::RangedCoordf32;
 use plotters::prelude::*;
 
 use crate::{Run, SEEDS, TOLERANCE};
@@ -93,26 +95,30 @@ pub fn draw(path: &Path, runs: &[Run]) -> Result<()> {
     let losses: Vec<_> = by_recipe(runs)
         .map(|(recipe, seeds)| (recipe, smoothed(seeds)))
         .collect();
-    let against_baseline = |(recipe, curve): &(&'_ str, Curve)| {
+    let against_baseline = |&(recipe, ref curve): &(_, Curve)| {
         let points = curve.iter().zip(&losses[0].1);
         let change = points.map(|(&(step, loss), (_, base))| (step, 100.0 * (loss / base - 1.0)));
-        (recipe.to_string(), change.collect())
+        (recipe, change.collect())
     };
-    let changes: Vec<(String, Curve)> = losses.iter().map(against_baseline).collect();
+    let changes: Vec<(_, Curve)> = losses.iter().map(against_baseline).collect();
 
     let canvas = SVGBackend::new(path, (960, 360)).into_drawing_area();
     canvas.fill(&WHITE)?;
     let (left, right) = canvas.split_horizontally(480);
-    draw_panel(&left, "training loss, nats for each byte", &losses)?;
+    draw_panel(&left, "training loss, nats for each byte", &losses)?
+        .configure_series_labels()
+        .position(SeriesLabelPosition::UpperRight)
+        .background_style(WHITE)
+        .draw()?;
     draw_panel(&right, "against bf16, %", &changes)?;
     canvas.present().with_context(|| path.display().to_string())
 }
 
-fn draw_panel(
-    area: &DrawingArea<SVGBackend, plotters::coord::Shift>,
+fn draw_panel<'a, 'b>(
+    area: &'a DrawingArea<SVGBackend<'b>, Shift>,
     title: &str,
-    curves: &[(impl AsRef<str>, Curve)],
-) -> Result<()> {
+    curves: &[(&str, Curve)],
+) -> Result<ChartContext<'a, SVGBackend<'b>, Cartesian2d<RangedCoordf32, RangedCoordf32>>> {
     let points = || curves.iter().flat_map(|(_, curve)| curve);
     let last_step = points().map(|point| point.0).fold(1.0, f32::max);
     let low = points().map(|point| point.1).fold(f32::MAX, f32::min);
@@ -129,10 +135,8 @@ fn draw_panel(
     for ((recipe, curve), colour) in curves.iter().zip(COLOURS) {
         chart
             .draw_series(LineSeries::new(curve.iter().copied(), colour))?
-            .label(recipe.as_ref())
+            .label(*recipe)
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], colour));
     }
-    let mut legend = chart.configure_series_labels();
-    legend.position(SeriesLabelPosition::UpperRight);
-    Ok(legend.background_style(WHITE.mix(0.8)).draw()?)
+    Ok(chart)
 }
