@@ -1,16 +1,22 @@
 /* FP8 casts, quantization and GEMMs for NVIDIA Hopper.
  *
+ * These rules hold for every function. A section, a struct or a function may add its own.
+ *
  * Values     real = code * scale. The reciprocal of a scale is called the multiplier.
+ * Layouts    Matrices are row-major, with adjacent elements along a row and a stride between rows.
+ *            Scales are packed. Each field of an argument struct states its shape and dtypes.
  * Memory     Data pointers are device pointers, and scales are read on the device. No call
  *            allocates device memory or synchronizes unless it says so, so calls can be captured
  *            in a CUDA graph.
  * Streams    A `stream` is a cudaStream_t or a CUstream of the device's primary context. NULL is
- *            the legacy default stream.
+ *            the legacy default stream. A function that takes one queues all its work there, and
+ *            the memory that it names must last until that has run. The others queue nothing.
  * Errors     A call that fails has written nothing, and fp8_last_error() says why.
- * Threads    Any thread may call any function, with a shared context. The thread's current CUDA
- *            device is left as it was.
+ * Threads    Any thread may call any function, with a shared context and shared plans. The thread's
+ *            current CUDA device is left as it was. Streams that run at once need a workspace each.
  * Structs    Zero an argument struct, set `struct_size` to its sizeof, then fill it in. Zero is
- *            the default of every optional field.
+ *            the default of every optional field. Structs are on the host, and none is used after
+ *            the call returns.
  */
 #ifndef FP8_H
 #define FP8_H
@@ -71,7 +77,8 @@ enum {
 FP8_API fp8_status fp8_context_create(int32_t abi_version, int32_t device, uint32_t flags,
                                       fp8_context** context);
 
-/** Frees a context, or does nothing given NULL. Work and graphs made with it stay valid. */
+/** Frees a context that no other thread is using, or does nothing given NULL. Work and graphs made
+ * with it stay valid. */
 FP8_API void fp8_context_destroy(fp8_context* context);
 
 /** Loads every kernel now, so that no later call or capture pays for it. May synchronize. */
@@ -185,6 +192,7 @@ typedef struct fp8_amax_args {
 /** Finds the amax of each block. FP8_SCALING_GIVEN_AMAX takes it from there. */
 FP8_API fp8_status fp8_amax(fp8_context* context, const fp8_amax_args* args, void* stream);
 
+/** The scratch memory that fp8_amax() needs for these arguments. */
 FP8_API fp8_status fp8_amax_workspace_size(const fp8_amax_args* args, size_t* bytes);
 
 /** How an amax becomes a multiplier. With `largest` the format's largest finite value:
@@ -291,6 +299,7 @@ typedef struct fp8_quantize_args {
  */
 FP8_API fp8_status fp8_quantize(fp8_context* context, const fp8_quantize_args* args, void* stream);
 
+/** The scratch memory that fp8_quantize() needs for these arguments. */
 FP8_API fp8_status fp8_quantize_workspace_size(const fp8_quantize_args* args, size_t* bytes);
 
 typedef struct fp8_dequantize_args {

@@ -649,7 +649,8 @@ unsafe extern "C" {
         flags: u32,
         context: *mut *mut fp8_context,
     ) -> fp8_status;
-    /// Frees a context, or does nothing given NULL. Work and graphs made with it stay valid.
+    /** Frees a context that no other thread is using, or does nothing given NULL. Work and graphs made
+ with it stay valid.*/
     pub fn fp8_context_destroy(context: *mut fp8_context);
     /// Loads every kernel now, so that no later call or capture pays for it. May synchronize.
     pub fn fp8_context_warm_up(context: *mut fp8_context) -> fp8_status;
@@ -670,6 +671,7 @@ unsafe extern "C" {
         args: *const fp8_amax_args,
         stream: *mut ::core::ffi::c_void,
     ) -> fp8_status;
+    /// The scratch memory that fp8_amax() needs for these arguments.
     pub fn fp8_amax_workspace_size(
         args: *const fp8_amax_args,
         bytes: *mut usize,
@@ -682,6 +684,7 @@ unsafe extern "C" {
         args: *const fp8_quantize_args,
         stream: *mut ::core::ffi::c_void,
     ) -> fp8_status;
+    /// The scratch memory that fp8_quantize() needs for these arguments.
     pub fn fp8_quantize_workspace_size(
         args: *const fp8_quantize_args,
         bytes: *mut usize,
