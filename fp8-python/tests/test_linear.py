@@ -109,6 +109,16 @@ def test_autocast_sets_the_output_s_dtype_alone(device, name, dtype):
 
 
 @pytest.mark.parametrize("name", RECIPES)
+def test_autocast_saves_an_input_of_any_width(device, name):
+    plain = nn.Linear(41, 32, device=device)
+    x, gradient = torch.randn(50, 41, device=device), torch.randn(50, 32, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        layers = Float8Linear.from_linear(plain, name), plain
+        results = [step(layer, x, gradient.bfloat16()) for layer in layers]
+    assert all(sqnr(*pair) >= 17 for pair in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("name", RECIPES)
 def test_no_rows_give_zeros_and_a_nan_shows(device, name):
     layer = Float8Linear(16, 32, device=device, recipe=name)
     y, grad_x, *parameters = step(layer, *batch(device, 0))

@@ -71,7 +71,8 @@ def _saved_size(input: Tensor, dtype: torch.dtype, recipe: str, keep: str) -> in
     if keep == "input":
         rows, cols = math.prod(input.shape[:-1]), math.prod(input.shape[-1:])
         if recipe == "rowwise_with_gw_hp":
-            parts.append(rows * cols * dtype.itemsize)
+            row_bytes = cols * dtype.itemsize
+            parts.append(rows * (row_bytes if dtype == torch.float32 else _round_up(row_bytes, 16)))
         else:
             groups = (rows + 127) // 128
             scales = {"tensorwise": 1, "rowwise": cols}.get(recipe, cols * groups)
