@@ -70,19 +70,18 @@ fn linear_forward<'py>(
     })
 }
 
-/// A gradient whose dtype is `None` is not computed.
 #[pyfunction]
 fn linear_backward<'py>(
-    grad_input: Object<'py>,
-    grad_weight: Object<'py>,
-    grad_bias: Object<'py>,
+    grad_input: Option<Object<'py>>,
+    grad_weight: Option<Object<'py>>,
+    grad_bias: Option<Object<'py>>,
     grad_output: Object<'py>,
     weight: Object<'py>,
     input: Option<Object<'py>>,
     saved: Object<'py>,
-    input_dtype: Option<Object<'py>>,
-    weight_dtype: Option<Object<'py>>,
-    bias_dtype: Option<Object<'py>>,
+    _input_dtype: Option<Object<'py>>,
+    _weight_dtype: Option<Object<'py>>,
+    _bias_dtype: Option<Object<'py>>,
     recipe: &str,
     emulate: bool,
     keep: &str,
@@ -92,9 +91,9 @@ fn linear_backward<'py>(
         OP.tensor("weight", weight)?,
     );
     let (input, saved) = (OP.optional("input", input)?, OP.tensor("saved", saved)?);
-    let mut grad_input = OP.optional("grad_input", input_dtype.and(Some(grad_input)))?;
-    let mut grad_weight = OP.optional("grad_weight", weight_dtype.and(Some(grad_weight)))?;
-    let mut grad_bias = OP.optional("grad_bias", bias_dtype.and(Some(grad_bias)))?;
+    let mut grad_input = OP.optional("grad_input", grad_input)?;
+    let mut grad_weight = OP.optional("grad_weight", grad_weight)?;
+    let mut grad_bias = OP.optional("grad_bias", grad_bias)?;
 
     let mut gradients = GradientsMut::new();
     if let Some(out) = &mut grad_input {

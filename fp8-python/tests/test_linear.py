@@ -149,6 +149,8 @@ def test_bad_input_is_named(device):
         layer(torch.ones(4, 15, device=device))
     with pytest.raises(ValueError, match=r"`input` is torch\.float64"):
         layer(torch.ones(4, 16, device=device, dtype=torch.float64))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(layer(batch(device, 4)[0]).sum(), layer.weight, create_graph=True)
     with pytest.raises(TypeError, match="`input` must be a tensor, but it is a list"):
         layer([1.0])
     with pytest.raises(ValueError, match=r"`name` must be one of .* 'rows'"):

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import _native
 from ._ops import Op, apply, check_tensor, needs_gradient
 from ._recipe import Recipe
+
+LINE = 128
+"""The bytes of a cache line."""
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> Tensor:
@@ -37,47 +39,49 @@ class _Linear(torch.autograd.Function):
         needs_input = weight.requires_grad
         shrinks = recipe.name != "rowwise_with_gw_hp" or dtype.itemsize < input.dtype.itemsize
         packs_input = needs_input and shrinks and recipe.save_quantized_input
-        ctx.settings = recipe.name, recipe.emulate, "input" if packs_input else "amax"
-        ctx.dtypes = [
-            tensor.dtype if tensor is not None and tensor.requires_grad else None
-            for tensor in (input, weight, bias)
-        ]
-        out, saved = _FORWARD.new(input, weight, bias, dtype, *ctx.settings, recipe.fast_accum)
+        settings = recipe.name, recipe.emulate, "input" if packs_input else "amax"
+        out, saved = _FORWARD.new(input, weight, bias, dtype, *settings, recipe.fast_accum)
         ctx.save_for_backward(weight, input if needs_input and not packs_input else None, saved)
+        ctx.settings = (
+            input.dtype if input.requires_grad else None,
+            weight.dtype if needs_input else None,
+            bias.dtype if bias is not None and bias.requires_grad else None,
+            *settings,
+        )
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = grad_output.contiguous(), *ctx.saved_tensors
-        gradients = _BACKWARD.new(*tensors, *ctx.dtypes, *ctx.settings)
-        pairs = zip(gradients, ctx.dtypes, strict=True)
-        return *(None if dtype is None else gradient for gradient, dtype in pairs), None, None
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return (size + multiple - 1) // multiple * multiple
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "Float8Linear has no second derivative, so `create_graph` must be off"
+            )
+        gradients = _BACKWARD.new(grad_output.contiguous(), *ctx.saved_tensors, *ctx.settings)
+        return *gradients, None, None
 
 
 def _saved_size(input: Tensor, dtype: torch.dtype, recipe: str, keep: str) -> int:
     """What the library's `Forward::saved_size` gives, for sizes that may be symbols.
 
-    It is two amaxes, then the input or its transposed codes and their scales. Each part starts on
-    a cache line. The pass refuses any other size.
+    It is two amaxes, then the input or its transposed codes and their scales. Each row is padded
+    to 16 bytes, and each part to a cache line. The pass refuses any other size.
     """
-    if keep == "nothing":
-        return 0
-    parts = [4, 4]
-    if keep == "input":
-        rows, cols = math.prod(input.shape[:-1]), math.prod(input.shape[-1:])
-        if recipe == "rowwise_with_gw_hp":
-            row_bytes = cols * dtype.itemsize
-            parts.append(rows * (row_bytes if dtype == torch.float32 else _round_up(row_bytes, 16)))
-        else:
-            groups = (rows + 127) // 128
-            scales = {"tensorwise": 1, "rowwise": cols}.get(recipe, cols * groups)
-            parts += [cols * _round_up(rows, 16), 4 * scales]
-    return sum(_round_up(part, 128) for part in parts)
+    if keep != "input":
+        return 0 if keep == "nothing" else 2 * LINE
+    *leading, cols = input.shape or (1,)
+    rows = math.prod(leading)
+    if recipe == "rowwise_with_gw_hp":
+        row_bytes = cols * dtype.itemsize
+        values, scales = (
+            rows * (row_bytes if dtype.itemsize == 4 else (row_bytes + 15) // 16 * 16),
+            0,
+        )
+    else:
+        values = cols * ((rows + 15) // 16 * 16)
+        scales = 1 if recipe == "tensorwise" else cols
+        if recipe == "blockwise":
+            scales = scales * ((rows + 127) // 128)
+    return LINE * (2 + (values + LINE - 1) // LINE + (4 * scales + LINE - 1) // LINE)
 
 
 def _new_output(
@@ -97,13 +101,21 @@ def _new_output(
 
 
 def _new_gradients(
-    grad_output: Tensor, weight: Tensor, input: Tensor | None, saved: Tensor, *dtypes: Any
-) -> tuple[Tensor, ...]:
-    """A gradient with no dtype is not wanted, and is empty."""
-    shapes = (*grad_output.shape[:-1], *weight.shape[1:]), weight.shape, weight.shape[:1]
-    return tuple(
-        grad_output.new_empty(0 if dtype is None else shape, dtype=dtype)
-        for shape, dtype in zip(shapes, dtypes[:3], strict=True)
+    grad_output: Tensor,
+    weight: Tensor,
+    input: Tensor | None,
+    saved: Tensor,
+    input_dtype: torch.dtype | None,
+    weight_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
+    *_: Any,
+) -> tuple[Tensor | None, ...]:
+    """A gradient with no dtype is not wanted. As in PyTorch's own backward ops, it is undefined."""
+    new, sizes = grad_output.new_empty, tuple(weight.shape)
+    return (
+        input_dtype and new((*grad_output.shape[:-1], *sizes[1:]), dtype=input_dtype),
+        weight_dtype and new(sizes, dtype=weight_dtype),
+        bias_dtype and new(sizes[:1], dtype=bias_dtype),
     )
 
 

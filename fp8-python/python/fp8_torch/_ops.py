@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
+Result = TypeVar("Result", bound=Tensor | tuple[Tensor | None, ...])
 
 _library = torch.library.Library("fp8", "DEF")
 _PLAIN = frozenset([Tensor, torch.nn.Parameter])
@@ -28,9 +28,11 @@ def check_tensor(op: str, name: str, argument: object) -> None:
 
 
 def needs_gradient(*arguments: object) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(argument, Tensor) and argument.requires_grad for argument in arguments
-    )
+    if torch.is_grad_enabled():
+        for argument in arguments:
+            if isinstance(argument, Tensor) and argument.requires_grad:
+                return True
+    return False
 
 
 def apply(function: Any, *args: Any) -> Tensor:
