@@ -1,8 +1,8 @@
 //! What surrounds every op: its device, its stream, its scratch memory and the interpreter's lock.
 
 use std::collections::BTreeMap;
-use std::ptr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::{mem, process, ptr};
 
 use fp8_ops::{Device, Stream, Workspace};
 use pyo3::intern;
@@ -41,11 +41,25 @@ pub fn run<T: Send>(
     let py = on.object.py();
     let handle = match on.ordinal {
         Some(ordinal) => torch::current_stream(py, ordinal)?,
-        None => 0,
+        None => {
+            go_solo_after_fork();
+            0
+        }
     };
     // SAFETY: PyTorch's streams are of the primary context, and last as long as the process.
     let stream = unsafe { Stream::from_raw(on.device, ptr::with_exposed_provenance_mut(handle)) };
     Ok(py.detach(|| op(&stream))?)
+}
+
+/// A fork, such as a `DataLoader`'s, leaves the threads of the CPU path behind, and work given to
+/// them would wait for ever. So there each calling thread becomes a pool of one.
+fn go_solo_after_fork() {
+    static FIRST_USER: OnceLock<u32> = OnceLock::new();
+    let is_forked = *FIRST_USER.get_or_init(process::id) != process::id();
+    if is_forked && rayon::current_thread_index().is_none() {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(1);
+        mem::forget(pool.use_current_thread().build());
+    }
 }
 
 /// As [`run`], with a workspace of `bytes` from PyTorch's allocator.

@@ -163,6 +163,21 @@ def test_bad_input_names_its_cause(device, call, message):
         call(torch.ones(4, 16, device=device))
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_does_not_wait_for_its_parent_s_threads():
+    x = torch.randn(1024, 1024)
+    expected = amax(x, "row")
+    loader = torch.utils.data.DataLoader(
+        [x],
+        batch_size=None,
+        collate_fn=lambda x: amax(x, "row"),
+        num_workers=1,
+        multiprocessing_context="fork",
+        timeout=30,
+    )
+    assert_same(list(loader), [expected])
+
+
 @pytest.mark.gpu
 def test_a_capture_with_a_workspace_replays():
     x = torch.randn(512, 1024, device="cuda")
