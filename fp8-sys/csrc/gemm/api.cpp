@@ -28,20 +28,46 @@ const Plan& select_plan(fp8_context& context, const Call& call) {
   return *forced;
 }
 
-void run(fp8_context* context, const Call& call, Engine engine, void* raw_stream) {
-  const auto stream = static_cast<cudaStream_t>(raw_stream);
-  const DeviceScope scope(context, stream,
-                          {call.a, call.b, call.a_scales, call.b_scales, call.bias, call.multiplier,
-                           call.out, call.amax, call.ends});
-  const Plan* plan = engine == Engine::kTensorCores ? &select_plan(*context, call) : nullptr;
-  if (call.args.out_amax) {
-    check_cuda(cudaMemsetAsync(call.args.out_amax, 0, sizeof(float), stream), "clear `out_amax`");
+DeviceScope enter(const fp8_context* context, const Call& call, cudaStream_t stream) {
+  return {context,
+          stream,
+          {call.a, call.b, call.a_scales, call.b_scales, call.bias, call.multiplier, call.out,
+           call.amax, call.ends}};
+}
+
+void clear_amax(const Call& call, cudaStream_t stream) {
+  if (!call.args.out_amax) return;
+  check_cuda(cudaMemsetAsync(call.args.out_amax, 0, sizeof(float), stream), "clear `out_amax`");
+}
+
+void run_reference(const Call& call, cudaStream_t stream) {
+  clear_amax(call, stream);
+  if (!call.out.empty()) launch_reference(call, stream);
+}
+
+void run_prepared(const Memo::Entry& entry, cudaStream_t stream) {
+  clear_amax(entry.call, stream);
+  entry.launch.run(stream);
+}
+
+void run(fp8_context* context, const Request& request, cudaStream_t stream) {
+  const Memo::Key key = Memo::key_of(request);
+  if (const auto known = context ? context->gemm_cache->memo.find(key) : nullptr) {
+    const DeviceScope scope = enter(context, known->call, stream);
+    return run_prepared(*known, stream);
   }
-  if (call.out.empty()) return;
+
+  const Call call = check_call(request, Engine::kTensorCores);
+  const DeviceScope scope = enter(context, call, stream);
+  const Plan& plan = select_plan(*context, call);
   // TMA cannot describe operands with no columns, and then there is nothing to multiply.
-  if (!plan || call.problem.k == 0) return launch_reference(call, stream);
-  launch(call, *plan, make_tiling(*plan, call.problem, context->info),
-         context->gemm_cache->load(*plan->kernel), stream);
+  if (call.out.empty() || call.problem.k == 0) return run_reference(call, stream);
+  Cache& cache = *context->gemm_cache;
+  const Tiling tiling = make_tiling(plan, call.problem, context->info);
+  auto entry = std::make_shared<const Memo::Entry>(
+      Memo::Entry{key, call, prepare_launch(call, plan, tiling, cache.load(*plan.kernel))});
+  run_prepared(*entry, stream);
+  cache.memo.keep(std::move(entry));
 }
 
 }  // namespace
@@ -51,23 +77,21 @@ using namespace fp8;
 using namespace fp8::gemm;
 
 fp8_status fp8_gemm(fp8_context* context, const fp8_gemm_args* args, void* stream) {
-  return guard("fp8_gemm", [&] {
-    run(context, check_call(args, Engine::kTensorCores, {}), Engine::kTensorCores, stream);
-  });
+  return guard("fp8_gemm", [&] { run(context, read_request(args, {}), cudaStream_t(stream)); });
 }
 
 fp8_status fp8_gemm_reference(fp8_context* context, const fp8_gemm_args* args, void* stream) {
   return guard("fp8_gemm_reference", [&] {
-    run(context, check_call(args, Engine::kReference, {}), Engine::kReference, stream);
+    const Call call = check_call(read_request(args, {}), Engine::kReference);
+    const DeviceScope scope = enter(context, call, cudaStream_t(stream));
+    run_reference(call, cudaStream_t(stream));
   });
 }
 
 fp8_status fp8_sparse_gemm(fp8_context* context, const fp8_gemm_args* args, size_t packed_bytes,
                            void* stream) {
-  return guard("fp8_sparse_gemm", [&] {
-    run(context, check_call(args, Engine::kTensorCores, packed_bytes), Engine::kTensorCores,
-        stream);
-  });
+  return guard("fp8_sparse_gemm",
+               [&] { run(context, read_request(args, packed_bytes), cudaStream_t(stream)); });
 }
 
 fp8_status fp8_gemm_workspace_size(const fp8_gemm_problem* problem, size_t* bytes) {

@@ -113,11 +113,19 @@ Region check_packed(const fp8_matrix& b, size_t bytes) {
 
 }  // namespace
 
-Call check_call(const fp8_gemm_args* given, Engine engine, std::optional<size_t> packed_bytes) {
+Request read_request(const fp8_gemm_args* args, std::optional<size_t> packed_bytes) {
+  Request request{read_struct("args", args), {}, packed_bytes};
+  request.batch.count = 1;
+  if (request.args.batch) request.batch = read_struct("batch", request.args.batch);
+  return request;
+}
+
+Call check_call(const Request& request, Engine engine) {
   Call call{};
-  const fp8_gemm_args& args = call.args = read_struct("args", given);
-  call.batch.count = 1;
-  if (args.batch) read_batch(call);
+  static_cast<Request&>(call) = request;
+  const fp8_gemm_args& args = call.args;
+  const std::optional<size_t> packed_bytes = call.packed_bytes;
+  if (args.batch) check_batch_fields(call);
   call.a = check_matrix("a", args.a);
   if (!packed_bytes) call.b = check_fp8_matrix("b", args.b);
   call.out = check_matrix("out", args.out);

@@ -10,18 +10,24 @@ namespace fp8::gemm {
 
 enum class Engine { kTensorCores, kReference };
 
-// A call whose arguments obey every rule.
-struct Call {
+// A copy of what the caller passed.
+struct Request {
   fp8_gemm_args args;
   // A plain GEMM is a batch of one.
   fp8_gemm_batch batch;
+  // Given for a sparse B.
+  std::optional<size_t> packed_bytes;
+};
+
+// A call whose arguments obey every rule.
+struct Call : Request {
   Problem problem;
   // Each covers the whole batch.
   Region a, b, a_scales, b_scales, bias, multiplier, out, amax, ends;
 };
 
-// `packed_bytes` is given for a sparse B.
-Call check_call(const fp8_gemm_args* args, Engine engine, std::optional<size_t> packed_bytes);
+Request read_request(const fp8_gemm_args* args, std::optional<size_t> packed_bytes);
+Call check_call(const Request& request, Engine engine);
 
 // These return copies of what they checked.
 Problem check_problem(const Problem* problem);

@@ -60,9 +60,9 @@ void describe_groups(Call& call) {
 
 }  // namespace
 
-void read_batch(Call& call) {
+void check_batch_fields(Call& call) {
   fp8_gemm_args& args = call.args;
-  const fp8_gemm_batch& batch = call.batch = read_struct("batch", args.batch);
+  const fp8_gemm_batch& batch = call.batch;
   require(batch.count >= 0 && batch.count <= kMaxSize, "the `count` of `batch` must be from 0 to ",
           kMaxSize, ", but it is ", batch.count);
   require(!batch.offsets || !batch.counts, "`batch` has both `offsets` and `counts`; give one");

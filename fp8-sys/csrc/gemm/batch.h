@@ -5,8 +5,8 @@
 
 namespace fp8::gemm {
 
-// Copies `args.batch` into the call, and checks all of it that does not depend on the matrices.
-void read_batch(Call& call);
+// Checks all that does not depend on the matrices.
+void check_batch_fields(Call& call);
 
 // Checks the strides of a call whose first GEMM is checked, and widens its regions and its problem
 // to the whole batch.

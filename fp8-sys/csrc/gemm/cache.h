@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "common/context.h"
-#include "gemm/planner/plan.h"
+#include "gemm/memo.h"
 
 namespace fp8::gemm {
 
@@ -21,6 +21,8 @@ class Cache {
   // Makes a kernel ready to launch on the current device, which must be the context's.
   CUfunction load(const Kernel& kernel);
   void load_kernels();
+
+  Memo memo;
 
  private:
   using Key = std::array<int64_t, 13>;

@@ -1,7 +1,8 @@
 #include "gemm/launcher.h"
 
+#include <climits>
+
 #include "common/driver.h"
-#include "common/launch.h"
 
 namespace fp8::gemm {
 namespace {
@@ -55,17 +56,32 @@ Store choose_store(const fp8_gemm_args& args, const Stack& out) {
   return out.has_runs_of(4) ? Store::kVectors : Store::kScalars;
 }
 
-void map_operands(const Call& call, const KernelShape& shape, Params& params) {
-  const Tiling& tiling = params.tiling;
+// TMA is slower to fill a row with zeros than to load it. So where M is less than a tile, the box
+// is cut down, and the rows that it leaves stale reach only sums that nobody stores.
+void map_operands(const Call& call, const Plan& plan, Params& params) {
+  const KernelShape& shape = plan.shape();
   const Stack a(call.args.a, call.batch.count, call.batch.a_stride);
   const Stack b(call.args.b, call.batch.count, call.batch.b_stride);
+  const int a_bytes = size_of(a.matrix.dtype);
+  const int spare_rows =
+      plan.a_sharers() == 1 ? std::max<int64_t>(plan.tile_m() - a.matrix.rows, 0) : 0;
+  params.stage_load_bytes = shape.stage_bytes() - spare_rows * kBlockK * a_bytes;
+  (plan.transposed ? params.col_map : params.row_map) =
+      make_map(a, plan.tile_m() / plan.a_sharers() - spare_rows, kBlockK / a_bytes);
   if (shape.sparse) {
     params.panels = static_cast<const uint8_t*>(b.matrix.data);
   } else {
-    params.row_map = make_map(params.transposed ? b : a, shape.rows / tiling.cluster_cols, kBlockK);
+    (plan.transposed ? params.row_map : params.col_map) =
+        make_map(b, plan.tile_n() / plan.b_sharers(), kBlockK);
   }
-  params.col_map = make_map(params.transposed ? a : b, shape.cols / tiling.cluster_rows,
-                            kBlockK / shape.col_lines());
+}
+
+// For the same reason, the last tile along M moves back to end at the edge. The rows that it then
+// shares are stored twice with the same bits, which will not do if they are added to.
+int find_last_m(const Call& call, const Plan& plan) {
+  const int64_t last = call.args.a.rows - plan.tile_m();
+  const bool stays = call.problem.grouped || call.args.flags & FP8_GEMM_ADD_TO_OUTPUT;
+  return last < 0 || stays ? INT_MAX : int(last);
 }
 
 void map_output(const Stack& out, const KernelShape& shape, Params& params) {
@@ -139,8 +155,8 @@ Output make_output(const Call& call) {
           args.bias.dtype};
 }
 
-void launch(const Call& call, const Plan& plan, const Tiling& tiling, CUfunction function,
-            cudaStream_t stream) {
+PreparedLaunch prepare_launch(const Call& call, const Plan& plan, const Tiling& tiling,
+                              CUfunction function) {
   const fp8_gemm_args& args = call.args;
   const KernelShape& shape = plan.shape();
   // An early block would wait on an SM that the limit is there to keep free.
@@ -163,19 +179,20 @@ void launch(const Call& call, const Plan& plan, const Tiling& tiling, CUfunction
   params.tiling = tiling;
   params.by = make_divisors(plan, tiling);
   params.patch_n = plan.patch_n();
+  params.last_m = find_last_m(call, plan);
   params.store = choose_store(args, out);
   // Which weights a grouped GEMM needs is not known before the previous kernel ends.
   if (overlap && !params.batch.grouped())
     params.prefetch_blocks = count_prefetch_blocks(shape, params);
-  map_operands(call, shape, params);
+  map_operands(call, plan, params);
   if (params.store == Store::kTma) map_output(out, shape, params);
 
   const unsigned cluster = tiling.cluster_blocks();
   const size_t shared_bytes = plan.kernel->fixed_shared_bytes + tiling.stages * shape.stage_bytes();
-  launch_kernel(function,
-                {dim3(tiling.clusters * cluster), dim3(shape.threads()), stream, shared_bytes,
-                 cluster, overlap},
-                &params);
+  return {params,
+          function,
+          {dim3(tiling.clusters * cluster), dim3(shape.threads()), nullptr, shared_bytes, cluster,
+           overlap}};
 }
 
 }  // namespace fp8::gemm

@@ -3,14 +3,28 @@
 
 #include <cuda_runtime_api.h>
 
+#include "common/launch.h"
 #include "gemm/arguments.h"
 #include "gemm/params.h"
 
 namespace fp8::gemm {
 
+// A launch that lacks only its stream.
+struct PreparedLaunch {
+  Params params;
+  CUfunction function;
+  Launch launch;
+
+  void run(cudaStream_t stream) const {
+    Launch on_stream = launch;
+    on_stream.stream = stream;
+    launch_kernel(function, on_stream, &params);
+  }
+};
+
 // K is not zero, and `function` is the plan's kernel.
-void launch(const Call& call, const Plan& plan, const Tiling& tiling, CUfunction function,
-            cudaStream_t stream);
+PreparedLaunch prepare_launch(const Call& call, const Plan& plan, const Tiling& tiling,
+                              CUfunction function);
 
 void launch_reference(const Call& call, cudaStream_t stream);
 void load_reference_kernel();

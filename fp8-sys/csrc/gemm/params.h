@@ -79,8 +79,7 @@ struct Divisor {
   uint32_t value, multiplier, shift;
 
   static Divisor of(uint32_t value) {
-    uint32_t shift = 31;
-    while ((uint64_t{1} << (shift - 31)) < value) ++shift;
+    const uint32_t shift = value == 1 ? 31 : 63 - __builtin_clz(value - 1);
     return {value, uint32_t(ceil_div(uint64_t{1} << shift, value)), shift};
   }
 
@@ -109,6 +108,10 @@ struct Params {
   Tiling tiling;
   Divisors by;
   int patch_n;
+  // No tile starts at a later row of A.
+  int last_m;
+  // What TMA brings into a stage.
+  int stage_load_bytes;
   // The blocks of K of B to pull into L2 while the previous kernel ends.
   int prefetch_blocks;
 

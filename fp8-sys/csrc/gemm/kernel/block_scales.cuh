@@ -62,9 +62,10 @@ class Promoter {
 
   FP8_DEVICE Promoter(Shared<K>&, Group<K>) {}
   FP8_DEVICE Factors fetch(int) { return {}; }
-  FP8_DEVICE void add(Fragment<K::kCols>& sums, const Fragment<K::kCols>& partial, int, Factors) {
+  FP8_DEVICE void add(Fragment<K::kCols>& sums, const Fragment<K::kCols>& partial, Factors) {
     sums.add(partial);
   }
+  FP8_DEVICE void end_block() {}
   FP8_DEVICE void end_tile() {}
 };
 
@@ -99,7 +100,7 @@ class Promoter<K, true> {
     return factors;
   }
 
-  FP8_DEVICE void add(Fragment<K::kCols>& sums, const Fragment<K::kCols>& partial, int slab,
+  FP8_DEVICE void add(Fragment<K::kCols>& sums, const Fragment<K::kCols>& partial,
                       const Factors& factors) {
 #pragma unroll
     for (int octet = 0; octet < K::kCols / 8; ++octet) {
@@ -111,7 +112,10 @@ class Promoter<K, true> {
         sum = fmaf(partial.values[octet * 4 + i], scale, sum);
       }
     }
-    if (slab == K::kSlabs - 1 && ++block_ == kScaleBlocks) release_slot();
+  }
+
+  FP8_DEVICE void end_block() {
+    if (++block_ == kScaleBlocks) release_slot();
   }
 
   FP8_DEVICE void end_tile() {

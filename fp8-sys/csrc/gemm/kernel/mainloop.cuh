@@ -142,30 +142,50 @@ class Mainloop {
     const auto finish = [&](int slot) {
       const int slab = slot % K::kSlabs;
       promote(partials[slot], sums, slab, promoter_.fetch(slab));
+      if (slab == K::kSlabs - 1) promoter_.end_block();
     };
     overlap_steps(blocks * K::kSlabs, start, finish, all_started);
   }
 
+  // The other group covers the gap between two steps only if it is short. So the wait for the next
+  // stage comes before the gap, and no branch parts a promotion from the next step's start.
   FP8_DEVICE void run_promoted(TileSums<K>& sums, int blocks) {
+    constexpr int kLast = K::kSlabs - 1;
     Slab partial;
-#pragma unroll 1
-    for (; blocks > 0; --blocks) {
-      wait_for_stage();
+    const auto start = [&](int slab) { start_step<1>(&partial, slab, false); };
+    const auto finish = [&](int slab) {
+      const Factors factors = promoter_.fetch(slab);
+      cute::warpgroup_wait<0>();
+      promote(partial, sums, slab, factors);
+    };
+    const auto start_other_slabs = [&] {
 #pragma unroll
-      for (int slab = 0; slab < K::kSlabs; ++slab) {
-        start_step<1>(&partial, slab, false);
-        const Factors factors = promoter_.fetch(slab);
-        cute::warpgroup_wait<0>();
-        promote(partial, sums, slab, factors);
+      for (int slab = 1; slab <= kLast; ++slab) {
+        finish(slab - 1);
+        start(slab);
       }
       next_.advance(tiling_.stages);
+    };
+
+    wait_for_stage();
+    start(0);
+#pragma unroll 1
+    for (; blocks > 1; --blocks) {
+      start_other_slabs();
+      wait_for_stage();
+      finish(kLast);
+      start(0);
+      promoter_.end_block();
     }
+    start_other_slabs();
+    finish(kLast);
+    promoter_.end_block();
   }
 
   FP8_DEVICE void promote(Slab& partial, TileSums<K>& sums, int slab, const Factors& factors) {
     if (slab == K::kSlabs - 1) release_stage();
     partial.pin();
-    promoter_.add(sums[slab], partial, slab, factors);
+    promoter_.add(sums[slab], partial, factors);
     sums[slab].pin();
   }
 

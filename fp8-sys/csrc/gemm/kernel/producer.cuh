@@ -38,7 +38,7 @@ class Producer {
     const Tile tile = locate_tile<K>(params_, place_, find_in_batch(params_, first_patch()));
     const int m =
         params_.transposed ? tile.col - place_.col * K::kCols : tile.row - place_.row * K::kRows;
-    if (m != 0) return;
+    if (m > 0) return;
     const int batch = tile.batch * (params_.transposed ? params_.rows : params_.cols).batch_step;
     const int end = min(k_.end, k_.begin + params_.prefetch_blocks);
 #pragma unroll 1
@@ -111,7 +111,7 @@ class Producer {
                                 barrier);
       }
       // The count includes what the peers send. Bytes may arrive before they are expected.
-      full.arrive_and_expect_tx(K::kStageBytes);
+      full.arrive_and_expect_tx(params_.stage_load_bytes);
       cursor.advance(params_.tiling.stages);
     }
   }

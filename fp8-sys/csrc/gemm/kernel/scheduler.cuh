@@ -44,8 +44,9 @@ FP8_DEVICE Tile locate_tile(const Params& params, Place place, const Member& gem
   const int m =
       gemm.m_begin + (band * tiling.band + within - step * width) * params.by.patch_m.value;
   const int n = (band % 2 == 0 ? step : tiling.n_patches - 1 - step) * params.patch_n;
-  return {(params.transposed ? n : m) + place.row * K::kRows,
-          (params.transposed ? m : n) + place.col * K::kCols, gemm.index, gemm.m_end};
+  const int row = place.row * K::kRows, col = place.col * K::kCols;
+  return {params.transposed ? n + row : min(m + row, params.last_m),
+          params.transposed ? min(m + col, params.last_m) : n + col, gemm.index, gemm.m_end};
 }
 
 // Visits this block's tiles in order. A whole warp calls it.

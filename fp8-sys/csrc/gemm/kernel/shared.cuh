@@ -3,6 +3,8 @@
 
 #include <cutlass/arch/barrier.h>
 
+#include <numeric>
+
 #include "gemm/kernel/instructions.cuh"
 #include "gemm/params.h"
 
@@ -51,9 +53,11 @@ struct ScaleRing {
 
 template <class K>
 struct ScaleRing<K, true> {
-  // 64 rows from a tile's edge on never straddle two blocks of 128.
+  // Counted from a tile's edge, a unit that divides both the tile and 128 never straddles a block.
   using Rows = SideScales<K::kRows, K::shape().scales == Scales::kColGroups ? kSlabRows : 1>;
-  using Cols = SideScales<K::kCols, K::shape().scales == Scales::kRowGroups ? kSlabRows : 1>;
+  using Cols =
+      SideScales<K::kCols,
+                 K::shape().scales == Scales::kRowGroups ? std::gcd(K::kCols, kBlockK) : 1>;
   struct Slot {
     Rows rows;
     Cols cols;

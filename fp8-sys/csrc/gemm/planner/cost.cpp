@@ -27,17 +27,52 @@ class Model {
         costs_(costs) {}
 
   double microseconds() const {
-    const double cycles_per_us = device_.sm_clock_khz * 1e-3 * costs_.clock_share;
+    // The last wave may be a part of one, and then its blocks have more of the memory each.
+    const double wave = double(resident_clusters()) / tiling_.patches();
+    const double before_last = (waves() - 1) * wave, last = 1 - before_last;
+    const double mainloop = mainloop_cycles();
     const double body =
-        blend(costs_.launch_sharpness,
-              {sm_cycles() / cycles_per_us, power_cycles() / cycles_per_us,
-               l2_bytes() / costs_.l2_bytes_per_cycle / cycles_per_us, memory_microseconds()});
-    const double occupied = leaves_room() ? 0 : std::min(blocks() / device_.sm_count, 1.0);
-    return body + tail_cycles() / cycles_per_us + occupied * costs_.no_room_microseconds +
-           (tiling_.multicast_blocks() > 1 ? costs_.multicast_microseconds : 0);
+        (waves() > 1 ? span(before_last, wave, (waves() - 1) * tile_cycles(mainloop)) : 0) +
+        span(last, last, mainloop);
+    return body + tail_cycles() / cycles_per_us() + costs_.launch_microseconds +
+           (is_multicast() ? costs_.multicast_microseconds : 0) +
+           handover_microseconds(body / waves());
   }
 
  private:
+  double cycles_per_us() const { return device_.sm_clock_khz * 1e-3 * costs_.clock_share; }
+  bool is_multicast() const { return tiling_.multicast_blocks() > 1; }
+
+  // The microseconds for a `share` of the work, of which `at_once` runs at a time, and for which an
+  // SM needs `sm_cycles`.
+  double span(double share, double at_once, double sm_cycles) const {
+    const double busy = std::min(blocks() * at_once / device_.sm_count, 1.0);
+    const double crowding = !leaves_room() ? 0
+                            : waves() > 1  ? costs_.long_crowding
+                                           : costs_.crowding * busy;
+    const double l2_rate = costs_.l2_bytes_per_cycle * cycles_per_us();
+    const double a_reads = a_bytes() * tiling_.n_patches / l2_rate;
+    const double b_reads = b_bytes() * tiling_.m_patches / l2_rate * costs_.cold_reads;
+    return blend(costs_.launch_sharpness,
+                 {sm_cycles * (1 + crowding) / cycles_per_us(),
+                  share * power_cycles() / cycles_per_us(), share * (a_reads + b_reads),
+                  share * (memory_microseconds(1 - busy) + costs_.hot_reads * a_reads)});
+  }
+
+  // The next kernel's blocks set themselves up early where they find room. If only some do, the
+  // others trail behind them.
+  double handover_microseconds(double wave_microseconds) const {
+    if (is_paired()) return costs_.paired_microseconds;
+    const double resident =
+        std::min<double>(blocks(), resident_clusters() * tiling_.cluster_blocks());
+    const double early = (device_.sm_count - resident) / resident;
+    if (leaves_room() || early >= 1) return 0;
+    const double trail =
+        std::min(costs_.trailing_share * wave_microseconds, costs_.trailing_microseconds);
+    return costs_.no_room_microseconds +
+           early * trail * (is_multicast() ? costs_.trailing_multicast : 1);
+  }
+
   int resident_clusters() const {
     return plan_.persistent ? tiling_.clusters
                             : device_.resident_clusters[tiling_.cluster_blocks() - 1];
@@ -74,54 +109,47 @@ class Model {
     return shape_.rows / kSlabRows * (slab + promotion + scaling);
   }
 
-  // A tile at the edge holds up its whole wave.
   double load_cycles() const {
-    const auto edge_rows = [&](int64_t size, int tile, int patch, int patches) {
-      const double outside = std::min<int64_t>(tile, int64_t{patch} * patches - size);
-      return outside / std::min(patches, waves());
-    };
-    const int tile_m = plan_.transposed ? shape_.cols : shape_.rows;
-    const int tile_n = plan_.transposed ? shape_.rows : shape_.cols;
-    const double edge =
-        (problem_.grouped ? 0 : edge_rows(problem_.m, tile_m, plan_.patch_m(), tiling_.m_patches)) +
-        (shape_.sparse ? 0 : edge_rows(problem_.n, tile_n, plan_.patch_n(), tiling_.n_patches));
-    return shape_.stage_bytes() / costs_.sm_bytes_per_cycle + costs_.edge_row_cycles * edge;
+    // A tile at the edge holds up its whole wave. The launcher spares A that, unless it is shared.
+    const int64_t spare_m = std::max<int64_t>(plan_.tile_m() - problem_.m, 0) * shape_.col_lines();
+    const int64_t unloaded = plan_.a_sharers() == 1 && !problem_.grouped ? spare_m : 0;
+    const double spare_n = std::min<int64_t>(
+        plan_.tile_n(), int64_t{plan_.patch_n()} * tiling_.n_patches - problem_.n);
+    const double edge = (problem_.grouped ? 0
+                                          : std::min<int64_t>(spare_m - unloaded,
+                                                              plan_.tile_m() / plan_.a_sharers())) +
+                        (shape_.sparse ? 0 : spare_n / std::min(tiling_.n_patches, waves()));
+    const double gain =
+        2 * blocks() <= device_.sm_count && !is_multicast() ? costs_.lone_sm_gain : 0;
+    return (shape_.stage_bytes() - unloaded * kBlockK) / (costs_.sm_bytes_per_cycle * (1 + gain)) +
+           costs_.edge_row_cycles * edge;
   }
 
   double mainloop_cycles() const {
     const double sharers = is_paired() ? 2 : 1;
-    const double refill = costs_.refill_cycles +
-                          costs_.multicast_refill_cycles * std::log2(tiling_.multicast_blocks());
     const double issue = costs_.issue_cycles + (shape_.sparse ? costs_.metadata_cycles : 0) +
                          (shape_.groups() == 1 ? costs_.solo_share * mma_cycles() : 0);
-    const double step = blend(
-        costs_.step_sharpness,
-        {mma_cycles(), issue / sharers, refill / (tiling_.stages - 1) / sharers, load_cycles()});
+    const double step =
+        blend(costs_.step_sharpness,
+              {mma_cycles(), issue / sharers, costs_.refill_cycles / (tiling_.stages - 1) / sharers,
+               load_cycles()});
     return ceil_div(tiling_.k_blocks, tiling_.splits) * step;
   }
 
-  // The time of the busiest SM.
-  double sm_cycles() const {
-    const double mainloop = mainloop_cycles(), epilogue = costs_.epilogue_cycles * slab_cols();
-    const double between = is_paired()           ? 0
+  // From the start of one tile to the start of the next on its SM.
+  double tile_cycles(double mainloop) const {
+    const double epilogue = costs_.epilogue_cycles * slab_cols();
+    const double between = is_paired()           ? costs_.paired_relaunch_cycles
                            : !plan_.persistent   ? epilogue + costs_.relaunch_cycles
                            : shape_.teams() == 2 ? std::max(epilogue - mainloop, 0.0)
-                                                 : epilogue;
-    const double crowding = !leaves_room() ? 0
-                            : waves() > 1  ? costs_.long_crowding
-                                           : costs_.crowding;
-    return (mainloop + (waves() - 1) * std::max(mainloop + between,
-                                                costs_.facts_cycles / (is_paired() ? 2 : 1))) *
-           (1 + crowding);
+                                                 : epilogue + costs_.tile_cycles;
+    return std::max(mainloop + between, costs_.facts_cycles / (is_paired() ? 2 : 1));
   }
 
   double power_cycles() const {
     return costs_.power * tiles() * tiling_.k_blocks *
-           (mma_cycles() + costs_.row_power * shape_.rows) / device_.sm_count;
-  }
-
-  double l2_bytes() const {
-    return a_bytes() * tiling_.n_patches + b_bytes() * tiling_.m_patches * costs_.cold_reads;
+           (mma_cycles() + costs_.row_power * shape_.rows + costs_.col_power * shape_.cols) /
+           device_.sm_count;
   }
 
   // Each band reads all of B. Its part of A is read again by each wave, unless it stays in L2.
@@ -130,16 +158,15 @@ class Model {
     const double misses = std::clamp(
         a_bytes() / tiling_.batches / bands / (device_.l2_bytes * costs_.l2_share) - 1, 0.0, 1.0);
     const double rereads = std::max(waves() / bands / tiling_.batches - 1, 0.0) * misses;
+    const double repeats =
+        std::pow(1 - 1.0 / std::min(tiling_.band, tiling_.m_patches), costs_.repeat_growth);
     const double written =
         double(problem_.m) * problem_.n * tiling_.batches * size_of(problem_.out_dtype);
-    return a_bytes() * (1 + rereads) +
-           b_bytes() * bands *
-               (1 + costs_.repeated_reads * (1 - 1.0 / std::min(tiling_.band, tiling_.m_patches))) +
-           written * costs_.writes;
+    return a_bytes() * (1 + costs_.rereads * rereads) +
+           b_bytes() * bands * (1 + costs_.repeated_reads * repeats) + written * costs_.writes;
   }
 
-  double memory_microseconds() const {
-    const double idle = std::max(1 - blocks() / waves() / device_.sm_count, 0.0);
+  double memory_microseconds(double idle) const {
     const double slowdown = 1 + costs_.slim_memory * plan_.slim + costs_.idle_memory * idle;
     return memory_bytes() * slowdown / (device_.memory_bandwidth * 1e-6 * costs_.memory_efficiency);
   }
@@ -147,7 +174,9 @@ class Model {
   double tail_cycles() const {
     const double sent = shape_.inbox_bytes(tiling_.splits);
     return costs_.last_epilogue_cycles * shape_.slabs() * shape_.cols +
-           (tiling_.splits > 1 ? costs_.split_cycles + costs_.split_cycles_per_byte * sent : 0);
+           (tiling_.splits > 1 ? costs_.split_cycles + costs_.part_cycles * tiling_.splits +
+                                     costs_.split_cycles_per_byte * sent
+                               : 0);
   }
 
   const Plan& plan_;

@@ -19,13 +19,15 @@ struct fp8_gemm_plan {
   std::string name;
 
   const fp8::gemm::KernelShape& shape() const { return kernel->shape; }
+  // The rows of A, and of B, in a tile.
+  int tile_m() const { return transposed ? shape().cols : shape().rows; }
+  int tile_n() const { return transposed ? shape().rows : shape().cols; }
+  // The blocks of a cluster that need the same rows of A, and of B.
+  int a_sharers() const { return transposed ? cluster_rows : cluster_cols; }
+  int b_sharers() const { return transposed ? cluster_cols : cluster_rows; }
   // The rows of A, and of B, that one cluster covers.
-  int patch_m() const {
-    return transposed ? shape().cols * cluster_cols : shape().rows * cluster_rows;
-  }
-  int patch_n() const {
-    return transposed ? shape().rows * cluster_rows : shape().cols * cluster_cols;
-  }
+  int patch_m() const { return tile_m() * b_sharers(); }
+  int patch_n() const { return tile_n() * a_sharers(); }
   fp8_dtype a_dtype() const { return transposed ? shape().col_format : shape().row_format; }
   fp8_dtype b_dtype() const { return transposed ? shape().row_format : shape().col_format; }
 };
