@@ -1,0 +1,155 @@
+// Fits the cost model to the sweeps on standard input, and prints `costs.h` with the new values:
+//
+//   fit fp8-sys/csrc/gemm/planner/costs.h STEPS < sweeps
+//
+// Every fifth problem stays out of the fit, to show how well it carries over.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <fstream>
+#include <map>
+#include <random>
+#include <regex>
+#include <sstream>
+
+#include "gemm/planner/cost.h"
+#include "gemm/planner/planner.h"
+#include "table.h"
+
+namespace {
+
+using namespace fp8::gemm;
+
+// Estimates within about this share of the lowest count as nearly chosen, which smooths the loss.
+constexpr double kSoftness = 0.012;
+// The weight of getting the times right, beside that of ranking them.
+constexpr double kAccuracyWeight = 0.3;
+// The cost of moving a constant by a factor of e. It holds those that the sweeps say little about.
+constexpr double kDriftWeight = 4e-5;
+
+struct Timing {
+  const Plan* plan;
+  Tiling tiling;
+  double microseconds;
+};
+
+struct Case {
+  fp8_device_info device;
+  Problem problem;
+  std::vector<Timing> timings;
+};
+
+using Values = std::array<double, sizeof(Costs) / sizeof(double)>;
+
+template <class To, class From>
+To convert(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
+}
+
+std::vector<Case> read_cases(std::istream& input) {
+  std::map<std::string, const Plan*> plans;
+  for (const Plan& plan : all_plans()) plans[plan.name] = &plan;
+  std::vector<Case> cases;
+  fp8_device_info device{};
+  for (std::string word, name; input >> word;) {
+    if (word == "device") device = read_fields<fp8_device_info>(input);
+    if (word == "problem") cases.push_back({device, read_fields<Problem>(input), {}});
+    if (double time; word == "time" && input >> name >> time && plans.count(name)) {
+      const Plan* plan = plans[name];
+      cases.back().timings.push_back(
+          {plan, make_tiling(*plan, cases.back().problem, device), time});
+    }
+  }
+  const auto useless = [](const Case& c) { return c.timings.empty() || c.problem.grouped; };
+  cases.erase(std::remove_if(cases.begin(), cases.end(), useless), cases.end());
+  return cases;
+}
+
+struct Score {
+  double loss = 0;
+  // The mean logarithm of how much slower the chosen plan is than the fastest.
+  double regret = 0;
+};
+
+Score score(const std::vector<Case>& cases, const Costs& costs) {
+  Score total;
+  std::vector<double> estimates;
+  for (const auto& [device, problem, timings] : cases) {
+    estimates.clear();
+    double fastest = INFINITY;
+    for (const Timing& timing : timings) {
+      estimates.push_back(
+          std::log(estimate_microseconds(*timing.plan, timing.tiling, problem, device, costs)));
+      fastest = std::min(fastest, timing.microseconds);
+    }
+    const size_t chosen = std::min_element(estimates.begin(), estimates.end()) - estimates.begin();
+    double weights = 0, regret = 0, error = 0;
+    for (size_t i = 0; i < timings.size(); ++i) {
+      const double weight = std::exp((estimates[chosen] - estimates[i]) / kSoftness);
+      weights += weight;
+      regret += weight * std::log(timings[i].microseconds / fastest);
+      error += std::pow(estimates[i] - std::log(timings[i].microseconds), 2);
+    }
+    total.loss += (regret / weights + kAccuracyWeight * error / timings.size()) / cases.size();
+    total.regret += std::log(timings[chosen].microseconds / fastest) / cases.size();
+  }
+  return total;
+}
+
+// Tries one constant at a time. Each has its own stride, which grows on success.
+Costs fit(const std::vector<Case>& cases, int steps) {
+  const Values start = convert<Values>(Costs{});
+  Values best = start, strides;
+  strides.fill(0.3);
+  double lowest = score(cases, {}).loss;
+  std::mt19937 random;
+  std::normal_distribution<double> normal;
+  for (int step = 0; step < steps; ++step) {
+    const size_t i = step % best.size();
+    Values trial = best;
+    trial[i] *= std::exp(strides[i] * normal(random));
+    double loss = score(cases, convert<Costs>(trial)).loss;
+    for (size_t j = 0; j < trial.size(); ++j)
+      loss += kDriftWeight * std::pow(std::log(trial[j] / start[j]), 2);
+    strides[i] = std::clamp(strides[i] * (loss < lowest ? 1.4 : 0.85), 0.01, 1.0);
+    if (loss < lowest) best = trial, lowest = loss;
+  }
+  return convert<Costs>(best);
+}
+
+void print_header(const char* path, const Costs& costs) {
+  std::stringstream file;
+  file << std::ifstream(path).rdbuf();
+  std::string rest = file.str();
+  std::smatch match;
+  for (const double value : convert<Values>(costs)) {
+    std::regex_search(rest, match, std::regex("= [0-9.e-]+"));
+    const double unit = std::pow(10, std::floor(std::log10(value)) - 2);
+    std::cout << match.prefix() << "= " << std::round(value / unit) * unit;
+    rest = match.suffix();
+  }
+  std::cout << rest;
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  if (count != 3) return std::cerr << "usage: fit COSTS_HEADER STEPS < SWEEPS\n", 2;
+  std::vector<Case> fitted, held_out;
+  for (const Case& c : read_cases(std::cin))
+    ((fitted.size() + held_out.size()) % 5 == 4 ? held_out : fitted).push_back(c);
+  const auto report = [&](const char* when, const Costs& costs) {
+    std::cerr << when << ", the planner has " << std::exp(-score(fitted, costs).regret)
+              << " of the best speed on " << fitted.size() << " problems, and "
+              << std::exp(-score(held_out, costs).regret) << " on the other " << held_out.size()
+              << '\n';
+  };
+  report("Before", {});
+  const Costs costs = fit(fitted, std::stoi(arguments[2]));
+  report("After", costs);
+  print_header(arguments[1], costs);
+}

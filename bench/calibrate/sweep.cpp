@@ -1,0 +1,211 @@
+// Times the likeliest plans of each problem on standard input, as the races time a contender.
+#include <cuda_fp8.h>
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "table.h"
+
+namespace {
+
+constexpr size_t kPoolBytes = size_t{4} << 30, kPatternBytes = 8 << 20;
+// The planner's favourites, and some from further down, which keep a fit from promoting those.
+constexpr size_t kFavourites = 32, kOthers = 12, kOthersFrom = 120;
+constexpr int kRounds = 3;
+constexpr double kGraphMicroseconds = 300;
+
+void check(cudaError_t result) {
+  if (result == cudaSuccess) return;
+  std::cerr << "CUDA failed: " << cudaGetErrorString(result) << '\n';
+  std::exit(1);
+}
+
+void check(fp8_status status) {
+  if (status == FP8_SUCCESS) return;
+  std::cerr << fp8_last_error() << '\n';
+  std::exit(1);
+}
+
+// Device memory that repeats `pattern`.
+template <class T>
+char* make_pool(const std::vector<T>& pattern) {
+  char* pool = nullptr;
+  check(cudaMalloc(reinterpret_cast<void**>(&pool), kPoolBytes));
+  size_t filled = pattern.size() * sizeof(T);
+  check(cudaMemcpy(pool, pattern.data(), filled, cudaMemcpyHostToDevice));
+  for (; filled < kPoolBytes; filled *= 2)
+    check(cudaMemcpy(pool + filled, pool, filled, cudaMemcpyDeviceToDevice));
+  return pool;
+}
+
+// The power that a GEMM draws depends on its data. These are spread as quantized normal values are.
+std::vector<uint8_t> normal_codes() {
+  std::mt19937 random;
+  std::normal_distribution<float> normal(0, 110);
+  std::vector<uint8_t> codes(kPatternBytes);
+  for (uint8_t& code : codes)
+    code = __nv_cvt_float_to_fp8(normal(random), __NV_SATFINITE, __NV_E4M3);
+  return codes;
+}
+
+class Sweep {
+ public:
+  Sweep() {
+    check(fp8_context_create(FP8_ABI_VERSION, 0, FP8_CONTEXT_TRUST_POINTERS, &context_));
+    check(fp8_context_warm_up(context_));
+    device_.struct_size = sizeof device_;
+    check(fp8_context_device_info(context_, &device_));
+    check(cudaStreamCreate(&stream_));
+    print_line("device", device_);
+  }
+
+  void run(const fp8_gemm_problem& problem) {
+    print_line("problem", problem);
+    prepare(problem);
+    const std::vector<const fp8_gemm_plan*> plans = choose_plans(problem);
+    const double guess = 3 + std::max<int64_t>(problem.batches, 1) * double(problem.n) * problem.k *
+                                 std::max(problem.m / 6e8, 1 / 3e6);
+    const int calls = std::clamp(int(kGraphMicroseconds / guess), 2, 32);
+
+    std::vector<cudaGraphExec_t> graphs;
+    for (const fp8_gemm_plan* plan : plans) graphs.push_back(capture(problem, plan, calls));
+    std::vector<std::vector<float>> samples(plans.size());
+    for (int round = 0; round < kRounds; ++round) time_round(graphs, samples);
+    for (size_t i = 0; i < plans.size(); ++i) {
+      std::sort(samples[i].begin(), samples[i].end());
+      std::cout << "time " << fp8_gemm_plan_name(plans[i]) << ' '
+                << samples[i][kRounds / 2] * 1e3 / calls << '\n';
+      check(cudaGraphExecDestroy(graphs[i]));
+    }
+  }
+
+ private:
+  std::vector<const fp8_gemm_plan*> choose_plans(const fp8_gemm_problem& problem) {
+    std::vector<const fp8_gemm_plan*> plans(kOthersFrom);
+    size_t count = 0;
+    check(fp8_gemm_list_plans(&device_, &problem, plans.data(), plans.size(), &count));
+    plans.resize(std::min(count, kOthersFrom));
+    std::shuffle(plans.begin() + std::min(count, kFavourites), plans.end(), random_);
+    plans.resize(std::min(count, kFavourites + kOthers));
+    return plans;
+  }
+
+  // Fills the pool of weights with sparse ones, or the offsets with even ones.
+  void prepare(const fp8_gemm_problem& problem) {
+    weights_ = codes_;
+    weight_bytes_ = std::max<int64_t>(problem.batches, 1) * problem.n * problem.k;
+    if (problem.sparse) check(fp8_sparse_packed_size(problem.n, problem.k, &weight_bytes_));
+    copies_ = std::max<size_t>((size_t{400} << 20) / weight_bytes_, 2);
+    if (problem.sparse) {
+      weights_ = packed_;
+      fp8_sparse_packing_args args{};
+      args.struct_size = sizeof args;
+      args.dense = {codes_, problem.n, problem.k, problem.k, problem.b_dtype};
+      args.packed_bytes = weight_bytes_;
+      for (size_t copy = 0; copy < copies_; ++copy) {
+        args.packed = packed_ + copy * weight_bytes_;
+        check(fp8_sparse_prune_and_compress(context_, &args, stream_));
+      }
+    } else if (problem.grouped) {
+      std::vector<int32_t> offsets;
+      for (int group = 1; group <= problem.batches; ++group) offsets.push_back(group * problem.m);
+      check(cudaMemcpy(offsets_, offsets.data(), offsets.size() * sizeof(int32_t),
+                       cudaMemcpyHostToDevice));
+    }
+  }
+
+  fp8_scales scales(int64_t rows, int64_t k, int64_t block_rows, bool blocks) const {
+    return {reinterpret_cast<float*>(scales_), (rows + block_rows - 1) / block_rows,
+            blocks ? (k + 127) / 128 : 1, block_rows, blocks ? 128 : FP8_WHOLE_AXIS};
+  }
+
+  void launch(const fp8_gemm_problem& problem, const fp8_gemm_plan* plan) {
+    const int64_t m = problem.m * (problem.grouped ? problem.batches : 1), n = problem.n,
+                  k = problem.k;
+    const bool blocks = problem.scaling != FP8_GEMM_SCALING_ROWS;
+    fp8_gemm_args args{};
+    args.struct_size = sizeof args;
+    args.a = {codes_ + kPoolBytes / 2, m, k, k, problem.a_dtype};
+    args.b = {weights_ + next_copy_++ % copies_ * weight_bytes_, n, k, k, problem.b_dtype};
+    if (problem.a_dtype != FP8_DTYPE_BF16) args.a_scales = scales(m, k, 1, blocks);
+    args.b_scales = scales(n, k, problem.scaling == FP8_GEMM_SCALING_BLOCKS ? 128 : 1, blocks);
+    args.out = {out_, m, n, n, problem.out_dtype};
+    args.accumulation = problem.accumulation;
+    args.plan = plan;
+
+    fp8_gemm_batch batch{};
+    batch.struct_size = sizeof batch;
+    batch.count = problem.batches;
+    batch.b_stride = n * k;
+    batch.b_scales_stride = args.b_scales.rows * args.b_scales.cols;
+    if (problem.grouped) {
+      batch.offsets = reinterpret_cast<int32_t*>(offsets_);
+    } else {
+      batch.a_stride = m * k;
+      batch.a_scales_stride = args.a_scales.rows * args.a_scales.cols;
+      batch.out_stride = m * n;
+    }
+    if (problem.batches) args.batch = &batch;
+    check(problem.sparse ? fp8_sparse_gemm(context_, &args, weight_bytes_, stream_)
+                         : fp8_gemm(context_, &args, stream_));
+  }
+
+  cudaGraphExec_t capture(const fp8_gemm_problem& problem, const fp8_gemm_plan* plan, int calls) {
+    cudaGraph_t graph;
+    cudaGraphExec_t runnable;
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeGlobal));
+    for (int call = 0; call < calls; ++call) launch(problem, plan);
+    check(cudaStreamEndCapture(stream_, &graph));
+    check(cudaGraphInstantiate(&runnable, graph, 0));
+    check(cudaGraphDestroy(graph));
+    check(cudaGraphUpload(runnable, stream_));
+    return runnable;
+  }
+
+  // Runs each graph once, in a new order and with no pause between them.
+  void time_round(const std::vector<cudaGraphExec_t>& graphs,
+                  std::vector<std::vector<float>>& samples) {
+    std::vector<size_t> order;
+    for (size_t i = 0; i < graphs.size(); ++i) order.push_back(i);
+    std::shuffle(order.begin(), order.end(), random_);
+    while (events_.size() <= graphs.size()) check(cudaEventCreate(&events_.emplace_back()));
+    check(cudaGraphLaunch(graphs[order.back()], stream_));
+    check(cudaEventRecord(events_[0], stream_));
+    for (size_t turn = 0; turn < order.size(); ++turn) {
+      check(cudaGraphLaunch(graphs[order[turn]], stream_));
+      check(cudaEventRecord(events_[turn + 1], stream_));
+    }
+    check(cudaStreamSynchronize(stream_));
+    for (size_t turn = 0; turn < order.size(); ++turn) {
+      check(cudaEventElapsedTime(&samples[order[turn]].emplace_back(), events_[turn],
+                                 events_[turn + 1]));
+    }
+  }
+
+  fp8_context* context_ = nullptr;
+  fp8_device_info device_{};
+  cudaStream_t stream_ = nullptr;
+  std::vector<cudaEvent_t> events_;
+  std::mt19937 random_;
+
+  char* const codes_ = make_pool(normal_codes());
+  char* const scales_ = make_pool(std::vector<float>(1024, 1e-3f));
+  char* const out_ = make_pool(std::vector<char>(1024));
+  char* const packed_ = make_pool(std::vector<char>(1024));
+  char* const offsets_ = packed_ + kPoolBytes / 2;
+
+  // Launches rotate through copies of the weights, so that none is in L2.
+  char* weights_ = nullptr;
+  size_t weight_bytes_ = 0, copies_ = 0, next_copy_ = 0;
+};
+
+}  // namespace
+
+int main() {
+  Sweep sweep;
+  for (std::string word; std::cin >> word;) sweep.run(read_fields<fp8_gemm_problem>(std::cin));
+}
