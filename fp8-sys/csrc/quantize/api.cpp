@@ -77,7 +77,7 @@ void count_codes(fp8_context* context, const fp8_count_codes_args& args, cudaStr
   check_disjoint({counts}, {codes});
 
   const DeviceScope scope(context, stream, {codes, counts});
-  Launcher(stream).count_codes(args.codes, args.counts);
+  Launcher(stream).count_codes(args.codes, args.counts, context->info.sm_count);
 }
 
 void update_scales(fp8_context* context, const fp8_update_scales_args& args, cudaStream_t stream) {

@@ -142,6 +142,7 @@ Target read_target(const fp8_quantize_args& args, Shape values, int side,
   target.scales = output.scales.data;
   target.scaling = output.scaling;
   target.given = output.given;
+  target.parts = output.given ? 1 : 0;
   require(args.producer == FP8_PRODUCER_NONE || !target.blocks.runs_down(),
           kProducerNames[args.producer],
           " needs scales for the tensor, rows or 1×128 groups, but `", names.scales,

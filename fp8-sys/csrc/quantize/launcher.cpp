@@ -1,7 +1,6 @@
 #include "quantize/launcher.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "common/checks.h"
 #include "common/launch.h"
@@ -12,6 +11,8 @@ namespace {
 
 // Threads in a block, where the width of a row does not decide.
 constexpr int kBlockThreads = 128;
+// Long rows are cut into segments of at most this many chunks, if a thread holds many.
+constexpr int kSegmentChunks = 1024;
 // Up to this many chunks, time is latency rather than bandwidth, and each gets its own thread.
 constexpr int kFewChunks = 128 * 1024;
 
@@ -20,8 +21,9 @@ constexpr int kResidentThreads = 128 * 1024;
 // How far ahead a kernel prefetches, if it does: enough to cover the latency of memory.
 constexpr int kBytesAhead = 4 << 20;
 
-// Every block of the counting kernel ends with atomics on the same two words.
-constexpr int kMaxCountingBlocks = 2048;
+// The column kernel moves few bytes at a time, so it wins only on this many elements or fewer.
+constexpr int kMaxColumnElements = 256 * 1024;
+constexpr int kColumnThreads = 64;
 
 bool is_vectorizable(const fp8_matrix& matrix) {
   if (!is_present(matrix)) return true;
@@ -71,7 +73,7 @@ Holding choose_holding(const Source& source, const Target& target, bool whole_ro
   const int64_t chunks = source.in.cols / kChunk;
   const int many = many_chunks(source.in.dtype);
   if (!is_vectorizable(source) || !is_vectorizable(target.codes) || !casts_natively(target) ||
-      (whole_rows && chunks > kMaxThreads * many)) {
+      (whole_rows && chunks > max_threads(many) * many) || source.in.rows > INT32_MAX) {
     return Holding::kStreamed;
   }
 
@@ -97,17 +99,18 @@ struct RowPass {
   Launch launch;
 };
 
-RowPass plan_row_pass(Source source, Target target, int64_t max_blocks, cudaStream_t stream,
-                      std::optional<Holding> fixed = {}) {
+RowPass plan_row_pass(Source source, Target target, int64_t max_blocks, cudaStream_t stream) {
   flatten(source, target);
   const bool whole_rows =
       is_norm(source.producer) || (target.is_dynamic() && target.blocks.cols == kWhole);
-  const Holding holding = fixed ? *fixed : choose_holding(source, target, whole_rows);
+  const Holding holding = choose_holding(source, target, whole_rows);
 
   // A row is cut into equal segments, each of which a team covers with whole groups.
   const int64_t cols = source.in.cols;
   const int64_t thread_cols = chunks_held(holding, source.in.dtype) * kChunk;
-  const int64_t segments = whole_rows ? 1 : ceil_div(cols, kBlockThreads * thread_cols);
+  const int64_t widest =
+      holding == Holding::kManyChunks ? kSegmentChunks * kChunk : kBlockThreads * thread_cols;
+  const int64_t segments = whole_rows ? 1 : ceil_div(cols, widest);
   const int64_t threads = ceil_div(ceil_div(cols, segments), thread_cols);
   const int64_t most = holding == Holding::kStreamed ? kMaxStreamingThreads : kMaxThreads;
   const unsigned team =
@@ -117,6 +120,7 @@ RowPass plan_row_pass(Source source, Target target, int64_t max_blocks, cudaStre
   RowParams params{};
   params.segment_cols = segments == 1 ? cols : team * thread_cols;
   params.segments = count_items(ceil_div(cols, params.segment_cols));
+  params.last_segment_cols = cols - (params.segments - 1) * params.segment_cols;
   params.items = count_items(ceil_div(source.in.rows, teams) * params.segments);
   params.early_blocks = kResidentThreads / (team * teams);
   params.source = source;
@@ -133,16 +137,40 @@ Kernel<RowParams> row_kernel(fp8_dtype dtype, fp8_producer producer, Holding hol
   return held_row_kernel<kAnyFp8>(producer, holding);
 }
 
-// Has each block prefetch for one that starts later. Blocks cover `height` rows each.
-void look_ahead(Source& source, int64_t height, bool backward) {
+// Has each block prefetch for one that starts later, so that memory is not idle while it computes.
+// It steps through a flat matrix by segments, and through any other by rows. Nobody prefetches the
+// last step, which may be ragged.
+Lookahead look_ahead(const RowPass& pass) {
+  const RowParams& params = pass.params;
+  const Source& source = params.source;
   const int64_t elements =
       kBytesAhead / size_of(source.in.dtype) / (1 + has_second(source.producer));
-  const int64_t sign = backward ? -1 : 1;
-  if (source.in.rows == 1) {
-    source.cols_ahead = sign * elements;
-  } else {
-    source.rows_ahead = sign * (elements / source.in.cols / height * height);
-  }
+  const bool is_flat = source.in.rows == 1;
+  const int64_t height = pass.launch.block.y, sign = params.backward ? -1 : 1;
+  const int64_t steps = elements / (is_flat ? params.segment_cols : height * source.in.cols);
+  const int64_t turns = params.items - (steps + 1) * (is_flat ? 1 : params.segments);
+  if (steps == 0 || turns <= 0) return {};
+  const auto distance = [&](const fp8_matrix& matrix) {
+    return sign * steps * (is_flat ? params.segment_cols : height * matrix.stride);
+  };
+  return {uint32_t(turns), distance(source.in), distance(source.second)};
+}
+
+// The column kernel writes one target, and multiplies a whole column by one factor.
+bool suits_column_kernel(const fp8_matrix& in, const Target& target, const Target& other) {
+  const bool is_small = in.rows <= kShortTileRows && in.rows * in.cols <= kMaxColumnElements;
+  const bool has_one_factor = target.blocks.cols == kOne
+                                  ? target.parts <= 1
+                                  : target.blocks.is_tensor() && !target.is_dynamic();
+  return is_small && has_one_factor && is_wide(in.dtype) && is_present(target.codes) &&
+         casts_natively(target) && !target.divides() && !other.has_work();
+}
+
+// The scales of transposed groups share their sectors with those of the tiles below. Across a wide
+// matrix, a sector would leave L2 before the next tile came to it.
+bool takes_tiles_downward(const fp8_matrix& in, const Target& transposed) {
+  return in.cols > in.rows && transposed.blocks.rows == kGrouped &&
+         transposed.blocks.cols == kOne && is_present(transposed.codes);
 }
 
 unsigned grid_for(int64_t items) { return std::clamp<int64_t>(items, 1, INT32_MAX); }
@@ -155,33 +183,42 @@ int Launcher::rows(const Source& source, const Target& target, BlockAmaxes amaxe
   pass.params.block_amaxes = amaxes.data;
   // The rest keep memory busy as they are, and a block that loops has no successor to read for.
   const bool computes_much = is_norm(source.producer) || is_fp8(source.in.dtype);
-  if (computes_much && pass.launch.grid.x == pass.params.items) {
-    look_ahead(pass.params.source, 1, pass.params.backward);
-  }
+  if (computes_much && pass.launch.grid.x == pass.params.items)
+    pass.params.ahead = look_ahead(pass);
   launch_kernel(row_kernel(source.in.dtype, source.producer, pass.holding), pass.launch,
                 pass.params);
   return pass.launch.grid.x;
 }
 
 int Launcher::tiles(const Source& source, const Target (&targets)[2], BlockAmaxes amaxes) {
-  const uint32_t across = count_items(ceil_div(source.in.cols, kGroup));
-  const uint32_t tiles = count_items(ceil_div(source.in.rows, kGroup) * across);
-  TileParams params{across,
-                    tiles,
-                    uint32_t(kResidentThreads / kTileThreads),
-                    turn_around(),
-                    amaxes.data,
-                    source,
-                    {targets[0], targets[1]}};
+  const fp8_matrix& in = source.in;
+  for (const int side : {0, 1}) {
+    if (amaxes.data || !suits_column_kernel(in, targets[side], targets[1 - side])) continue;
+    const unsigned blocks = ceil_div(in.cols, kColumnThreads);
+    launch_kernel(column_kernel(in.dtype, in.rows), {blocks, kColumnThreads, stream_},
+                  ColumnParams{in, targets[side], side == 1});
+    return blocks;
+  }
+
+  const int64_t down = ceil_div(in.rows, kGroup), across = ceil_div(in.cols, kGroup);
+  TileParams params{};
+  params.tiles = count_items(down * across);
+  params.goes_down = takes_tiles_downward(in, targets[1]);
+  params.tiles_in_run = params.goes_down ? down : across;
+  params.early_blocks = kResidentThreads / kTileThreads;
+  params.backward = turn_around();
+  params.block_amaxes = amaxes.data;
+  params.source = source;
+  std::copy(std::begin(targets), std::end(targets), params.targets);
 
   // Transposed codes may have any alignment in both kernels.
   bool vectors = is_vectorizable(source) && is_vectorizable(targets[0].codes);
   for (const Target& target : targets) vectors &= casts_natively(target) && !target.divides();
-  const auto kernel = vectors
-                          ? vector_tile_kernel(source.in.dtype, source.in.rows <= kShortTileRows)
-                          : general_tile_kernel();
-  const unsigned blocks = std::min<int64_t>(tiles, amaxes.capacity);
-  if (blocks == tiles) look_ahead(params.source, kGroup, params.backward);
+  const auto kernel =
+      vectors ? vector_tile_kernel(in.dtype, in.rows <= kShortTileRows) : general_tile_kernel();
+  const unsigned blocks = std::min<int64_t>(params.tiles, amaxes.capacity);
+  if (blocks == params.tiles)
+    params.turns_ahead = kBytesAhead / (kGroup * kGroup * size_of(in.dtype));
   launch_kernel(kernel, {blocks, kTileThreads, stream_}, params);
   return blocks;
 }
@@ -205,14 +242,21 @@ void Launcher::dequantize(const Source& source, const fp8_matrix& out) {
   launch_kernel(dequantize_kernel(pass.holding), pass.launch, pass.params);
 }
 
-void Launcher::count_codes(const fp8_matrix& codes, uint64_t* counts) {
-  CountParams params{{}, reinterpret_cast<unsigned long long*>(counts)};
+void Launcher::count_codes(const fp8_matrix& codes, uint64_t* counts, int sm_count) {
+  CountParams params{codes, reinterpret_cast<unsigned long long*>(counts)};
   launch_kernel(clear_counts_kernel(), {1, 2, stream_}, params);
   if (is_empty(codes)) return;
-  const RowPass pass =
-      plan_row_pass(Source{codes}, {}, kMaxCountingBlocks, stream_, Holding::kManyChunks);
-  params.rows = pass.params;
-  launch_kernel(count_kernel(), pass.launch, params);
+
+  const int64_t total = codes.rows * codes.cols;
+  if (codes.stride == codes.cols) params.codes = {codes.data, 1, total, total, codes.dtype};
+  const int block = total <= kFewChunks * kChunk ? kBlockThreads : kMaxCountingThreads;
+  const int64_t threads = ceil_div(params.codes.cols, kCountedAtOnce);
+  const int64_t wave = sm_count * kCountingBlocksPerSm;
+  const unsigned team = std::min<int64_t>(round_up(threads, kWarpSize), block),
+                 teams = block / team;
+  const unsigned across = std::min(ceil_div(threads, team), wave);
+  const unsigned down = std::min(ceil_div(params.codes.rows, teams), wave / across);
+  launch_kernel(count_kernel(), {{across, down}, {team, teams}, stream_}, params);
 }
 
 void Launcher::update_scales(const fp8_update_scales_args& args, const Rule& rule) {
@@ -228,6 +272,7 @@ void load_kernels() {
       for (const Holding holding : kHoldings) load_kernel(row_kernel(dtype, producer, holding));
     }
     for (const bool is_short : {false, true}) load_kernel(vector_tile_kernel(dtype, is_short));
+    for (const int rows : {1, kShortTileRows}) load_kernel(column_kernel(dtype, rows));
   }
   for (const Holding holding : kHoldings) load_kernel(dequantize_kernel(holding));
   load_kernel(count_kernel());

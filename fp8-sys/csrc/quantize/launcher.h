@@ -24,7 +24,7 @@ class Launcher {
   void settle_empty(const Target& target, int64_t count);
 
   void dequantize(const Source& source, const fp8_matrix& out);
-  void count_codes(const fp8_matrix& codes, uint64_t* counts);
+  void count_codes(const fp8_matrix& codes, uint64_t* counts, int sm_count);
   void update_scales(const fp8_update_scales_args& args, const Rule& rule);
 
  private:

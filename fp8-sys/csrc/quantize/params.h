@@ -76,8 +76,6 @@ struct Source {
   // For a gather, `in.rows` counts the indices, and `stored_rows` the rows at `in.data`.
   const int32_t* indices = nullptr;
   int64_t stored_rows = 0;
-  // Optional: a thread also prefetches the input this far from its own, for a later block.
-  int64_t rows_ahead = 0, cols_ahead = 0;
 };
 
 // Where the values go. Codes, scales and amaxes are each optional.
@@ -88,29 +86,37 @@ struct Target {
   Amaxes amaxes{};
   // A kernel is told to be dynamic only if it sees each block whole.
   fp8_scaling scaling = FP8_SCALING_GIVEN_MULTIPLIER;
-  // Null stands for a multiplier of one. A given amax may come in parts, `part_stride` apart.
+  // No parts stand for a multiplier of one. Only an amax has several, `part_stride` apart.
   const float* given = nullptr;
-  int32_t parts = 1;
+  int32_t parts = 0;
   int64_t part_stride = 0;
   Rule rule{};
   bool saturates = true;
 
   FP8_HOST_DEVICE bool is_dynamic() const { return scaling == FP8_SCALING_DYNAMIC; }
+  FP8_HOST_DEVICE bool has_work() const { return is_present(codes) || is_dynamic(); }
   FP8_HOST_DEVICE bool uses_rule() const {
     return is_dynamic() || scaling == FP8_SCALING_GIVEN_AMAX;
   }
   FP8_HOST_DEVICE bool divides() const { return scaling == FP8_SCALING_GIVEN_SCALE; }
 };
 
+// The first `turns` items also prefetch for a later one, whose inputs lie this many elements on.
+struct Lookahead {
+  uint32_t turns = 0;
+  int64_t first = 0, second = 0;
+};
+
 // The row kernels give a segment of one row to a team of blockDim.x threads: 16, or whole warps.
 // A block's item is one segment of blockDim.y rows. A team of several warps is alone in its block.
 struct RowParams {
-  int64_t segment_cols;
+  int64_t segment_cols, last_segment_cols;
   uint32_t segments, items;
   // The first blocks, which may start before the previous kernel ends, prefetch their input.
   uint32_t early_blocks;
   // Starts with the last item, which an earlier pass has just left in L2.
   bool backward;
+  Lookahead ahead;
   // Optional: receives the amax of what each block of threads saw.
   float* block_amaxes;
   Source source;
@@ -122,13 +128,23 @@ constexpr int kTileThreads = 256;
 constexpr int kShortTileRows = 32;
 
 struct TileParams {
-  uint32_t tiles_across, tiles;
+  // Tiles are taken in runs: across the matrix, or else down it.
+  uint32_t tiles, tiles_in_run;
+  bool goes_down;
+  // Optional: a block also prefetches the tile that comes this many turns later.
+  uint32_t turns_ahead;
   uint32_t early_blocks;
   bool backward;
   float* block_amaxes;
   Source source;
   // The codes of the second are transposed.
   Target targets[2];
+};
+
+struct ColumnParams {
+  fp8_matrix in;
+  Target target;
+  bool transposes;
 };
 
 // Folds `parts` rows of `count` partial amaxes into one row.
@@ -149,7 +165,7 @@ struct EmptyParams {
 };
 
 struct CountParams {
-  RowParams rows;
+  fp8_matrix codes;
   unsigned long long* counts;
 };
 

@@ -135,8 +135,6 @@ void finish_rows_first(Job& job, Launcher& launcher) {
   target = {};
 }
 
-bool has_work(const Target& target) { return is_present(target.codes) || target.is_dynamic(); }
-
 void run_empty(const Job& job, Launcher& launcher) {
   const auto count = [](int64_t size, Extent extent) {
     return extent == kWhole ? 1 : ceil_div(size, 1 << extent);
@@ -164,7 +162,7 @@ void run(Job job, void* workspace, cudaStream_t stream) {
   find_line_amaxes(job, floats, layout, launcher);
 
   const bool reports = is_present(job.amax);
-  if (!reports && !has_work(job.targets[0]) && !has_work(job.targets[1])) return;
+  if (!reports && !job.targets[0].has_work() && !job.targets[1].has_work()) return;
   const BlockAmaxes amaxes =
       reports ? BlockAmaxes{floats + layout.main_pass, layout.tensor_parts} : BlockAmaxes{};
   const int parts = needs_tiles(job) ? launcher.tiles(job.source, job.targets, amaxes)

@@ -26,6 +26,7 @@ FP8_DEVICE Element* address_of(const fp8_matrix& matrix, Place place) {
 // For chunks that are aligned, and either full or wholly outside the matrix.
 template <fp8_dtype kDtype>
 struct Vector {
+  static constexpr fp8_dtype kElement = kDtype;
   static constexpr int kBytes = size_of(kDtype);
   static constexpr bool kRagged = false;
   using Element =
@@ -213,11 +214,7 @@ struct Batch {
   using Access = AccessType;
   static constexpr int kChunks = kCount;
 
-  FP8_DEVICE Batch(int64_t row, int64_t col, int64_t remaining)
-      : row(row), col(col), reach(max(min(remaining, int64_t{kChunks * kGroup}), int64_t{0})) {
-    // Otherwise the compiler keeps all 64 bits, and runs out of registers.
-    asm("" : "+r"(reach));
-  }
+  FP8_DEVICE Batch(int64_t row, int64_t col, int reach) : row(row), col(col), reach(reach) {}
 
   FP8_DEVICE Place place(int i) const {
     return place_at<Access>(row, col + i * kGroup, reach - i * kGroup);
@@ -230,6 +227,7 @@ struct Batch {
   }
 
   int64_t row, col;
+  // The columns from `col` to the end of the segment.
   int reach;
   Chunk chunks[kChunks];
 };

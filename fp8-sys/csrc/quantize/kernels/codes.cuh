@@ -11,6 +11,8 @@
 namespace fp8::quantize {
 
 constexpr uint32_t kInfinityBits = 0x7F800000;
+// The fields of four codes in one word.
+constexpr uint32_t kSigns = 0x80808080, kMagnitudes = ~kSigns;
 
 struct Chunk {
   float values[kChunk];
@@ -22,14 +24,20 @@ struct Chunk {
 // The codes of a chunk, first in the low bits.
 using Codes = uint2;
 
-FP8_DEVICE uint8_t code_at(Codes codes, int i) { return (i < 4 ? codes.x : codes.y) >> i % 4 * 8; }
+// Code i, in the low byte.
+FP8_DEVICE uint32_t code_at(Codes codes, int i) { return (i < 4 ? codes.x : codes.y) >> i % 4 * 8; }
 
 // The hardware's cast, which saturates to E4M3 or E5M2.
 template <fp8_dtype kFormat>
 FP8_DEVICE Codes encode_natively(const Chunk& chunk) {
   const auto four = [&](int i) {
-    return __byte_perm(pack_codes(chunk[i], chunk[i + 1], kFormat),
-                       pack_codes(chunk[i + 2], chunk[i + 3], kFormat), 0x5410);
+    // Joined like this, the second cast merges the first at no cost.
+    uint32_t word;
+    asm("mov.b32 %0, {%1, %2};"
+        : "=r"(word)
+        : "h"(pack_codes(chunk[i], chunk[i + 1], kFormat)),
+          "h"(pack_codes(chunk[i + 2], chunk[i + 3], kFormat)));
+    return word;
   };
   return {four(0), four(4)};
 }
@@ -67,21 +75,46 @@ FP8_DEVICE Codes encode_by_bits(const Chunk& chunk, fp8_dtype format, bool satur
   return codes;
 }
 
+// Like __byte_perm, but a digit of 8 or more fills its byte with the sign of byte `digit - 8`.
+FP8_DEVICE uint32_t permute_with_signs(uint32_t word, uint32_t digits) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(digits));
+  return word;
+}
+
+// Two of the four codes in `word`. Laid into the fields of a bf16, a code is right but for its
+// bias, subnormals included.
+template <fp8_dtype kFormat>
+FP8_DEVICE float2 decode_fnuz_pair(uint32_t word, bool is_high) {
+  constexpr bool kIsE4M3 = kFormat == FP8_DTYPE_E4M3FNUZ;
+  constexpr int kShift = kIsE4M3 ? 4 : 5;
+  constexpr uint32_t kFields = (0x8000 | 0x7F << kShift) * 0x00010001u;
+  constexpr float kRebias = kIsE4M3 ? 0x1p119f : 0x1p111f;
+  // Only NaN, 0x80, has a sign and no magnitude.
+  const uint32_t nan_signs = word & ~((word & kMagnitudes) + kMagnitudes);
+  const uint32_t nans = permute_with_signs(nan_signs, is_high ? 0xBBAA : 0x9988);
+  const uint32_t extended = permute_with_signs(word, is_high ? 0xB3A2 : 0x9180);
+  const float2 pair = unpack_halves((extended << kShift & kFields) | nans, FP8_DTYPE_BF16);
+  return {pair.x * kRebias, pair.y * kRebias};
+}
+
 template <fp8_dtype kFormat>
 FP8_DEVICE Chunk decode_chunk(Codes codes) {
   Chunk chunk;
   FP8_UNROLL for (int i = 0; i < kChunk; i += 2) {
-    const uint16_t pair = (i < 4 ? codes.x : codes.y) >> i % 4 * 8;
+    const uint32_t word = i < 4 ? codes.x : codes.y;
+    const bool is_high = i % 4 != 0;
     float2 values;
     if constexpr (is_fnuz(kFormat)) {
-      values = {decode(code_at(codes, i), kFormat), decode(code_at(codes, i + 1), kFormat)};
+      values = decode_fnuz_pair<kFormat>(word, is_high);
     } else if constexpr (kFormat == FP8_DTYPE_E4M3) {
+      uint16_t pairs[2];
       uint32_t halves;
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+      asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(word));
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pairs[is_high]));
       values = unpack_halves(halves, FP8_DTYPE_F16);
     } else {
       // An E5M2 code is the high byte of an f16.
-      values = unpack_halves(__byte_perm(pair, 0, 0x1404), FP8_DTYPE_F16);
+      values = unpack_halves(__byte_perm(word, 0, is_high ? 0x3424 : 0x1404), FP8_DTYPE_F16);
     }
     chunk[i] = values.x;
     chunk[i + 1] = values.y;

@@ -32,6 +32,14 @@ FP8_DEVICE void load_if(bool wanted, const void* address, uint32_t* words) {
   }
 }
 
+FP8_DEVICE float load_or(float otherwise, bool wanted, const float* address) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.f32 %0, [%1];}"
+               : "+f"(otherwise)
+               : "l"(address), "r"(int{wanted})
+               : "memory");
+  return otherwise;
+}
+
 template <int kWords>
 FP8_DEVICE void store_if(bool wanted, void* address, const uint32_t* words) {
   if constexpr (kWords == 2) {
@@ -49,6 +57,12 @@ FP8_DEVICE void store_if(bool wanted, void* address, const uint32_t* words) {
   if constexpr (kWords > 4) {
     store_if<kWords - 4>(wanted, static_cast<uint4*>(address) + 1, words + 4);
   }
+}
+
+FP8_DEVICE void store_byte_if(bool wanted, void* address, uint32_t byte) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p st.global.u8 [%0], %2;}" ::"l"(address),
+               "r"(int{wanted}), "r"(byte)
+               : "memory");
 }
 
 // L2 is coherent, so this is safe while the previous kernel is still writing.

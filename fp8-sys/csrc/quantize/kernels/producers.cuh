@@ -26,8 +26,8 @@ FP8_DEVICE int32_t gathered_row(const Source& source, Place place) {
   return row < source.stored_rows ? row : -1;
 }
 
-// Chunk i lies i * kDown rows and i * kAcross columns from the first.
-template <int kDown, int kAcross, class Access, int kChunks, class Places>
+// Each chunk lies one row below the last if `kDown`, and otherwise one group to its right.
+template <bool kDown, class Access, int kChunks, class Places>
 FP8_DEVICE void fetch_inputs(Inputs<Access> (&inputs)[kChunks], const Source& source,
                              fp8_producer producer, Places place_of) {
   if (producer == FP8_PRODUCER_GATHER) {
@@ -43,34 +43,31 @@ FP8_DEVICE void fetch_inputs(Inputs<Access> (&inputs)[kChunks], const Source& so
     if (has_second(producer)) inputs[i].second = Access::fetch(source.second, place_of(i));
   }
   if (!has_scales<Access>(source)) return;
-  // A thread's chunks never leave a block of 128 rows.
+  // A thread's chunks never leave a block of 128 rows, and the scales of an input are row-major.
   const Blocks& blocks = source.blocks;
-  const float* first = source.scales + blocks.index(place_of(0).row, place_of(0).col);
-  const int64_t step = blocks.index(kDown, kAcross);
-  FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
-    if (place_of(i).count) inputs[i].scale = first[i * step];
+  const Place first = place_of(0);
+  const float* scales =
+      source.scales + (first.row >> blocks.rows) * blocks.row_stride + (first.col >> blocks.cols);
+  if (kDown ? blocks.rows == kOne : blocks.cols == kGrouped) {
+    const int64_t step = kDown ? blocks.row_stride : 1;
+    FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
+      inputs[i].scale = load_or(0, place_of(i).count, scales + i * step);
+    }
+  } else {
+    const float scale = load_or(0, first.count, scales);
+    FP8_UNROLL for (int i = 0; i < kChunks; ++i) inputs[i].scale = place_of(i).count ? scale : 0;
   }
 }
 
+// Asks L2 for what the chunk at `place` reads, or the one that lies `ahead` of it.
 template <class Access>
-FP8_DEVICE void prefetch_inputs(const Source& source, fp8_producer producer, Place place) {
+FP8_DEVICE void prefetch_inputs(const Source& source, fp8_producer producer, Place place,
+                                const Lookahead& ahead = {}) {
   using Element = typename Access::Element;
   if (producer == FP8_PRODUCER_GATHER) return prefetch_if(place.count, source.indices + place.row);
-  prefetch_if(place.count, address_of<Element>(source.in, place));
+  prefetch_if(place.count, address_of<Element>(source.in, place) + ahead.first);
   if (has_second(producer)) {
-    prefetch_if(place.count, address_of<Element>(source.second, place));
-  }
-}
-
-// A kernel with much arithmetic would otherwise leave memory idle while its blocks compute.
-template <int kDown, int kAcross, class Access, int kChunks>
-FP8_DEVICE void prefetch_ahead(const Source& source, fp8_producer producer, Place first) {
-  if (source.rows_ahead == 0 && source.cols_ahead == 0) return;
-  const int64_t row = first.row + source.rows_ahead, col = first.col + source.cols_ahead;
-  if (row < 0 || row + (kChunks - 1) * kDown >= source.in.rows) return;
-  if (col < 0 || col + (kChunks - 1) * kAcross >= source.in.cols) return;
-  FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
-    prefetch_inputs<Access>(source, producer, {row + i * kDown, col + i * kAcross, kChunk});
+    prefetch_if(place.count, address_of<Element>(source.second, place) + ahead.second);
   }
 }
 
@@ -85,16 +82,18 @@ FP8_DEVICE void prefetch_vectors(const Source& source, fp8_producer producer, Pl
 }
 
 template <class Access>
-FP8_DEVICE void apply_scales(Chunk& chunk, const Source& source, float first_scale, Place place) {
-  if (source.blocks.cols != kOne) {
-    FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-      if (holds<Access>(place, i)) chunk[i] *= first_scale;
-    }
-  } else if (place.count) {
-    const float* scales = source.scales + source.blocks.index(place.row, place.col);
-    FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-      if (holds<Access>(place, i)) chunk[i] *= scales[i];
-    }
+FP8_DEVICE void apply_scale(Chunk& chunk, float scale, Place place) {
+  FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+    if (holds<Access>(place, i)) chunk[i] *= scale;
+  }
+}
+
+template <class Access>
+FP8_DEVICE void apply_column_scales(Chunk& chunk, const Source& source, Place place) {
+  if (!place.count) return;
+  const float* scales = source.scales + source.blocks.index(place.row, place.col);
+  FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
+    if (holds<Access>(place, i)) chunk[i] *= scales[i];
   }
 }
 
@@ -121,7 +120,12 @@ FP8_DEVICE float silu(float x) {
 template <class Access>
 FP8_DEVICE Chunk unpack_first(const Inputs<Access>& inputs, const Source& source, Place place) {
   Chunk chunk = Access::unpack(inputs.first, source.in);
-  if (has_scales<Access>(source)) apply_scales<Access>(chunk, source, inputs.scale, place);
+  if (!has_scales<Access>(source)) return chunk;
+  if (source.blocks.cols == kOne) {
+    apply_column_scales<Access>(chunk, source, place);
+  } else {
+    apply_scale<Access>(chunk, inputs.scale, place);
+  }
   return chunk;
 }
 
@@ -135,8 +139,12 @@ FP8_DEVICE void combine_inputs(Batch<Access, kChunks>& batch,
       FP8_UNROLL for (int c = 0; c < kChunks; ++c) batch.chunks[c] = decode(inputs[c].first);
     });
     if (!has_scales<Access>(source)) return;
+    if (source.blocks.cols == kOne) {
+      return batch.for_each(
+          [&](Chunk& chunk, Place place) { apply_column_scales<Access>(chunk, source, place); });
+    }
     FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
-      apply_scales<Access>(batch.chunks[c], source, inputs[c].scale, batch.place(c));
+      apply_scale<Access>(batch.chunks[c], inputs[c].scale, batch.place(c));
     }
     return;
   }

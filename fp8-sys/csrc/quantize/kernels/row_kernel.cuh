@@ -9,21 +9,21 @@ namespace fp8::quantize {
 // Scales chunk c by factor_of(c), and writes its codes.
 template <class Access, int kChunks, class Factors>
 FP8_DEVICE void cast_batch(Batch<Access, kChunks>& batch, const Target& target, Factors factor_of) {
+  float multipliers[kChunks];
+  FP8_UNROLL for (int c = 0; c < kChunks; ++c) multipliers[c] = factor_of(c);
   if (target.divides()) {
     FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
-      const Divisor divisor(factor_of(c));
+      const Divisor divisor(multipliers[c]);
       FP8_UNROLL for (float& value : batch.chunks[c].values) value = divisor.divide(value);
-    }
-  } else {
-    FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
-      const float multiplier = factor_of(c);
-      FP8_UNROLL for (float& value : batch.chunks[c].values) value *= multiplier;
+      multipliers[c] = 1;
     }
   }
+  // Quotients are multiplied too: the compiler merges no casts of values that come from a branch.
   Access::with_encoder(target, [&](auto encode) {
-    batch.for_each([&](const Chunk& chunk, Place place) {
-      Access::store_codes(target.codes, place, encode(chunk));
-    });
+    FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
+      FP8_UNROLL for (float& value : batch.chunks[c].values) value *= multipliers[c];
+      Access::store_codes(target.codes, batch.place(c), encode(batch.chunks[c]));
+    }
   });
 }
 
@@ -36,10 +36,9 @@ FP8_DEVICE void quantize_groups(Batch<Access, kChunks>& batch, const Target& tar
   const int64_t index = batch.row * target.blocks.row_stride + (batch.col >> kGrouped) + lane;
   float basis = 1;
   if (target.is_dynamic()) {
-    FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
-      const float amax = group_amax(chunk_amax(batch.chunks[c]));
-      if (c == 0 || lane == c) basis = amax;
-    }
+    float amaxes[kChunks];
+    FP8_UNROLL for (int c = 0; c < kChunks; ++c) amaxes[c] = chunk_amax(batch.chunks[c]);
+    basis = group_amax(amaxes);
   } else if (owns) {
     basis = target.given[index];
   }
@@ -56,7 +55,7 @@ FP8_DEVICE void quantize_share(const RowParams& params, Share share, BlockAmax t
   const int64_t index = per_row ? share.row : 0;
 
   Row row(params, share);
-  float basis = grouped ? 1 : read_given(target, index, row.is_inside());
+  float basis = read_given(target, index, !grouped && row.is_inside());
   row.combine();
   if (is_norm(row.producer())) row.normalize(measure_norm(row, params.source, row.producer()));
 

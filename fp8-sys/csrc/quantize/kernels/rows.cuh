@@ -10,17 +10,20 @@
 
 namespace fp8::quantize {
 
-// A thread's first chunk, and the columns from there to the end of the row.
+// A thread's first chunk, and the columns from there to the end of its segment.
 struct Share {
   int64_t row, col, remaining;
   // Whether the previous kernel may still be running, so that a prefetch would gain time.
   bool is_early;
+  bool looks_ahead;
 };
 
 // Every block has at least one item, and a barrier between any two.
 template <class Row, class Visit>
 FP8_DEVICE void for_each_share(const RowParams& params, Visit visit) {
-  const fp8_matrix& in = params.source.in;
+  using Index = typename Row::Index;
+  using Distance = std::make_signed_t<Index>;
+  const Index rows = params.source.in.rows, segment_cols = params.segment_cols;
   for (uint32_t turn = blockIdx.x;; turn += gridDim.x) {
     // Read afresh in each turn. Otherwise all that follows from it is kept in registers throughout.
     uint32_t thread;
@@ -29,10 +32,14 @@ FP8_DEVICE void for_each_share(const RowParams& params, Visit visit) {
         thread / kChunksPerGroup * Row::kChunks * kGroup + thread % kChunksPerGroup * kChunk;
     const uint32_t item = params.backward ? params.items - 1 - turn : turn;
     const bool whole = Row::kIsAlwaysWhole || params.segments == 1;
-    const uint32_t band = whole ? item : in.rows == 1 ? 0 : item / params.segments;
-    const int64_t row = uint64_t{band} * blockDim.y + threadIdx.y;
-    const int64_t col = (whole ? 0 : item - band * params.segments) * params.segment_cols + offset;
-    visit(Share{row, col, row < in.rows ? in.cols - col : 0, turn < params.early_blocks});
+    const uint32_t band = whole ? item : rows == 1 ? 0 : item / params.segments;
+    const uint32_t segment = whole ? 0 : item - band * params.segments;
+    const Index row = Index{band} * blockDim.y + threadIdx.y;
+    const Distance width =
+        whole || segment + 1 == params.segments ? params.last_segment_cols : segment_cols;
+    visit(Share{int64_t(row), int64_t(uint64_t{segment} * segment_cols + offset),
+                row < rows ? width - Distance(offset) : 0, turn < params.early_blocks,
+                turn < params.ahead.turns});
     if (turn + gridDim.x >= params.items) break;
     __syncthreads();
   }
@@ -45,23 +52,21 @@ template <fp8_dtype kDtype, fp8_producer kProducer, int kHeld>
 class HeldRow {
  public:
   using Access = Vector<kDtype>;
-  static constexpr int kChunks = kHeld, kThreads = kMaxThreads;
+  // Wide enough for a row's number and a segment's width. Addresses have 64 bits all the same.
+  using Index = uint32_t;
+  static constexpr int kChunks = kHeld, kThreads = max_threads(kHeld);
   static constexpr bool kIsAlwaysWhole = is_norm(kProducer);
 
   FP8_DEVICE HeldRow(const RowParams& params, Share share)
       : source_(params.source), batch_(share.row, share.col, share.remaining) {
-    if (share.is_early) {
-      FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
-        prefetch_inputs<Access>(source_, kProducer, batch_.place(i));
-      }
-    }
+    if (share.is_early) prefetch({});
     wait_then_release();
-    fetch_inputs<0, kGroup>(inputs_, source_, kProducer, [&](int i) { return batch_.place(i); });
+    fetch_inputs<false>(inputs_, source_, kProducer, [&](int i) { return batch_.place(i); });
     if (is_norm(kProducer) && blockIdx.x < kBlocksWithColdL1) {
       FP8_UNROLL for (int i = 0; i < kChunks; ++i)
           prefetch_vectors(source_, kProducer, batch_.place(i));
     }
-    prefetch_ahead<0, kGroup, Access, kChunks>(source_, kProducer, batch_.place(0));
+    if (share.looks_ahead) prefetch(params.ahead);
   }
 
   FP8_DEVICE fp8_producer producer() const { return kProducer; }
@@ -87,6 +92,12 @@ class HeldRow {
   }
 
  private:
+  FP8_DEVICE void prefetch(const Lookahead& ahead) const {
+    FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
+      prefetch_inputs<Access>(source_, kProducer, batch_.place(i), ahead);
+    }
+  }
+
   const Source& source_;
   Batch<Access, kChunks> batch_;
   Inputs<Access> inputs_[kChunks];
@@ -96,6 +107,7 @@ class HeldRow {
 class StreamedRow {
  public:
   using Access = General;
+  using Index = uint64_t;
   static constexpr int kChunks = 1, kThreads = kMaxStreamingThreads;
   static constexpr bool kIsAlwaysWhole = false;
 
@@ -119,9 +131,10 @@ class StreamedRow {
   template <class Visit>
   FP8_DEVICE void for_each(Visit visit, bool is_last = false) {
     for (int64_t offset = 0; offset < width_; offset += blockDim.x * kChunk) {
-      Batch<Access, kChunks> batch(share_.row, share_.col + offset, share_.remaining - offset);
+      const int reach = max(min(share_.remaining - offset, int64_t{kChunk}), int64_t{0});
+      Batch<Access, kChunks> batch(share_.row, share_.col + offset, reach);
       Inputs<Access> inputs[kChunks];
-      fetch_inputs<0, 0>(inputs, source_, producer(), [&](int i) { return batch.place(i); });
+      fetch_inputs<false>(inputs, source_, producer(), [&](int i) { return batch.place(i); });
       combine_inputs(batch, inputs, source_, producer());
       // The residual may be updated in place, so not before the last time that it is read.
       if (is_last) write_residual(batch, source_, producer());

@@ -3,6 +3,7 @@
 
 #include <cfloat>
 
+#include "quantize/kernels/memory.cuh"
 #include "quantize/kernels/team.cuh"
 
 namespace fp8::quantize {
@@ -32,10 +33,9 @@ FP8_DEVICE float amax_of_parts(const float* parts, int64_t stride, int first, in
 }
 
 // What the caller or an earlier pass gave for a block, or 1. Every lane of a warp must call this.
-FP8_DEVICE float read_given(const Target& target, int64_t index, bool inside) {
-  if (!target.given) return 1;
-  if (target.parts == 1) return inside ? target.given[index] : 1;
-
+FP8_DEVICE float read_given(const Target& target, int64_t index, bool is_wanted) {
+  if (target.parts == 0) return 1;
+  if (target.parts == 1) return load_or(1, is_wanted, target.given + index);
   return warp_amax(amax_of_parts(target.given, 1, lane_id(), kWarpSize, target.parts));
 }
 

@@ -21,22 +21,43 @@ FP8_DEVICE float join_amax(float amax, float value) {
   return result;
 }
 
+// The same for two pairs of f16 or bf16, but the signs of the results mean nothing.
+template <fp8_dtype kDtype>
+FP8_DEVICE uint32_t join_halves(uint32_t a, uint32_t b) {
+  uint32_t result;
+  if constexpr (kDtype == FP8_DTYPE_BF16) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  }
+  return result;
+}
+
 FP8_DEVICE float chunk_amax(const Chunk& chunk) {
-  float amax = fabsf(chunk[0]);
-  FP8_UNROLL for (int i = 1; i < kChunk; ++i) amax = join_amax(amax, chunk[i]);
-  return amax;
+  const auto pair = [&](int i) { return join_amax(fabsf(chunk[i]), chunk[i + 1]); };
+  return join_amax(join_amax(pair(0), pair(2)), join_amax(pair(4), pair(6)));
 }
 
 FP8_DEVICE float warp_amax(float amax) {
   return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(amax)));
 }
 
-// Across the half of a warp that holds one group's chunks.
-FP8_DEVICE float group_amax(float amax) {
-  FP8_UNROLL for (int lanes = kChunksPerGroup / 2; lanes > 0; lanes /= 2) {
-    amax = join_amax(amax, __shfl_xor_sync(kAllLanes, amax, lanes));
+// Half a warp holds a chunk of each of `kCount` groups, and its lane i gets the amax of group
+// i % kCount. In each step two lanes share out their groups, so that the next has half as many.
+template <int kCount, int kLanesApart = 1>
+FP8_DEVICE float group_amax(const float (&amaxes)[kCount]) {
+  if constexpr (kLanesApart == kChunksPerGroup) {
+    return amaxes[0];
+  } else {
+    const bool is_upper = threadIdx.x & kLanesApart;
+    float joined[ceil_div(kCount, 2)];
+    FP8_UNROLL for (int i = 0; i < kCount; i += 2) {
+      const float even = amaxes[i], odd = amaxes[(i + 1) % kCount];
+      const float theirs = __shfl_xor_sync(kAllLanes, is_upper ? even : odd, kLanesApart);
+      joined[i / 2] = join_amax(is_upper ? odd : even, theirs);
+    }
+    return group_amax<ceil_div(kCount, 2), kLanesApart * 2>(joined);
   }
-  return amax;
 }
 
 // A team is the blockDim.x threads that share a row: half a warp, a warp, or the whole block. Each
@@ -55,7 +76,7 @@ FP8_DEVICE Value gather_warps(Value value, Value (&slots)[kMaxWarps]) {
 
 FP8_DEVICE float team_amax(float amax) {
   __shared__ float slots[kMaxWarps];
-  if (blockDim.x < kWarpSize) return group_amax(amax);
+  if (blockDim.x < kWarpSize) return group_amax({amax});
   amax = warp_amax(amax);
   return team_is_block() ? warp_amax(gather_warps(amax, slots)) : amax;
 }

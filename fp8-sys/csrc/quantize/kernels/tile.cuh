@@ -12,29 +12,38 @@ static_assert(kTileSide * kTileSide == kTileThreads);
 FP8_DEVICE int thread_across() { return threadIdx.x % kTileSide; }
 FP8_DEVICE int thread_down() { return threadIdx.x / kTileSide; }
 
+// The first row and column of a tile.
+struct Corner {
+  int64_t top, left;
+};
+
 template <class Access, int kRows>
 class Tile {
  public:
-  FP8_DEVICE Tile(const Source& source, int64_t top, int64_t left, bool is_early)
+  FP8_DEVICE Tile(const Source& source, Corner corner)
       : source_(source),
-        row_(top + thread_down() * kRows),
-        col_(left + thread_across() * kChunk),
-        rows_inside_(min(source.in.rows - row_, int64_t{kRows})),
-        cols_inside_(min(source.in.cols - col_, int64_t{kChunk})) {
+        row_(corner.top + thread_down() * kRows),
+        col_(corner.left + thread_across() * kChunk),
+        cols_inside_(min(source.in.cols - col_, int64_t{kChunk})),
+        rows_inside_(cols_inside_ > 0 ? min(source.in.rows - row_, int64_t{kRows}) : 0) {
+    // Otherwise the compiler compares all 64 bits for each row.
+    asm("" : "+r"(rows_inside_));
+  }
+
+  FP8_DEVICE void prefetch() const {
     if constexpr (!Access::kRagged) {
-      if (is_early) {
-        FP8_UNROLL for (int r = 0; r < kRows; ++r)
-            prefetch_inputs<Access>(source, FP8_PRODUCER_NONE, place(r));
+      FP8_UNROLL for (int r = 0; r < kRows; ++r) {
+        prefetch_inputs<Access>(source_, FP8_PRODUCER_NONE, place(r));
       }
     }
-    wait_then_release();
-    fetch_inputs<1, 0>(inputs_, source, FP8_PRODUCER_NONE, [&](int r) { return place(r); });
-    if constexpr (!Access::kRagged)
-      prefetch_ahead<1, 0, Access, kRows>(source, FP8_PRODUCER_NONE, place(0));
+  }
+
+  FP8_DEVICE void fetch() {
+    fetch_inputs<true>(inputs_, source_, FP8_PRODUCER_NONE, [&](int r) { return place(r); });
   }
 
   FP8_DEVICE Place place(int r) const {
-    return place_at<Access>(row_ + r, col_, r < rows_inside_ ? cols_inside_ : 0);
+    return {row_ + r, col_, r >= rows_inside_ ? 0 : Access::kRagged ? cols_inside_ : kChunk};
   }
 
   // Unpacks afresh on each call. Values kept in f32 would halve the blocks that fit on an SM, so
@@ -46,10 +55,46 @@ class Tile {
     return unpack_first(inputs_[r], source_, place(r));
   }
 
+  FP8_DEVICE float row_amax(int r) {
+    if constexpr (kHasHalves) {
+      const uint32_t (&words)[4] = inputs_[r].first.words;
+      const auto join = join_halves<Access::kElement>;
+      const float2 pair =
+          unpack_halves(join(join(words[0], words[1]), join(words[2], words[3])), Access::kElement);
+      return join_amax(fabsf(pair.x), pair.y);
+    } else {
+      return chunk_amax(chunk(r));
+    }
+  }
+
+  // The amax of each column, with any sign, over the thread's rows.
+  FP8_DEVICE Chunk column_amaxes() {
+    if constexpr (kHasHalves) {
+      typename Access::Raw raw = inputs_[0].first;
+      FP8_UNROLL for (int r = 1; r < kRows; ++r) {
+        FP8_UNROLL for (int i = 0; i < Access::kWords; ++i) {
+          raw.words[i] = join_halves<Access::kElement>(raw.words[i], inputs_[r].first.words[i]);
+        }
+      }
+      return Access::unpack(raw, source_.in);
+    } else {
+      Chunk amaxes{};
+      FP8_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Chunk values = chunk(r);
+        FP8_UNROLL for (int i = 0; i < kChunk; ++i) amaxes[i] = join_amax(amaxes[i], values[i]);
+      }
+      return amaxes;
+    }
+  }
+
  private:
+  // These are compared two at a time, without being unpacked.
+  static constexpr bool kHasHalves = std::is_same_v<Access, Vector<FP8_DTYPE_F16>> ||
+                                     std::is_same_v<Access, Vector<FP8_DTYPE_BF16>>;
+
   const Source& source_;
   int64_t row_, col_;
-  int rows_inside_, cols_inside_;
+  int cols_inside_, rows_inside_;
   Inputs<Access> inputs_[kRows];
 };
 
@@ -62,8 +107,9 @@ FP8_DEVICE uint32_t gather_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d,
 
 // Transposes a tile's codes through shared memory, so that half a warp writes 128 bytes in a row.
 template <int kRows>
-FP8_DEVICE void store_transposed(const Codes (&codes)[kRows], const fp8_matrix& out, int64_t top,
-                                 int64_t left) {
+FP8_DEVICE void store_transposed(const Codes (&codes)[kRows], const fp8_matrix& out,
+                                 Corner corner) {
+  const int64_t top = corner.top, left = corner.left;
   // Chunk k of line c is kept at k ^ (c / 8), which spreads writes and reads over all the banks.
   __shared__ Codes lines[kGroup][kTileSide];
   const int across = thread_across(), down = thread_down();

@@ -37,19 +37,18 @@ FP8_DEVICE float measure(Tile<Access, kRows>& tile, const TileParams& params, Ti
     needs_columns |= target.is_dynamic() && by_column(target);
   }
 
-  Chunk columns{};
-  FP8_UNROLL for (int r = 0; r < kRows; ++r) {
-    const Chunk chunk = tile.chunk(r);
-    FP8_UNROLL for (int i = 0; i < kChunk; ++i) columns[i] = join_amax(columns[i], chunk[i]);
-    if (!needs_rows) continue;
-    const float amax = group_amax(chunk_amax(chunk));
-    if (thread_across() == 0) amaxes.rows[thread_down() * kRows + r] = amax;
+  if (needs_rows) {
+    float rows[kRows];
+    FP8_UNROLL for (int r = 0; r < kRows; ++r) rows[r] = tile.row_amax(r);
+    const float amax = group_amax(rows);
+    if (thread_across() < kRows) amaxes.rows[thread_down() * kRows + thread_across()] = amax;
   }
 
+  Chunk columns = tile.column_amaxes();
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   if (needs_columns) {
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-      columns[i] = join_amax(columns[i], __shfl_xor_sync(kAllLanes, columns[i], kTileSide));
+      columns[i] = join_amax(fabsf(columns[i]), __shfl_xor_sync(kAllLanes, columns[i], kTileSide));
     }
     if (lane < kTileSide) {
       FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
@@ -70,10 +69,10 @@ struct Line {
   bool inside, owns_block;
 };
 
-FP8_DEVICE Line find_line(const Target& target, const fp8_matrix& in, int64_t top, int64_t left) {
+FP8_DEVICE Line find_line(const Target& target, const fp8_matrix& in, Corner corner) {
   const int number = threadIdx.x % kGroup;
-  const int64_t row = top + (by_column(target) ? 0 : number);
-  const int64_t col = left + (by_column(target) ? number : 0);
+  const int64_t row = corner.top + (by_column(target) ? 0 : number);
+  const int64_t col = corner.left + (by_column(target) ? number : 0);
   // Short tiles are for short matrices, so a line below one is outside too.
   const bool inside = row < in.rows && col < in.cols;
   return {number, target.blocks.index(row, col), inside,
@@ -107,19 +106,32 @@ FP8_DEVICE void encode_tile(Tile<Access, kRows>& tile, const Target& target, con
   }
 }
 
+FP8_DEVICE Corner corner_at(const TileParams& params, uint32_t turn) {
+  const uint32_t tile = params.backward ? params.tiles - 1 - turn : turn;
+  const int64_t run = tile / params.tiles_in_run, along = tile % params.tiles_in_run;
+  return params.goes_down ? Corner{along * kGroup, run * kGroup}
+                          : Corner{run * kGroup, along * kGroup};
+}
+
 template <class Access, int kRows>
-FP8_DEVICE void quantize_tile(const TileParams& params, int64_t top, int64_t left, bool is_early,
-                              BlockAmax total) {
+FP8_DEVICE void quantize_tile(const TileParams& params, uint32_t turn, BlockAmax total) {
   __shared__ TileAmaxes amaxes;
   __shared__ __align__(16) float factors[2][kGroup];
 
-  Tile<Access, kRows> tile(params.source, top, left, is_early);
+  const Corner corner = corner_at(params, turn);
+  Tile<Access, kRows> tile(params.source, corner);
   const Target& served = params.targets[threadIdx.x / kGroup];
-  const Line line = find_line(served, params.source.in, top, left);
+  const Line line = find_line(served, params.source.in, corner);
+  if (turn < params.early_blocks) tile.prefetch();
+  wait_then_release();
+  tile.fetch();
   float basis = served.parts > 1 && !served.blocks.is_tensor()
                     ? amax_of_parts(served.given + line.index, served.part_stride, 0, 1,
                                     line.inside ? served.parts : 0)
                     : read_given(served, line.index, line.inside);
+  if (params.turns_ahead && turn + params.turns_ahead < params.tiles) {
+    Tile<Access, kRows>(params.source, corner_at(params, turn + params.turns_ahead)).prefetch();
+  }
 
   if (params.block_amaxes || params.targets[0].is_dynamic() || params.targets[1].is_dynamic()) {
     total.add(measure(tile, params, amaxes));
@@ -135,7 +147,7 @@ FP8_DEVICE void quantize_tile(const TileParams& params, int64_t top, int64_t lef
     Codes codes[kRows];
     encode_tile(tile, target, factors[side], codes);
     if (side == 1) {
-      store_transposed(codes, target.codes, top, left);
+      store_transposed(codes, target.codes, corner);
     } else {
       FP8_UNROLL for (int r = 0; r < kRows; ++r) {
         Access::store_codes(target.codes, tile.place(r), codes[r]);
@@ -149,10 +161,7 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm)
     quantize_tiles(const __grid_constant__ TileParams params) {
   const BlockAmax total(params.block_amaxes);
   for (uint32_t turn = blockIdx.x;; turn += gridDim.x) {
-    const uint32_t tile = params.backward ? params.tiles - 1 - turn : turn;
-    const int64_t down = tile / params.tiles_across, across = tile % params.tiles_across;
-    quantize_tile<Access, kRows>(params, down * kGroup, across * kGroup, turn < params.early_blocks,
-                                 total);
+    quantize_tile<Access, kRows>(params, turn, total);
     if (turn + gridDim.x >= params.tiles) break;
     __syncthreads();
   }

@@ -62,7 +62,7 @@ on_each_device!(
     random_producers,
 );
 on_gpu!(
-    large_transposes_in_bands_of_tiles,
+    large_transposes_of_tall_and_wide_matrices,
     the_cpu_and_the_gpu_give_the_same_bytes
 );
 
@@ -267,16 +267,16 @@ fn columns_of_a_few_rows(device: &Device) {
     }
 }
 
-/// Tiles are taken in bands, the last of which may reach below the matrix.
-fn large_transposes_in_bands_of_tiles(device: &Device) {
+/// Tiles are taken in either order, and with so many, a block prefetches for a later one.
+fn large_transposes_of_tall_and_wide_matrices(device: &Device) {
     let random = &mut Random::new(26);
-    for tiles_down in [6, 16, 17, 31] {
-        for granularity in [PerTensor, PerRow, Granularity::Group1x128] {
+    for shape in [[8312, 136], [136, 8312]] {
+        for granularity in ROW_GRANULARITIES {
             let out = Target::new(E4M3, granularity);
             Case {
                 transposed: Some(out),
                 amax: random.pick(&[None, Some(F32)]),
-                ..Case::new(&[tiles_down * 128 - 8, 136], BF16, out)
+                ..Case::new(&shape, BF16, out)
             }
             .check(device);
         }
