@@ -12,6 +12,7 @@ from fp8_torch import LayerNorm, RmsNorm, Scaled, SiluMul, quantize, quantize_bo
 
 E4M3 = torch.float8_e4m3fn
 LARGEST = 448.0
+LARGEST_E5M2_CODE = 0x7B
 GROUP = 128
 EPSILON = 1e-5
 
@@ -96,6 +97,11 @@ def silu_mul(t: Operands) -> Tensor:
     return functional.silu(t.x.float()) * t.second.float()
 
 
+def count_ends(codes: Tensor) -> tuple[Tensor, Tensor]:
+    magnitudes = codes.view(torch.uint8) & 0x7F
+    return (magnitudes == 0).sum(), (magnitudes == LARGEST_E5M2_CODE).sum()
+
+
 def our_delayed(source: Tensor | LayerNorm, multiplier: Tensor) -> tuple[Tensor, Tensor]:
     amax = torch.empty_like(multiplier)
     return quantize(source, multiplier=multiplier, amax_out=amax)[0], amax
@@ -166,5 +172,8 @@ OPS = {
         lambda t: [fp8_torch.dequantize(t.codes, t.row_scales, "row", t.x.dtype)],
         lambda t: [(t.codes.float() * t.row_scales).to(t.x.dtype)],
         3,
+    ),
+    "count": Op(
+        lambda t: fp8_torch.count_codes(t.codes).unbind(), lambda t: count_ends(t.codes), 1
     ),
 }

@@ -24,6 +24,7 @@ const GRANULARITIES: [(&str, Granularity); 6] = [
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(cast, module)?)?;
     module.add_function(wrap_pyfunction!(amax, module)?)?;
+    module.add_function(wrap_pyfunction!(count_codes, module)?)?;
     module.add_function(wrap_pyfunction!(quantize, module)?)?;
     module.add_function(wrap_pyfunction!(quantize_both, module)?)?;
     module.add_function(wrap_pyfunction!(dequantize, module)?)
@@ -226,6 +227,16 @@ fn amax(out: Object, x: Object, granularity: &str) -> Result<()> {
     let bytes = fp8_ops::amax_workspace_size(values, granularity)?;
     run_with_workspace(&x, bytes, |stream, workspace| {
         fp8_ops::amax_into(stream, values, granularity, out, workspace)
+    })
+}
+
+#[pyfunction]
+fn count_codes(out: Object, codes: Object) -> Result<()> {
+    const OP: Op = Op("count_codes");
+    let (codes, mut out) = (OP.tensor("codes", codes)?, OP.tensor("out", out)?);
+    let (view, out) = (codes.view()?, out.view_mut()?);
+    run(&codes, |stream| {
+        fp8_ops::count_codes_into(stream, view, out)
     })
 }
 

@@ -11,6 +11,7 @@ from fp8_torch import (
     SiluMul,
     amax,
     cast,
+    count_codes,
     dequantize,
     fake_quantize,
     quantize,
@@ -188,3 +189,12 @@ def test_a_capture_with_a_workspace_replays():
     x.uniform_(0, 100)
     graph.replay()
     assert_same(captured, quantize(x.cpu()))
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_counts_show_both_ends_of_the_range(device, dtype):
+    x = torch.tensor([1e9, -1e9, 1.0, 1e-9, -1e-9, 0.0], device=device).repeat(16, 1)
+    counts = count_codes(cast(x, dtype))
+    assert (counts.dtype, counts.tolist()) == (torch.int64, [48, 32])
+    with pytest.raises(ValueError, match="count_codes: `codes` must be FP8"):
+        count_codes(x)

@@ -10,7 +10,7 @@ from ._device import warm_up
 from ._gemm import Backend, last_backend
 from ._linear import Float8Linear, convert_to_float8_training
 from ._matmul import list_plans, scaled_mm
-from ._quantize import amax, cast, dequantize, fake_quantize, quantize, quantize_both
+from ._quantize import amax, cast, count_codes, dequantize, fake_quantize, quantize, quantize_both
 from ._recipe import Recipe
 from ._rows import combine_rows
 from ._sources import Gather, Granularity, LayerNorm, RmsNorm, Scaled, SiluMul
@@ -41,6 +41,7 @@ __all__ = [
     "cast",
     "combine_rows",
     "convert_to_float8_training",
+    "count_codes",
     "dequantize",
     "fake_quantize",
     "last_backend",

@@ -108,6 +108,11 @@ def dequantize(
     return _DEQUANTIZE.new(codes, scales, granularity, dtype)
 
 
+def count_codes(codes: torch.Tensor) -> torch.Tensor:
+    """Two int64: the codes that are ±0, which shows underflow, and those that are ±largest."""
+    return _COUNT_CODES.new(codes)
+
+
 def fake_quantize(
     x: torch.Tensor,
     dtype: torch.dtype = torch.float8_e4m3fn,
@@ -210,6 +215,13 @@ _AMAX = Op[torch.Tensor](
     "Tensor x, str granularity",
     _native.amax,
     lambda x, granularity: _new_scales("amax", x, x.shape, granularity),
+)
+_COUNT_CODES = Op[torch.Tensor](
+    "count_codes",
+    "Tensor codes",
+    # PyTorch has little arithmetic for uint64.
+    lambda out, codes: _native.count_codes(out.view(torch.uint64), codes),
+    lambda codes: codes.new_empty(2, dtype=torch.int64),
 )
 _QUANTIZE = Op(
     "quantize",
