@@ -36,6 +36,7 @@ pub enum DType {
 
 impl DType {
     /// The bytes in one element, which is also its alignment.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::U64 => 8,

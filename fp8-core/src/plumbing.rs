@@ -12,7 +12,9 @@ use crate::gpu::Gpu;
 pub use crate::gpu::{check_status, plan_name};
 use crate::tensor::Layout;
 pub use crate::{__ensure as ensure, __error as error, __ffi as ffi};
-use crate::{DType, Device, Granularity, Result, Shape, Stream, Tensor, TensorMut, TensorRef};
+use crate::{
+    DType, Device, Error, Granularity, Result, Shape, Stream, Tensor, TensorMut, TensorRef,
+};
 
 /// TMA needs the base and the row pitch of a GEMM operand to be multiples of this many bytes.
 pub const OPERAND_ALIGNMENT: usize = 16;
@@ -28,27 +30,51 @@ pub fn check_placement(
     inputs: &[Argument],
     outputs: &[Argument],
 ) -> Result<()> {
-    for (name, tensor) in given(inputs).chain(given(outputs)) {
-        ensure!(
-            tensor.device() == stream.device(),
-            "{op}: `{name}` must be on the op's device, {}, but it is on {}",
-            stream.device(),
-            tensor.device()
-        );
+    // Every launch pays for this. Chained iterators here take 40% more instructions.
+    let device = stream.device().ordinal();
+    for (name, input) in given(inputs) {
+        if input.device().ordinal() != device {
+            return Err(misplaced(op, stream, name, input));
+        }
     }
-    for (index, (name, output)) in given(outputs).enumerate() {
-        for (other_name, other) in given(inputs).chain(given(outputs).take(index)) {
-            ensure!(
-                !overlap(output, other),
-                "{op}: `{name}` must not overlap `{other_name}`, but they are {} at {:p} and {} at {:p}",
-                output.shape(),
-                output.as_ptr(),
-                other.shape(),
-                other.as_ptr()
-            );
+    for (index, &(name, output)) in outputs.iter().enumerate() {
+        let Some(output) = output else { continue };
+        if output.device().ordinal() != device {
+            return Err(misplaced(op, stream, name, output));
+        }
+        for others in [inputs, &outputs[..index]] {
+            if let Some(other) = given(others).find(|(_, other)| overlap(output, other)) {
+                return Err(overlapping(op, (name, output), other));
+            }
         }
     }
     Ok(())
+}
+
+#[cold]
+fn misplaced(op: &str, stream: &Stream, name: &str, tensor: &TensorRef) -> Error {
+    error!(
+        InvalidArgument,
+        "{op}: `{name}` must be on the op's device, {}, but it is on {}",
+        stream.device(),
+        tensor.device()
+    )
+}
+
+#[cold]
+fn overlapping(
+    op: &str,
+    (name, output): (&str, &TensorRef),
+    (other_name, other): (&str, &TensorRef),
+) -> Error {
+    error!(
+        InvalidArgument,
+        "{op}: `{name}` must not overlap `{other_name}`, but they are {} at {:p} and {} at {:p}",
+        output.shape(),
+        output.as_ptr(),
+        other.shape(),
+        other.as_ptr()
+    )
 }
 
 #[inline]
