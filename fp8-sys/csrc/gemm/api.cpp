@@ -45,16 +45,12 @@ void run_reference(const Call& call, cudaStream_t stream) {
   if (!call.out.empty()) launch_reference(call, stream);
 }
 
-void run_prepared(const Memo::Entry& entry, cudaStream_t stream) {
-  clear_amax(entry.call, stream);
-  entry.launch.run(stream);
-}
-
 void run(fp8_context* context, const Request& request, cudaStream_t stream) {
-  const Memo::Key key = Memo::key_of(request);
+  const Memo::Key key(request);
   if (const auto known = context ? context->gemm_cache->memo.find(key) : nullptr) {
     const DeviceScope scope = enter(context, known->call, stream);
-    return run_prepared(*known, stream);
+    clear_amax(known->call, stream);
+    return known->launch.run(stream);
   }
 
   const Call call = check_call(request, Engine::kTensorCores);
@@ -64,10 +60,10 @@ void run(fp8_context* context, const Request& request, cudaStream_t stream) {
   if (call.out.empty() || call.problem.k == 0) return run_reference(call, stream);
   Cache& cache = *context->gemm_cache;
   const Tiling tiling = make_tiling(plan, call.problem, context->info);
-  auto entry = std::make_shared<const Memo::Entry>(
-      Memo::Entry{key, call, prepare_launch(call, plan, tiling, cache.load(*plan.kernel))});
-  run_prepared(*entry, stream);
-  cache.memo.keep(std::move(entry));
+  const PreparedLaunch launch = prepare_launch(call, plan, tiling, cache.load(*plan.kernel));
+  cache.memo.offer(key, call, launch);
+  clear_amax(call, stream);
+  launch.run(stream);
 }
 
 }  // namespace

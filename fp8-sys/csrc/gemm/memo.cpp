@@ -1,5 +1,7 @@
 #include "gemm/memo.h"
 
+#include <utility>
+
 namespace fp8::gemm {
 namespace {
 
@@ -10,13 +12,13 @@ class KeyWriter {
     (add(fields), ...);
   }
 
-  Memo::Key key{};
+  decltype(Memo::Key::words) words{};
 
  private:
   void add(const fp8_matrix& m) { add_all(m.data, m.rows, m.cols, m.stride, m.dtype); }
   void add(const fp8_scales& s) { add_all(s.data, s.rows, s.cols, s.block_rows, s.block_cols); }
   void add(const void* pointer) { add(int64_t(pointer)); }
-  void add(int64_t number) { key.at(size_++) = number; }
+  void add(int64_t number) { words.at(size_++) = number; }
 
   template <class... Fields>
   void add_all(Fields... fields) {
@@ -28,38 +30,39 @@ class KeyWriter {
 
 }  // namespace
 
-Memo::Key Memo::key_of(const Request& request) {
+Memo::Key::Key(const Request& request) {
   // These bindings stop compiling when a struct gains a field.
   const auto& [args, batch, packed_bytes] = request;
   const auto& [size, a, b, a_scales, b_scales, bias, out, multiplier, amax, accumulation, flags,
                sm_limit, plan, workspace, workspace_bytes, given_batch] = args;
   const auto& [batch_size, count, a_stride, b_stride, a_scales_stride, b_scales_stride, bias_stride,
                out_stride, offsets, counts, expected_rows] = batch;
-  return KeyWriter(a, b, a_scales, b_scales, bias, out, multiplier, amax, accumulation, flags,
-                   sm_limit, plan, given_batch != nullptr, count, a_stride, b_stride,
-                   a_scales_stride, b_scales_stride, bias_stride, out_stride, offsets, counts,
-                   expected_rows, packed_bytes.has_value(), packed_bytes.value_or(0))
-      .key;
-}
+  words = KeyWriter(a, b, a_scales, b_scales, bias, out, multiplier, amax, accumulation, flags,
+                    sm_limit, plan, given_batch != nullptr, count, a_stride, b_stride,
+                    a_scales_stride, b_scales_stride, bias_stride, out_stride, offsets, counts,
+                    expected_rows, packed_bytes.has_value(), packed_bytes.value_or(0))
+              .words;
 
-size_t Memo::slot_of(const Key& key) {
+  // Each word is mixed with a constant of its own, so the products do not wait for each other.
   constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
-  // The products do not wait for each other.
-  uint64_t hash = 0, weight = kGoldenRatio;
-  for (const int64_t word : key) hash += word * (weight += 2 * kGoldenRatio);
-  return (hash ^ hash >> 32) * kGoldenRatio >> (64 - kSlotBits);
+  uint64_t sum = 0, weight = kGoldenRatio;
+  for (const int64_t word : words) sum += word * (weight += 2 * kGoldenRatio);
+  hash = (sum ^ sum >> 32) * kGoldenRatio;
 }
 
 std::shared_ptr<const Memo::Entry> Memo::find(const Key& key) {
-  const size_t slot = slot_of(key);
   const std::lock_guard lock(mutex_);
-  return slots_[slot] && slots_[slot]->key == key ? slots_[slot] : nullptr;
+  const Slot& slot = slot_of(key);
+  const bool found = slot.kept_hash == key.hash && slot.entry && slot.entry->key.words == key.words;
+  return found ? slot.entry : nullptr;
 }
 
-void Memo::keep(std::shared_ptr<const Entry> entry) {
-  const size_t slot = slot_of(entry->key);
+void Memo::offer(const Key& key, const Call& call, const PreparedLaunch& launch) {
   const std::lock_guard lock(mutex_);
-  slots_[slot].swap(entry);
+  Slot& slot = slot_of(key);
+  if (std::exchange(slot.offered_hash, key.hash) != key.hash) return;
+  slot.entry = std::make_shared<const Entry>(Entry{key, call, launch});
+  slot.kept_hash = key.hash;
 }
 
 }  // namespace fp8::gemm

@@ -12,9 +12,13 @@ namespace fp8::gemm {
 
 class Memo {
  public:
-  // Every argument of a call, without the padding of their structs.
-  using Key = std::array<int64_t, 49>;
-  static Key key_of(const Request& request);
+  struct Key {
+    // Every argument of a call, without the padding of their structs.
+    std::array<int64_t, 49> words;
+    uint64_t hash;
+
+    explicit Key(const Request& request);
+  };
 
   struct Entry {
     Key key;
@@ -24,15 +28,21 @@ class Memo {
 
   // Null if there is none.
   std::shared_ptr<const Entry> find(const Key& key);
-  void keep(std::shared_ptr<const Entry> entry);
+  // Keeps a launch the second time that it is offered, so that calls which never recur cost little.
+  void offer(const Key& key, const Call& call, const PreparedLaunch& launch);
 
  private:
   // A key has one slot, and takes it from whichever had it. When full they hold about 9 MB.
   static constexpr int kSlotBits = 12;
-  static size_t slot_of(const Key& key);
+  struct Slot {
+    uint64_t offered_hash = 0, kept_hash = 0;
+    std::shared_ptr<const Entry> entry;
+  };
+
+  Slot& slot_of(const Key& key) { return slots_[key.hash >> (64 - kSlotBits)]; }
 
   std::mutex mutex_;
-  std::array<std::shared_ptr<const Entry>, 1 << kSlotBits> slots_;
+  std::array<Slot, 1 << kSlotBits> slots_;
 };
 
 }  // namespace fp8::gemm
