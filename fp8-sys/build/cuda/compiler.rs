@@ -16,9 +16,9 @@ const NVCC_FLAGS: [&str; 4] = [
     "--compress-mode=size",
     "-Xptxas=--warn-on-spills",
 ];
-/// Machine code for Ada, and PTX that the driver compiles for Blackwell. Machine code for each of
-/// Blackwell's families would take as long again to build.
-const OTHER_GPUS_FLAG: &str = "-gencode=arch=compute_89,code=[sm_89,compute_89]";
+/// PTX that the driver compiles for Ada or Blackwell. Machine code for each would slow the build,
+/// and would fail it for spills in kernels whose registers are tuned for Hopper.
+const OTHER_GPUS_FLAG: &str = "-gencode=arch=compute_89,code=compute_89";
 
 pub struct Compiler<'a> {
     toolchain: &'a Toolchain,
