@@ -17,6 +17,7 @@ fn main() -> Result<()> {
             for tuner in [None, Some(Autotuner::new())] {
                 time_launches(&gpu, [16, 256, 256], tuner)?;
             }
+            time_moving_launches(&gpu, [16, 256, 256])?;
             time_empty_launches(&gpu)
         }
         Err(reason) => {
@@ -175,6 +176,33 @@ fn time_launches(gpu: &Device, sizes: [usize; 3], tuner: Option<Autotuner>) -> R
         gpu.name(),
         cost,
         first * 1e3
+    );
+    Ok(())
+}
+
+/// The library remembers its recent launches. Here none recurs, since the output moves each time.
+fn time_moving_launches(gpu: &Device, sizes: [usize; 3]) -> Result<()> {
+    const PLACES: usize = 1 << 17;
+    let [m, n, k] = sizes;
+    let mut layer = Layer::new(gpu, sizes)?;
+    let mut outputs = Tensor::zeros(gpu, DType::BF16, [PLACES + m, n])?;
+    let (stream, options) = (Stream::new(gpu)?, MatmulOptions::new(DType::BF16));
+    let mut row = 0;
+    let cost = host_cost(&stream, || {
+        row = (row + 1) % PLACES;
+        let out = outputs.view_mut().slice_rows(row..row + m)?;
+        scaled_mm_into(
+            &stream,
+            &layer.a,
+            &layer.b,
+            &options,
+            out,
+            &mut layer.workspace,
+        )
+    })?;
+    println!(
+        "{}, {m}×{n}×{k}: a call on buffers that are new to it costs the host {cost:.2} µs",
+        gpu.name()
     );
     Ok(())
 }
