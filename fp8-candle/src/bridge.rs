@@ -1,0 +1,43 @@
+//! A candle device, and this library's opening of the same hardware.
+
+use candle_core::{Device, DeviceLocation, Error, Result, bail};
+
+/// A candle device, opened for FP8 work. Make one for each device, and clone it freely.
+///
+/// ```
+/// let bridge = fp8_candle::Bridge::new(&candle_core::Device::Cpu)?;
+/// assert!(bridge.device().is_cpu());
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Bridge {
+    // Dropped first, since its last frees are queued behind candle's stream.
+    pub(crate) fp8: fp8_ops::Device,
+    candle: Device,
+}
+
+impl Bridge {
+    /// Opens the CPU or a GPU.
+    ///
+    /// # Errors
+    ///
+    /// On Metal, and as for [`fp8_ops::Device::cuda`].
+    pub fn new(device: &Device) -> Result<Self> {
+        let fp8 = match device.location() {
+            DeviceLocation::Cpu => fp8_ops::Device::cpu(),
+            DeviceLocation::Cuda { gpu_id } => {
+                fp8_ops::Device::cuda(gpu_id).map_err(Error::wrap)?
+            }
+            other => {
+                bail!("Bridge::new: `device` must be the CPU or a CUDA GPU, but it is {other:?}")
+            }
+        };
+        let candle = device.clone();
+        Ok(Self { fp8, candle })
+    }
+
+    /// The device that every tensor must be on.
+    pub fn device(&self) -> &Device {
+        &self.candle
+    }
+}
