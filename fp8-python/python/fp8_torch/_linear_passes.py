@@ -112,10 +112,11 @@ def _new_gradients(
 ) -> tuple[Tensor | None, ...]:
     """A gradient with no dtype is not wanted. As in PyTorch's own backward ops, it is undefined."""
     new, sizes = grad_output.new_empty, tuple(weight.shape)
+    input_sizes = *grad_output.shape[:-1], *sizes[1:]
     return (
-        input_dtype and new((*grad_output.shape[:-1], *sizes[1:]), dtype=input_dtype),
-        weight_dtype and new(sizes, dtype=weight_dtype),
-        bias_dtype and new(sizes[:1], dtype=bias_dtype),
+        None if input_dtype is None else new(input_sizes, dtype=input_dtype),
+        None if weight_dtype is None else new(sizes, dtype=weight_dtype),
+        None if bias_dtype is None else new(sizes[:1], dtype=bias_dtype),
     )
 
 
