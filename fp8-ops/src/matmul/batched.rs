@@ -12,9 +12,9 @@ pub(super) const OP: &str = "batched_mm";
 /// Multiplies each matrix of `a[b, M, K]` by the transpose of its own in `b[b, N, K]`, into a new
 /// tensor of `[b, M, N]`.
 ///
-/// The formula, formats and options are those of [`scaled_mm`](super::scaled_mm). An operand that is
-/// one matrix is shared by all the products. The bias is `[N]`, or `[b, N]`. See [`ScaledBatch`] for
-/// a scale for each matrix, and for other strides.
+/// The formula, formats and options are those of [`scaled_mm`](super::scaled_mm). An operand that
+/// is one matrix is shared by all the products. The bias is `[N]`, or `[b, N]`. See [`ScaledBatch`]
+/// for a scale for each matrix, and for other strides.
 ///
 /// ```
 /// # use fp8_ops::*;

@@ -28,8 +28,8 @@ pub struct Groups<'a> {
 impl<'a> Groups<'a> {
     /// `a` is `[M, K]`, with the groups one after another. Group `i` ends at row `offsets[i]`.
     ///
-    /// `offsets` is a vector of i32. Each is clamped to between the group's start and M, so one that
-    /// falls makes its group empty.
+    /// `offsets` is a vector of i32. Each is clamped to between the group's start and M, so one
+    /// that falls makes its group empty.
     pub fn packed(offsets: impl Into<TensorRef<'a>>) -> Self {
         Self {
             values: offsets.into(),

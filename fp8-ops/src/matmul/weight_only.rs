@@ -8,7 +8,8 @@ use super::{MatmulCall, MatmulOperand, MatmulOptions, product_shape};
 
 pub(super) const OP: &str = "weight_only_mm";
 
-/// Multiplies f16 or bf16 `a[…, K]` by the transpose of FP8 `b[N, K]`, into a new tensor of `[…, N]`.
+/// Multiplies f16 or bf16 `a[…, K]` by the transpose of FP8 `b[N, K]`, into a new tensor of
+/// `[…, N]`.
 ///
 /// Each element is `(Σ a·b) × scale_b + bias`, summed in f32. `b` is scaled per tensor or per row,
 /// and the kernel reads its codes directly, so small M runs at the speed of FP8 weights. The CPU

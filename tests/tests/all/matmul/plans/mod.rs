@@ -163,7 +163,8 @@ fn a_sample_of_block_scaled_and_weight_only_plans(device: &Device) -> Result<()>
     sample().weight_only(DType::BF16).run(device)
 }
 
-/// Each kind of scales, with bulk stores and a K that can be split, and with an odd width on few SMs.
+/// Each kind of scales, with bulk stores and a K that can be split, and with an odd width on few
+/// SMs.
 fn sweep_products(device: &Device, m: usize, routing: &Routing, step: usize) -> Result<()> {
     for granularities in SCALINGS {
         for (n, k, sm_limit) in [(136, DEEP, 0), (147, 336, 8)] {
