@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the bundle's programs. Needs an NVIDIA driver, and PyTorch for the Python parts.
+# Runs the bundle's programs. Needs an NVIDIA driver, and PyTorch and pip for the Python parts.
 set -uo pipefail
 
 usage() {
@@ -10,6 +10,7 @@ usage: run.sh COMMAND
   sanitize [FILTER...]  The small GPU tests, under compute-sanitizer.
   demo [OPTIONS]        The demo, on the bundle's layers too if it has any.
   c-example             The C and C++ examples, on the static and the shared library.
+  install               Installs fp8_torch's wheel into the folder `site`, as the next two do.
   python [OPTIONS]      The tests of fp8_torch. Options go to pytest.
   bench [RACE] [...]    The races against the peers. `bench --help` lists them.
   program NAME [...]    A Rust benchmark or example. With no name, lists them.
@@ -98,14 +99,22 @@ demo() {
   fi
 }
 
+# Installs the bundle's wheels into `site`, once. Commands that run at the same time wait for it.
+install_wheels() (
+  flock 9
+  [[ -e $here/site/installed ]] && return
+  "$python" -m pip install --quiet --no-index --no-deps --no-cache-dir --disable-pip-version-check \
+    --root-user-action=ignore --upgrade --target "$here/site" "$here"/wheels/*.whl &&
+    touch "$here/site/installed"
+) 9<"$here/wheels"
+
 bench() {
-  if [[ -d $here/wheels ]]; then
-    for wheel in "$here"/wheels/*.whl; do
-      "$python" -m zipfile --extract "$wheel" "$here/site" || return
-    done
-    mv "$here/wheels" "$here/wheels-unpacked"
-  fi
-  limited "$python" "$here/races" "$@"
+  install_wheels && limited "$python" "$here/races" "$@"
+}
+
+python_tests() {
+  install_wheels && cd "$here/python-tests" &&
+    limited "$python" -m pytest -q -p no:cacheprovider "$@"
 }
 
 program() {
@@ -126,7 +135,8 @@ case $command in
   test) run_tests "$@" ;;
   sanitize | demo | bench | program) "$command" "$@" ;;
   c-example) limited "$here/c/bin/gemm" && limited "$here/c/bin/decode" ;;
-  python) cd "$here/python-tests" && limited "$python" -m pytest -q -p no:cacheprovider "$@" ;;
+  install) install_wheels ;;
+  python) python_tests "$@" ;;
   help | --help | -h) usage ;;
   *) usage >&2 && exit 2 ;;
 esac

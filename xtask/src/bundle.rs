@@ -22,6 +22,7 @@ pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
         .opt_value_from_str("--profile")?
         .unwrap_or_else(|| "release".to_owned());
     crate::finish(args)?;
+    python::check_wheel_tools(sh)?;
 
     let workspace = Workspace::read(sh)?;
     let mut targets = vec!["--lib", "--bins", "--examples", "--test", "all"];
@@ -80,10 +81,7 @@ fn add_programs(sh: &Shell, workspace: &Workspace, build: &Build, dir: &Path) ->
 }
 
 fn add_python(sh: &Shell, build: &Build, dir: &Path) -> Result<()> {
-    python::install(sh, build, &dir.join("site"))?;
-    cmd!(sh, "strip {dir}/site/fp8_torch/_native.abi3.so")
-        .quiet()
-        .run()?;
+    python::write_wheel(sh, build, &dir.join("wheels"))?;
     python::copy_files(sh, "fp8-python/tests", &dir.join("python-tests"))?;
     python::copy_files(sh, "bench", &dir.join("races"))
 }

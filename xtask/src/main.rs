@@ -37,6 +37,8 @@ usage: cargo xtask COMMAND
       --weights adds a few layers of a model, and --torchao the peer of the sparse race.
   dist [--prefix DIR]
       Write the C package to DIR, by default target/dist.
+  wheel [--out DIR] [--profile NAME]
+      Write the wheel of fp8_torch to DIR, by default target/wheels.
   bindgen [--check]
       Regenerate fp8-sys/src/bindings.rs from fp8.h. Needs libclang.
 
@@ -73,6 +75,7 @@ fn run(mut args: Arguments) -> Result<()> {
         Some("bench") => bench(&sh, args.finish()),
         Some("bundle") => bundle::run(&sh, args),
         Some("dist") => dist::run(&sh, args),
+        Some("wheel") => python::wheel(&sh, args),
         Some("bindgen") => {
             let check = args.contains("--check");
             finish(args)?;
