@@ -33,6 +33,8 @@ RECIPES: dict[str, fp8_torch.Recipe] = {
     "rowwise_wide_input": fp8_torch.Recipe("rowwise", fast_accum=True, save_quantized_input=False),
 }
 TORCHAO_FLOORS = {"tensorwise": 1.0, "rowwise": 1.1}
+# A round has room for only one step of a large shape, and throttling moves that by about 5%.
+ROUNDS = 27
 # Each holds a few gigabytes of the GPU's memory.
 MAX_WORKERS = 9
 MIB = 1 << 20
@@ -111,6 +113,7 @@ def main(argv: list[str]) -> None:
         default=TORCHAO_RECIPES,
         help="the peer's recipes, each of which is compiled for each shape (default: all)",
     )
+    parser.set_defaults(rounds=ROUNDS)
     inductor.add_options(parser, MAX_WORKERS)
     args = parser.parse_args(argv)
     selected = parser.select(args, SHAPES)
