@@ -42,6 +42,7 @@ def inference(x, w, w_scales, indices, offs):
         fp8_torch.sparse_linear(a, a_scales, sparse),
         fp8_torch.cast(fp8_torch.sparse_decompress(sparse), F32),
         fp8_torch.amax(fp8_torch.sparse_prune(x), "column"),
+        fp8_torch.count_codes(a),
         fp8_torch.dequantize(*fp8_torch.quantize_both(x, E4M3, "1x128")[1], "1x128"),
     )
 
