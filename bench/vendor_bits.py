@@ -2,14 +2,10 @@
 
 Our kernels' fast accumulation gives its bits and errs no more. Splitting K changes the order of the
 sums, so both claims hold only where neither side splits it. Our cuBLASLt back end gives its bits
-everywhere, in both modes, if both give cuBLASLt the same workspace.
+everywhere, in both modes, if PyTorch also gives cuBLASLt 1 MiB of workspace, as 2.11 does.
 """
 
 import argparse
-import os
-import subprocess
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -26,8 +22,6 @@ ERROR_SHAPES = [Shape(2048, 2048, k) for k in (1024, 8192, 28672)]
 OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Not powers of two, so that the order in which they are applied shows in the bits.
 SCALES = (0.37, 1.3)
-# PyTorch's setting for the workspace that our back end gives cuBLASLt, in KiB.
-SAME_WORKSPACE = {"CUBLASLT_WORKSPACE_SIZE": "32768"}
 TRACED = ProfilerActivity.CUDA
 
 
@@ -129,10 +123,6 @@ def run(bit_shapes: list[Shape], error_shapes: list[Shape], device: torch.device
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="bench vendor-bits", description=__doc__)
     parser.parse_args(argv)
-    if not SAME_WORKSPACE.items() <= os.environ.items():
-        # PyTorch reads it once, and the other races must keep its default.
-        again = [sys.executable, str(Path(__file__).parent), "vendor-bits"]
-        sys.exit(subprocess.run(again, env=os.environ | SAME_WORKSPACE, check=False).returncode)
     if not torch.cuda.is_available():
         parser.error("this PyTorch finds no GPU")
     run(BIT_SHAPES, ERROR_SHAPES, torch.device("cuda"))

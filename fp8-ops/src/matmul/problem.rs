@@ -113,7 +113,7 @@ impl MatmulProblem {
 
     /// A workspace size in bytes, under 33 MiB, for every plan and every M up to this one.
     ///
-    /// A vendor's back end asks for about 32. It runs with less, but then has fewer kernels to choose.
+    /// The vendors run with less than they ask for, but then have fewer kernels to choose from.
     ///
     /// # Errors
     ///
@@ -125,9 +125,10 @@ impl MatmulProblem {
             unsafe { ffi!(fp8_gemm_workspace_size(&problem, &mut bytes)) }
                 .map_err(|error| error.in_op(self.op()))?;
         }
+        let [m, n, _] = self.sizes;
         let for_vendors = match self.route(device) {
             _ if device.is_cpu() => 0,
-            Some(Route::Vendor(vendor)) => vendor.workspace_size(),
+            Some(Route::Vendor(vendor)) => vendor.workspace_size([m, n], self.count()),
             Some(_) if !self.settings.races_vendors() => 0,
             _ => vendor::LARGEST_WORKSPACE_BYTES,
         };

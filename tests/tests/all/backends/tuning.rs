@@ -53,6 +53,6 @@ fn only_a_tuner_that_races_vendors_asks_for_their_workspace(device: &Device) -> 
         ours
     );
     assert!(size(options.autotuner(&racing))? > 32 << 20);
-    assert_eq!(size(options.backend(Backend::CublasLt))?, 32 << 20);
+    assert!((1 << 20..2 << 20).contains(&size(options.backend(Backend::CublasLt))?));
     Ok(())
 }
