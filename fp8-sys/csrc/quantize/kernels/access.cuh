@@ -198,12 +198,12 @@ template <class Access, class Visit>
 FP8_DEVICE void with_wide_access(const fp8_matrix& matrix, Visit visit) {
   if constexpr (Access::kRagged) {
     visit(General{});
-  } else if (matrix.dtype == FP8_DTYPE_BF16) {
-    visit(Vector<FP8_DTYPE_BF16>{});
+  } else if (matrix.dtype == FP8_DTYPE_F32) {
+    visit(Vector<FP8_DTYPE_F32>{});
   } else if (matrix.dtype == FP8_DTYPE_F16) {
     visit(Vector<FP8_DTYPE_F16>{});
   } else {
-    visit(Vector<FP8_DTYPE_F32>{});
+    visit(Vector<FP8_DTYPE_BF16>{});
   }
 }
 
