@@ -13,6 +13,12 @@ constexpr int kTileWarps = kTileThreads / kWarpSize;
 FP8_DEVICE bool by_column(const Target& target) { return target.blocks.cols == kOne; }
 FP8_DEVICE bool by_row(const Target& target) { return target.blocks.rows == kOne; }
 
+// Whether the scales of neighbouring lines lie apart, as those of 1×128 groups do.
+FP8_DEVICE bool has_scattered_scales(const Target& target) {
+  const Blocks& blocks = target.blocks;
+  return target.scales && (by_column(target) ? blocks.col_stride : blocks.row_stride) > 1;
+}
+
 struct alignas(16) TileAmaxes {
   float columns[kTileWarps][kGroup];
   float rows[kGroup];
@@ -125,6 +131,8 @@ FP8_DEVICE void quantize_tile(const TileParams& params, uint32_t turn, BlockAmax
   if (turn < params.early_blocks) tile.prefetch();
   wait_then_release();
   tile.fetch();
+  // Writing part of a sector that L2 lacks holds up other traffic, so ask for the sector first.
+  prefetch_if(line.owns_block && has_scattered_scales(served), served.scales + line.index);
   float basis = served.parts > 1 && !served.blocks.is_tensor()
                     ? amax_of_parts(served.given + line.index, served.part_stride, 0, 1,
                                     line.inside ? served.parts : 0)
