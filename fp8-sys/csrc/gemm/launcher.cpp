@@ -76,12 +76,12 @@ void map_operands(const Call& call, const Plan& plan, Params& params) {
   }
 }
 
-// For the same reason, the last tile along M moves back to end at the edge. The rows that it then
-// shares are stored twice with the same bits, which will not do if they are added to.
-int find_last_m(const Call& call, const Plan& plan) {
-  const int64_t last = call.args.a.rows - plan.tile_m();
-  const bool stays = call.problem.grouped || call.args.flags & FP8_GEMM_ADD_TO_OUTPUT;
-  return last < 0 || stays ? INT_MAX : int(last);
+// For the same reason, the last tile along each side moves back to end at the edge. The results
+// that it then shares are stored twice with the same bits, which will not do if they are added to.
+void move_last_tiles(const Call& call, const Plan& plan, Operand& a, Operand& b) {
+  if (call.args.flags & FP8_GEMM_ADD_TO_OUTPUT) return;
+  if (a.size >= plan.tile_m() && !call.problem.grouped) a.last_origin = a.size - plan.tile_m();
+  if (plan.can_end_tile_at(b.size)) b.last_origin = b.size - plan.tile_n();
 }
 
 void map_output(const Stack& out, const KernelShape& shape, Params& params) {
@@ -105,6 +105,7 @@ Divisors make_divisors(const Plan& plan, const Tiling& tiling) {
 Operand make_operand(const Stack& stack, const fp8_scales& scales, int64_t scales_stride) {
   static_assert(kBlockK == 1 << 7);
   return {int(stack.matrix.rows),
+          INT_MAX,
           stack.count > 1,
           scales.block_rows == kBlockK ? 7 : 0,
           scales.block_rows == FP8_WHOLE_AXIS ? 0 : int(scales.cols),
@@ -163,8 +164,8 @@ PreparedLaunch prepare_launch(const Call& call, const Plan& plan, const Tiling& 
   const bool overlap = !(args.flags & FP8_GEMM_NO_OVERLAP) && args.sm_limit == 0;
 
   const Stack out(args.out, call.batch.count, call.batch.out_stride);
-  const Operand a = make_a(call);
-  Operand b = make_b(call);
+  Operand a = make_a(call), b = make_b(call);
+  move_last_tiles(call, plan, a, b);
   // Weights that are swept once should not push the activations out of L2.
   if (tiling.m_patches <= tiling.band && (tiling.batches == 1 || b.batch_step == 1)) {
     b.cache_hint = kEvictFirst;
@@ -179,7 +180,6 @@ PreparedLaunch prepare_launch(const Call& call, const Plan& plan, const Tiling& 
   params.tiling = tiling;
   params.by = make_divisors(plan, tiling);
   params.patch_n = plan.patch_n();
-  params.last_m = find_last_m(call, plan);
   params.store = choose_store(args, out);
   // Which weights a grouped GEMM needs is not known before the previous kernel ends.
   if (overlap && !params.batch.grouped())

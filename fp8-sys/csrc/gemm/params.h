@@ -9,8 +9,9 @@ namespace fp8::gemm {
 
 // The row operand or the column operand.
 struct Operand {
-  int size;        // M or N.
-  int batch_step;  // 1 if each GEMM of a batch has its own matrix, and 0 if they share one.
+  int size;         // M or N.
+  int last_origin;  // No tile starts at a later row.
+  int batch_step;   // 1 if each GEMM of a batch has its own matrix, and 0 if they share one.
   // Rows share their scales in blocks of 2^scale_shift, and the next block's are scale_step on.
   int scale_shift, scale_step;
   const float* scales;  // Null if there are none.
@@ -108,8 +109,6 @@ struct Params {
   Tiling tiling;
   Divisors by;
   int patch_n;
-  // No tile starts at a later row of A.
-  int last_m;
   // What TMA brings into a stage.
   int stage_load_bytes;
   // The blocks of K of B to pull into L2 while the previous kernel ends.

@@ -93,8 +93,13 @@ struct KernelShape {
   }
   // The registers that a consumer thread can have.
   FP8_HOST_DEVICE constexpr int registers() const {
-    return !is_light() ? 232 : groups() == 1 ? 168 : 96;
+    if (is_light()) return groups() == 1 ? 168 : 96;
+    // The loader of block scales is faster with more, where the consumers can spare them.
+    return is_block_scaled() && scales != Scales::kBothGroups ? 224 : 232;
   }
+  // A heavy block starts with 168 registers a thread, and its loaders keep what the consumers
+  // leave.
+  FP8_HOST_DEVICE constexpr int loader_registers() const { return 3 * 168 - 2 * registers(); }
   // Two warps load. Beside heavy consumers they fill a group, which gives up its registers.
   FP8_HOST_DEVICE constexpr int threads() const {
     return groups() * kGroupThreads + (is_light() ? 2 * kWarpSize : kGroupThreads);

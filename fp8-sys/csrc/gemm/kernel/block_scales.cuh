@@ -22,6 +22,7 @@ class ScaleFeeder {
       ring_.empty[cursor_.stage].wait(cursor_.phase ^ 1);
       copy(params_.rows, tile.batch, tile.row, block, slot.rows);
       copy(params_.cols, tile.batch, tile.col, block, slot.cols);
+      __syncwarp();
       cutlass::arch::cpasync_barrier_arrive_noinc(
           reinterpret_cast<uint64_t*>(&ring_.full[cursor_.stage]));
       cursor_.advance(ring_.kSlots);
@@ -32,20 +33,20 @@ class ScaleFeeder {
   FP8_DEVICE static void drain() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
  private:
-  // Neighbouring lanes take neighbouring blocks of K. Past an edge, the last scale repeats.
+  // Neighbouring lanes take neighbouring blocks of K. What is left stale scales no stored sum.
   template <class Side>
   FP8_DEVICE void copy(const Operand& operand, int batch, int origin, int first_block,
                        Side& side) const {
+    constexpr int kLinesAtOnce = kWarpSize / kScaleBlocks;
     const int lane = threadIdx.x % kWarpSize, block = lane % kScaleBlocks;
-    const float* scales =
-        operand.scales_of(batch) + min(first_block + block, params_.tiling.k_blocks - 1);
-#pragma unroll 2
-    for (int line = lane / kScaleBlocks; line < Side::kLines; line += kWarpSize / kScaleBlocks) {
-      const int row = min(origin + line * Side::kUnit, operand.size - 1);
+    if (first_block + block >= params_.tiling.k_blocks) return;
+    const float* scales = operand.scales_of(batch) + first_block + block;
+    const int lines = min(Side::kLines, ceil_div(max(operand.size - origin, 0), Side::kUnit));
+#pragma unroll(K::shape().scales == Scales::kBothGroups ? 2 : 4)
+    for (int line = lane / kScaleBlocks; line < lines; line += kLinesAtOnce) {
       asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
                        cute::cast_smem_ptr_to_uint(&side.values[block][line])),
-                   "l"(scales + operand.scale_index(row))
-                   : "memory");
+                   "l"(scales + operand.scale_index(origin + line * Side::kUnit)));
     }
   }
 

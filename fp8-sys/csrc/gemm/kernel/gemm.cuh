@@ -27,9 +27,6 @@ struct Config {
   static constexpr int kStageBytes = shape().stage_bytes();
 };
 
-// A heavy block starts with 168 registers a thread, and shares them out again.
-constexpr int kLoaderRegisters = 40;
-
 template <class K>
 __global__ __launch_bounds__(K::shape().threads(), K::shape().is_light() ? 2 : 1)  //
     void gemm_kernel(const __grid_constant__ Params params) {
@@ -55,7 +52,8 @@ __global__ __launch_bounds__(K::shape().threads(), K::shape().is_light() ? 2 : 1
   }
 
   if (warp >= kProducerWarp) {
-    if constexpr (!K::shape().is_light()) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
+    if constexpr (!K::shape().is_light())
+      cutlass::arch::warpgroup_reg_dealloc<K::shape().loader_registers()>();
     if (warp == kProducerWarp) {
       Producer<K>(params, shared).run();
     } else if (warp == kFactsWarp) {

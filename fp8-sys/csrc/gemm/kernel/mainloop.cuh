@@ -147,39 +147,47 @@ class Mainloop {
     overlap_steps(blocks * K::kSlabs, start, finish, all_started);
   }
 
-  // The other group covers the gap between two steps only if it is short. So the wait for the next
-  // stage comes before the gap, and no branch parts a promotion from the next step's start.
+  // The other group covers the gap between two steps only if the gap is short. Two slabs are
+  // narrow, so they wait for the next stage ahead of the gap, and no branch parts a promotion from
+  // the next step. One slab would wait a whole block early, and the loads could not keep up.
   FP8_DEVICE void run_promoted(TileSums<K>& sums, int blocks) {
-    constexpr int kLast = K::kSlabs - 1;
     Slab partial;
-    const auto start = [&](int slab) { start_step<1>(&partial, slab, false); };
+    const auto start = [&](int slab) {
+      start_step<1>(&partial, slab, false);
+      if (slab == K::kSlabs - 1) next_.advance(tiling_.stages);
+    };
     const auto finish = [&](int slab) {
       const Factors factors = promoter_.fetch(slab);
       cute::warpgroup_wait<0>();
       promote(partial, sums, slab, factors);
     };
-    const auto start_other_slabs = [&] {
-#pragma unroll
-      for (int slab = 1; slab <= kLast; ++slab) {
-        finish(slab - 1);
-        start(slab);
-      }
-      next_.advance(tiling_.stages);
-    };
 
-    wait_for_stage();
-    start(0);
+    if constexpr (K::kSlabs == 1) {
 #pragma unroll 1
-    for (; blocks > 1; --blocks) {
-      start_other_slabs();
+      for (; blocks > 0; --blocks) {
+        wait_for_stage();
+        start(0);
+        finish(0);
+        promoter_.end_block();
+      }
+    } else {
+      static_assert(K::kSlabs == 2);
       wait_for_stage();
-      finish(kLast);
       start(0);
+#pragma unroll 1
+      for (; blocks > 1; --blocks) {
+        finish(0);
+        start(1);
+        wait_for_stage();
+        finish(1);
+        start(0);
+        promoter_.end_block();
+      }
+      finish(0);
+      start(1);
+      finish(1);
       promoter_.end_block();
     }
-    start_other_slabs();
-    finish(kLast);
-    promoter_.end_block();
   }
 
   FP8_DEVICE void promote(Slab& partial, TileSums<K>& sums, int slab, const Factors& factors) {

@@ -31,7 +31,7 @@ struct Place {
 };
 
 // A band of M sweeps across N, and the next band sweeps back, starting on what is still in L2.
-// At the matrix's edge a tile may lie wholly outside it: it loads zeros and stores nothing.
+// A tile that cannot move back from an edge may lie wholly outside it, and then stores nothing.
 template <class K>
 FP8_DEVICE Tile locate_tile(const Params& params, Place place, const Member& gemm) {
   const Tiling& tiling = params.tiling;
@@ -44,9 +44,9 @@ FP8_DEVICE Tile locate_tile(const Params& params, Place place, const Member& gem
   const int m =
       gemm.m_begin + (band * tiling.band + within - step * width) * params.by.patch_m.value;
   const int n = (band % 2 == 0 ? step : tiling.n_patches - 1 - step) * params.patch_n;
-  const int row = place.row * K::kRows, col = place.col * K::kCols;
-  return {params.transposed ? n + row : min(m + row, params.last_m),
-          params.transposed ? min(m + col, params.last_m) : n + col, gemm.index, gemm.m_end};
+  return {min((params.transposed ? n : m) + place.row * K::kRows, params.rows.last_origin),
+          min((params.transposed ? m : n) + place.col * K::kCols, params.cols.last_origin),
+          gemm.index, gemm.m_end};
 }
 
 // Visits this block's tiles in order. A whole warp calls it.

@@ -11,7 +11,6 @@ void add_block_scaled(KernelList& list) {
   Narrow::add<Sums::kPipelined, Schedule::kCooperative, 128, 16, 32, 64, 96>(list);
   Wide::add<Sums::kPipelined, Schedule::kSolo, 64, 64>(list);
   Wide::add<Sums::kPipelined, Schedule::kCooperative, 128, 64, 96, 128>(list);
-  Wide::add<Sums::kPipelined, Schedule::kCooperative, 256, 96>(list);
   Wide::add<Sums::kPromoted, Schedule::kCooperative, 128, 192>(list);
   Wide::add<Sums::kPromoted, Schedule::kCooperative, 256, 128>(list);
 }

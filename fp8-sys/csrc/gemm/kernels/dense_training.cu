@@ -7,10 +7,10 @@ namespace fp8::gemm {
 void add_dense_training(KernelList& list) {
   using Straight = Dense<FP8_DTYPE_E5M2, FP8_DTYPE_E4M3>;
   using Transposed = Dense<FP8_DTYPE_E4M3, FP8_DTYPE_E5M2>;
-  Straight::add<Sums::kPromoted, Schedule::kCooperative, 128, 192, 208>(list);
+  Straight::add<Sums::kPromoted, Schedule::kCooperative, 128, 208>(list);
   Straight::add<Sums::kPromoted, Schedule::kCooperative, 256, 128>(list);
   Straight::add<Sums::kPipelined, Schedule::kCooperative, 256, 104>(list);
-  Transposed::add<Sums::kPromoted, Schedule::kCooperative, 128, 208>(list);
+  Transposed::add<Sums::kPromoted, Schedule::kCooperative, 256, 112, 128>(list);
   Transposed::add<Sums::kPipelined, Schedule::kCooperative, 256, 104>(list);
 }
 

@@ -103,14 +103,15 @@ class Model {
     const double scaling = !shape_.is_block_scaled()             ? 0
                            : shape_.scales == Scales::kRowGroups ? costs_.block_scale_cycles
                                                                  : costs_.group_scale_cycles;
-    const double promotion = shape_.sums == Sums::kFast       ? 0
-                             : shape_.sums == Sums::kPromoted ? costs_.promoted_cycles
-                                                              : costs_.pipelined_cycles;
+    const double promotion = shape_.sums == Sums::kFast        ? 0
+                             : shape_.sums == Sums::kPipelined ? costs_.pipelined_cycles
+                             : shape_.slabs() == 1             ? costs_.promoted_cycles
+                                                               : costs_.promoted_pair_cycles;
     return shape_.rows / kSlabRows * (slab + promotion + scaling);
   }
 
   double load_cycles() const {
-    // A tile at the edge holds up its whole wave. The launcher spares A that, unless it is shared.
+    // A tile at the edge holds up its whole wave. The launcher avoids that where it can.
     const int64_t spare_m = std::max<int64_t>(plan_.tile_m() - problem_.m, 0) * shape_.col_lines();
     const int64_t unloaded = plan_.a_sharers() == 1 && !problem_.grouped ? spare_m : 0;
     const double spare_n = std::min<int64_t>(
@@ -118,7 +119,9 @@ class Model {
     const double edge = (problem_.grouped ? 0
                                           : std::min<int64_t>(spare_m - unloaded,
                                                               plan_.tile_m() / plan_.a_sharers())) +
-                        (shape_.sparse ? 0 : spare_n / std::min(tiling_.n_patches, waves()));
+                        (shape_.sparse || plan_.can_end_tile_at(problem_.n)
+                             ? 0
+                             : spare_n / std::min(tiling_.n_patches, waves()));
     const double gain =
         2 * blocks() <= device_.sm_count && !is_multicast() ? costs_.lone_sm_gain : 0;
     return (shape_.stage_bytes() - unloaded * kBlockK) / (costs_.sm_bytes_per_cycle * (1 + gain)) +

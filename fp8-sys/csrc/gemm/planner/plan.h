@@ -1,6 +1,7 @@
 // The catalogue of plans: every compiled kernel, with every way to launch it.
 #pragma once
 
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,12 @@ struct fp8_gemm_plan {
   // The rows of A, and of B, that one cluster covers.
   int patch_m() const { return tile_m() * b_sharers(); }
   int patch_n() const { return tile_n() * a_sharers(); }
+  // Whether a tile can cover the rows of B just before `n`. Panels and blocks of scales have fixed
+  // places.
+  bool can_end_tile_at(int64_t n) const {
+    const int unit = shape().is_block_scaled() ? std::gcd(tile_n(), fp8::gemm::kBlockK) : 1;
+    return !shape().sparse && n >= tile_n() && n % unit == 0;
+  }
   fp8_dtype a_dtype() const { return transposed ? shape().col_format : shape().row_format; }
   fp8_dtype b_dtype() const { return transposed ? shape().row_format : shape().col_format; }
 };
