@@ -1,17 +1,15 @@
 //! The backward pass, over the caller's memory.
-//!
-//! One pass over G quantizes it for both products, so three operands are alive during the first.
-//! But the second's output is still free then, and holds what it can of the first's operands.
 
 use fp8_core::plumbing::ensure;
-use fp8_core::{Device, Result, ScaledTensorRef, Stream, TensorMut, TensorRef, Workspace};
+use fp8_core::{Device, Result, Stream, TensorMut, TensorRef, Workspace};
 
 use super::arena::Arena;
 use super::checks::{check_matrix, check_unquantized, weight_sizes};
 use super::delayed::Role;
 use super::pass::Pass;
-use super::runner::{Operand, Runner, Target};
-use super::saved::{Kept, KeptInput, Layout};
+use super::product::{Factor, Product, run_both};
+use super::runner::{Operand, Runner};
+use super::saved::{Kept, KeptInput, Layout, Rest};
 use super::{Cast, DelayedScales, GradientsMut, Keep, Recipe};
 use crate::vendor::{Transpose, WideMm};
 
@@ -29,6 +27,7 @@ pub struct Backward<'a> {
     gradients: GradientsMut<'a>,
     x: Option<TensorRef<'a>>,
     saved: Option<(Keep, TensorRef<'a>)>,
+    stage: Stage<'a>,
     /// Borrowed mutably, since the pass records an amax in it.
     delayed: &'a DelayedScales,
 }
@@ -36,39 +35,12 @@ pub struct Backward<'a> {
 /// The buffer of a gradient, and whether to add to it.
 type Output<'a> = (TensorRef<'a>, bool);
 
-/// An FP8 product of G, or its transpose, with another tensor.
-#[derive(Clone, Copy)]
-struct Product<'a> {
-    gradient: Operand<'a>,
-    factor: Factor<'a>,
-    out: Output<'a>,
-    /// The buffer of the other product, for use before that runs.
-    loan: Arena<'a>,
-}
-
-#[derive(Clone, Copy)]
-enum Factor<'a> {
-    Fresh(Operand<'a>),
-    Saved(ScaledTensorRef<'a>),
-}
-
-impl Product<'_> {
-    /// The bytes of codes that are made for each operand.
-    fn code_bytes(&self) -> [usize; 2] {
-        match self.factor {
-            Factor::Fresh(factor) => [self.gradient.code_bytes(), factor.code_bytes()],
-            Factor::Saved(_) => [self.gradient.code_bytes(), 0],
-        }
-    }
-
-    /// The most bytes of codes that the workspace holds, if `self` runs before `second`.
-    fn footprint_before(&self, second: &Self) -> usize {
-        let ([gradient, factor], room) = (self.code_bytes(), self.loan.left());
-        let both = gradient.saturating_add(factor);
-        let fitting = [both, gradient, factor].into_iter().filter(|&n| n <= room);
-        let [waiting, last] = second.code_bytes();
-        waiting.saturating_add(last.max(both - fitting.max().unwrap_or(0)))
-    }
+/// Which part of the work a pass does.
+#[derive(Debug)]
+enum Stage<'a> {
+    Whole,
+    Suspend(TensorMut<'a>),
+    Resume(TensorRef<'a>),
 }
 
 impl<'a> Backward<'a> {
@@ -88,6 +60,7 @@ impl<'a> Backward<'a> {
             gradients,
             x: None,
             saved: None,
+            stage: Stage::Whole,
             delayed: DelayedScales::none(),
         }
     }
@@ -110,6 +83,31 @@ impl<'a> Backward<'a> {
         self
     }
 
+    /// Leaves the input's gradient to a later pass, and fills `rest` for [`resume`](Self::resume).
+    /// It is a vector of [`rest_size`](Self::rest_size) u8, aligned to 16.
+    ///
+    /// G is still quantized in one go, and the bits are the same. But the caller can free the input,
+    /// or what was saved of it, before it allocates the input's gradient.
+    pub fn suspend(mut self, rest: impl Into<TensorMut<'a>>) -> Self {
+        self.stage = Stage::Suspend(rest.into());
+        self
+    }
+
+    /// Computes the input's gradient alone, from what [`suspend`](Self::suspend) left.
+    pub fn resume(mut self, rest: impl Into<TensorRef<'a>>) -> Self {
+        self.stage = Stage::Resume(rest.into());
+        self
+    }
+
+    /// The bytes that [`suspend`](Self::suspend) needs: mostly the codes of G.
+    ///
+    /// # Errors
+    ///
+    /// If that size overflows.
+    pub fn rest_size(&self) -> Result<usize> {
+        Rest::size(Self::OP, &self.recipe, self.grad_output)
+    }
+
     /// The bytes of workspace that this pass needs.
     ///
     /// It is less if the gradients' buffers are packed, aligned to 16 bytes and not added to, since
@@ -117,8 +115,8 @@ impl<'a> Backward<'a> {
     ///
     /// # Errors
     ///
-    /// If a shape or a dtype does not fit, the input is needed and missing, or `saved` or `delayed`
-    /// does not fit the recipe.
+    /// If a shape or a dtype does not fit, the input is needed and missing, a gradient is not for
+    /// this stage, or `saved`, `rest` or `delayed` does not fit the recipe.
     pub fn workspace_size(&self) -> Result<usize> {
         self.check()?;
         self.rehearse()
@@ -132,7 +130,13 @@ impl<'a> Backward<'a> {
     /// device, an output overlaps another argument, or the workspace is too small.
     pub fn run(self, stream: &Stream, workspace: &mut Workspace) -> Result<()> {
         self.check()?;
+        let (written, read) = match &self.stage {
+            Stage::Whole => (None, None),
+            Stage::Suspend(rest) => (Some(rest.view()), None),
+            Stage::Resume(rest) => (None, Some(rest)),
+        };
         let inputs = [
+            ("rest", read),
             ("grad_output", Some(&self.grad_output)),
             ("weight", Some(&self.weight)),
             ("x", self.x.as_ref()),
@@ -140,7 +144,10 @@ impl<'a> Backward<'a> {
         ];
         let [input, weight, bias] = self.buffers();
         let outputs = [
-            ("grad_input", input.as_ref()),
+            match &written {
+                Some(rest) => ("rest", Some(rest)),
+                None => ("grad_input", input.as_ref()),
+            },
             ("grad_weight", weight.as_ref()),
             ("grad_bias", bias.as_ref()),
         ];
@@ -163,6 +170,15 @@ impl<'a> Backward<'a> {
                 || self.x.is_some()
                 || matches!(self.saved, Some((Keep::Input, _))),
             "{op}: `grad_weight` needs the input, but it is neither given nor saved"
+        );
+        ensure!(
+            match self.stage {
+                Stage::Whole => true,
+                Stage::Suspend(_) => grad_input.is_none(),
+                Stage::Resume(_) => grad_weight.is_none() && grad_bias.is_none(),
+            },
+            "{op}: `grad_input` must be given to the pass that resumes, and the parameters' \
+             gradients to the one that suspends"
         );
         self.delayed.check(op, &self.recipe)
     }
@@ -205,68 +221,74 @@ impl<'a> Backward<'a> {
                 scaling: self.delayed.scaling(role, cast, amax),
             })
         };
-        let for_input = (self.recipe.grad_input.zip(grad_input)).map(|([g, w], out)| Product {
-            gradient: self.gradient_operand(g, false),
-            factor: fresh(Role::Weight, self.weight, w, kept.weight_amax),
+        let product = |gradient, factor, (out, add): Output<'r>, other| Product {
+            gradient,
+            amax_out: self.delayed.amax(Role::GradOutput),
+            factor,
+            options: self.recipe.matmul_options(out.dtype()).add_to_output(add),
             out,
-            loan: loan(grad_weight),
+            loan: loan(other),
+        };
+        let for_input = (self.recipe.grad_input.zip(grad_input)).map(|([g, w], out)| {
+            let factor = fresh(Role::Weight, self.weight, w, kept.weight_amax);
+            product(self.gradient_operand(g, false), factor, out, grad_weight)
         });
         let for_weight = (self.recipe.grad_weight.zip(grad_weight)).and_then(|([g, x], out)| {
-            Some(Product {
-                gradient: self.gradient_operand(g, true),
-                factor: match kept.input {
-                    Some(KeptInput::Transposed(saved)) => Factor::Saved(saved),
-                    _ => fresh(Role::Input, self.x?, x, kept.input_amax),
-                },
+            let factor = match kept.input {
+                Some(KeptInput::Transposed(saved)) => Factor::Saved(saved),
+                _ => fresh(Role::Input, self.x?, x, kept.input_amax),
+            };
+            Some(product(
+                self.gradient_operand(g, true),
+                factor,
                 out,
-                loan: loan(grad_input),
-            })
+                grad_input,
+            ))
         });
         [for_input, for_weight]
     }
 
-    /// Runs the first product. Its pass over G also fills `waiting`, for the second.
-    fn run_first<'r>(
-        &'r self,
-        runner: &mut Runner<'r>,
-        mut product: Product<'r>,
-        waiting: Option<Target<'r>>,
-    ) -> Result<()> {
-        let ([gradient_bytes, factor_bytes], loan) = (product.code_bytes(), &mut product.loan);
-        // If the loan holds either operand but not both, the larger takes it.
-        let yields = gradient_bytes < factor_bytes
-            && (factor_bytes..gradient_bytes.saturating_add(factor_bytes)).contains(&loan.left());
-        let gradient = runner.place(product.gradient, (!yields).then_some(&mut *loan))?;
-        runner.quantize(gradient, waiting, self.delayed.amax(Role::GradOutput))?;
-        self.finish(runner, gradient.1, product)
+    fn run_quantized<'r>(&'r self, runner: &mut Runner<'r>, mut kept: Kept<'r>) -> Result<()> {
+        let open = |bytes| Rest::open(Self::OP, &self.recipe, self.grad_output, bytes);
+        match &self.stage {
+            Stage::Whole => match self.products(&kept) {
+                [Some(for_input), Some(for_weight)] => run_both(runner, for_input, for_weight),
+                [Some(only), None] | [None, Some(only)] => only.run(runner, None),
+                [None, None] => Ok(()),
+            },
+            Stage::Suspend(bytes) => {
+                let rest = open(bytes.view())?;
+                rest.map_or(Ok(()), |rest| self.run_until(runner, &kept, rest))
+            }
+            Stage::Resume(bytes) => {
+                let Some(rest) = open(*bytes)? else {
+                    return Ok(());
+                };
+                kept.weight_amax = rest.weight_amax;
+                let [for_input, _] = self.products(&kept);
+                for_input.map_or(Ok(()), |product| product.finish(runner, rest.gradient))
+            }
+        }
     }
 
-    fn finish<'r>(
+    /// Runs the weight's product, and fills `rest`.
+    fn run_until<'r>(
         &'r self,
         runner: &mut Runner<'r>,
-        gradient: ScaledTensorRef<'r>,
-        mut product: Product<'r>,
+        kept: &Kept<'r>,
+        rest: Rest<'r>,
     ) -> Result<()> {
-        let factor = match product.factor {
-            Factor::Saved(saved) => saved,
-            Factor::Fresh(operand) => runner.prepare(operand, Some(&mut product.loan))?,
-        };
-        let (out, add) = product.out;
-        let options = self.recipe.matmul_options(out.dtype()).add_to_output(add);
-        runner.multiply(gradient, &factor, &options, out)
-    }
-
-    fn run_quantized<'r>(&'r self, runner: &mut Runner<'r>, kept: &Kept<'r>) -> Result<()> {
-        let (first, second) = match self.products(kept) {
-            [None, None] => return Ok(()),
-            [Some(only), None] | [None, Some(only)] => return self.run_first(runner, only, None),
-            [Some(a), Some(b)] if a.footprint_before(&b) <= b.footprint_before(&a) => (a, b),
-            [Some(a), Some(b)] => (b, a),
-        };
-        let waiting = runner.place(second.gradient, None)?;
-        runner.scope(|runner| self.run_first(runner, first, Some(waiting)))?;
-        let loan = Arena::empty(self.device());
-        self.finish(runner, waiting.1, Product { loan, ..second })
+        match (kept.weight_amax, rest.weight_amax) {
+            (Some(known), Some(out)) => runner.convert(known, out)?,
+            (None, Some(out)) => runner.tensor_amax(self.weight, out)?,
+            (_, None) => {}
+        }
+        let [cast, _] = self.recipe.grad_input.expect("there is a `rest` for it");
+        let waiting = (self.gradient_operand(cast, false), rest.gradient);
+        match self.products(kept) {
+            [_, Some(for_weight)] => for_weight.run(runner, Some(waiting)),
+            [_, None] => runner.quantize(waiting, None, self.delayed.amax(Role::GradOutput)),
+        }
     }
 
     fn run_unquantized<'r>(&'r self, runner: &mut Runner<'r>, kept: &Kept<'r>) -> Result<()> {
@@ -296,7 +318,7 @@ impl<'a> Backward<'a> {
     }
 }
 
-// SAFETY: it writes the gradients' buffers and an amax of `delayed`, all borrowed mutably.
+// SAFETY: it writes the gradients' buffers, `rest` and an amax of `delayed`, all borrowed mutably.
 unsafe impl Pass for Backward<'_> {
     const OP: &'static str = "linear backward";
 
@@ -315,7 +337,7 @@ unsafe impl Pass for Backward<'_> {
         if let [_, _, Some(grad_bias)] = self.buffers() {
             runner.column_sums(self.grad_output, self.gradients.accumulate, grad_bias)?;
         }
-        runner.scope(|runner| self.run_quantized(runner, &kept))?;
+        runner.scope(|runner| self.run_quantized(runner, kept))?;
         self.run_unquantized(runner, &kept)
     }
 }

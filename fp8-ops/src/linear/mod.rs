@@ -37,6 +37,7 @@ mod frozen;
 mod gradients;
 mod layer;
 mod pass;
+mod product;
 mod recipe;
 mod runner;
 mod saved;

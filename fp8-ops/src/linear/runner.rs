@@ -1,5 +1,7 @@
 //! Runs the steps of a pass, or only finds the memory that they need.
 
+use std::ops::Range;
+
 use fp8_core::plumbing::Launch;
 use fp8_core::{
     DType, Granularity, Overflow, Result, ScaledTensorMut, ScaledTensorRef, Stream, TensorMut,
@@ -14,6 +16,10 @@ use crate::{
     amax_workspace_size, cast_into, column_sums_into, column_sums_workspace_size, quantize_into,
     quantize_workspace_size, weight_only_mm_into,
 };
+
+/// The most scratch memory that an unquantized product asks for. It is enough to split K where the
+/// output is small, and cuBLASLt's advised 32 MiB would outweigh the codes of many a layer.
+const WIDE_SCRATCH: usize = 4 << 20;
 
 /// Orders the free of `view`'s memory behind what is about to be queued on `stream`.
 pub(super) fn keep_alive(stream: &Stream, view: &TensorRef) {
@@ -39,6 +45,12 @@ impl Operand<'_> {
         } else {
             [rows, cols]
         }
+    }
+
+    /// Some rows of an operand that is transposed.
+    pub fn lines(self, lines: Range<usize>) -> Result<Self> {
+        let source = self.source.slice_cols(lines)?;
+        Ok(Self { source, ..self })
     }
 
     pub fn code_bytes(&self) -> usize {
@@ -198,7 +210,7 @@ impl<'a> Runner<'a> {
             let out = runner.writable(out)?;
             match runner.live()? {
                 Some((stream, ref mut scratch)) => wide_mm_into(stream, &product, out, scratch),
-                None => runner.needs(wide_mm_workspace_size(out.device())),
+                None => runner.needs(wide_mm_workspace_size(out.device()).min(WIDE_SCRATCH)),
             }
         })
     }

@@ -1,10 +1,12 @@
-//! What a forward pass leaves for the backward one, and how that lies in memory.
+//! What one pass leaves for a later one, and how that lies in memory.
+
+use std::fmt;
 
 use fp8_core::plumbing::ensure;
 use fp8_core::{DType, Device, Result, ScaledTensorRef, TensorRef};
 
-use super::Recipe;
 use super::arena::{Arena, check_aligned};
+use super::{Cast, Recipe};
 
 /// What a forward pass saves for the backward one. The gradients have the same bits either way,
 /// and if nothing is saved.
@@ -44,9 +46,7 @@ pub(super) struct Layout<'r> {
 
 impl Layout<'_> {
     pub fn size(&self, device: &Device, keep: Keep) -> Result<usize> {
-        let mut arena = Arena::imaginary(device);
-        self.carve(keep, &mut arena)?;
-        Ok(arena.used())
+        size(device, |arena| self.carve(keep, arena))
     }
 
     /// Checks that `saved` has this layout, and finds its parts.
@@ -54,16 +54,11 @@ impl Layout<'_> {
         let Some((keep, bytes)) = saved else {
             return Ok(Kept::default());
         };
-        let (op, size, [m, k]) = (self.op, self.size(bytes.device(), keep)?, self.input);
-        ensure!(
-            bytes.dtype() == DType::U8 && bytes.shape() == [size],
-            "{op}: `saved` must be a vector of {size} u8, for `Keep::{keep:?}` of an input of \
-             {m}×{k} under this recipe, but it is {} of {}",
-            bytes.shape(),
-            bytes.dtype()
-        );
-        check_aligned(op, "saved", &bytes)?;
-        self.carve(keep, &mut Arena::over(bytes))
+        let [m, k] = self.input;
+        let purpose = format_args!("`Keep::{keep:?}` of an input of {m}×{k}");
+        open(self.op, ("saved", bytes), purpose, |arena| {
+            self.carve(keep, arena)
+        })
     }
 
     fn carve<'a>(&self, keep: Keep, arena: &mut Arena<'a>) -> Result<Kept<'a>> {
@@ -79,11 +74,7 @@ impl Layout<'_> {
                 [m, k],
             )?)),
             (Keep::Input, Some(cast)) => {
-                let codes = arena.take(op, cast.format.into(), [k, m])?;
-                let shape = cast.granularity.scales_shape(codes.shape());
-                let scales = arena.take(op, DType::F32, [shape[0], shape[1]])?;
-                let x = ScaledTensorRef::from_parts(codes, scales, cast.granularity, DType::F32)?;
-                Some(KeptInput::Transposed(x))
+                Some(KeptInput::Transposed(take_scaled(op, arena, cast, [k, m])?))
             }
         };
         let [keeps_input_amax, keeps_weight_amax] =
@@ -94,4 +85,87 @@ impl Layout<'_> {
             input,
         })
     }
+}
+
+/// What a suspended backward pass leaves for the input's gradient.
+#[derive(Clone, Copy)]
+pub(super) struct Rest<'a> {
+    pub gradient: ScaledTensorRef<'a>,
+    pub weight_amax: Option<TensorRef<'a>>,
+}
+
+impl<'a> Rest<'a> {
+    pub fn size(op: &str, recipe: &Recipe, grad_output: TensorRef<'a>) -> Result<usize> {
+        size(grad_output.device(), |arena| {
+            Self::carve(op, recipe, grad_output, arena)
+        })
+    }
+
+    /// Checks `bytes`, and finds its parts. There are none if the product is not quantized.
+    pub fn open(
+        op: &str,
+        recipe: &Recipe,
+        grad_output: TensorRef,
+        bytes: TensorRef<'a>,
+    ) -> Result<Option<Self>> {
+        let shape = grad_output.shape();
+        open(
+            op,
+            ("rest", bytes),
+            format_args!("a gradient of {shape}"),
+            |arena| Self::carve(op, recipe, grad_output, arena),
+        )
+    }
+
+    fn carve(
+        op: &str,
+        recipe: &Recipe,
+        grad_output: TensorRef,
+        arena: &mut Arena<'a>,
+    ) -> Result<Option<Self>> {
+        let Some([cast, weight_cast]) = recipe.grad_input else {
+            return Ok(None);
+        };
+        let amax = arena.take(op, DType::F32, [1, 1])?;
+        Ok(Some(Self {
+            gradient: take_scaled(op, arena, cast, [grad_output.rows(), grad_output.cols()])?,
+            weight_amax: weight_cast.needs_tensor_amax().then_some(amax),
+        }))
+    }
+}
+
+fn take_scaled<'a>(
+    op: &str,
+    arena: &mut Arena<'a>,
+    cast: Cast,
+    sizes: [usize; 2],
+) -> Result<ScaledTensorRef<'a>> {
+    let codes = arena.take(op, cast.format.into(), sizes)?;
+    let shape = cast.granularity.scales_shape(codes.shape());
+    let scales = arena.take(op, DType::F32, [shape[0], shape[1]])?;
+    ScaledTensorRef::from_parts(codes, scales, cast.granularity, DType::F32)
+}
+
+fn size<'a, T>(device: &'a Device, carve: impl Fn(&mut Arena<'a>) -> Result<T>) -> Result<usize> {
+    let mut arena = Arena::imaginary(device);
+    carve(&mut arena)?;
+    Ok(arena.used())
+}
+
+fn open<'a, T>(
+    op: &str,
+    (name, bytes): (&str, TensorRef<'a>),
+    purpose: fmt::Arguments,
+    carve: impl Fn(&mut Arena<'a>) -> Result<T>,
+) -> Result<T> {
+    let size = size(bytes.device(), &carve)?;
+    ensure!(
+        bytes.dtype() == DType::U8 && bytes.shape() == [size],
+        "{op}: `{name}` must be a vector of {size} u8, for {purpose} under this recipe, but it \
+         is {} of {}",
+        bytes.shape(),
+        bytes.dtype()
+    );
+    check_aligned(op, name, &bytes)?;
+    carve(&mut Arena::over(bytes))
 }

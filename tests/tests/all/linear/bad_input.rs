@@ -159,6 +159,17 @@ fn a_refused_backward_pass_writes_nothing(device: &Device) -> Result<()> {
     let both = GradientsMut::new().input(&mut *input).weight(&mut *weight);
     refused(run(Backward::new(recipe, g, w, both)), &["needs the input"]);
 
+    let mut rest = Tensor::zeros(device, U8, [16])?;
+    let pass = Backward::new(recipe, g, w, GradientsMut::new().input(&mut *input));
+    refused(run(pass.suspend(&mut rest)), &["`grad_input`", "resumes"]);
+    let pass = Backward::new(recipe, g, w, GradientsMut::new().bias(&mut *bias));
+    refused(run(pass.resume(&rest)), &["parameters", "suspends"]);
+    let pass = Backward::new(recipe, g, w, GradientsMut::new().bias(&mut *bias));
+    refused(
+        run(pass.suspend(&mut rest)),
+        &["`rest`", "2×4×32", "16 of u8"],
+    );
+
     let fewer_rows = g.view().slice_rows(1..)?;
     let pass = Backward::new(recipe, fewer_rows, w, GradientsMut::new().bias(&mut *bias));
     refused(run(pass.input(&step.x)), &["`grad_output`", "8×32", "7×32"]);

@@ -1,6 +1,6 @@
 //! The passes over the caller's memory, against the ops that each recipe stands for.
 
-use fp8_ops::DType::{BF16, F32};
+use fp8_ops::DType::{BF16, F32, U8};
 use fp8_ops::Format::{E4M3, E5M2};
 use fp8_ops::Granularity::{Block128x128, Group1x128, PerRow, PerTensor};
 use fp8_ops::linear::{Backward, Cast, Forward, GradientsMut, Keep, Recipe};
@@ -17,9 +17,12 @@ on_each_device!(
     rowwise_gives_the_bits_of_its_ops,
     blockwise_gives_the_bits_of_its_ops,
     a_custom_recipe_gives_the_bits_of_its_ops,
+    large_products_in_halves_give_the_same_bits,
+    a_suspended_pass_resumes_to_the_same_bits,
     each_gradient_can_be_asked_for_alone,
     column_slices_work_and_their_padding_is_untouched,
     unwritten_gradients_serve_as_scratch_memory,
+    large_operands_take_half_their_room,
     the_saved_input_takes_a_byte_for_each_value,
 );
 
@@ -125,6 +128,78 @@ fn a_custom_recipe_gives_the_bits_of_its_ops(device: &Device) -> Result<()> {
     check_bits(device, recipe.build()?, casts, 3)
 }
 
+/// The shapes halve Wᵀ, Gᵀ and Xᵀ in turn, and the halves are uneven.
+fn large_products_in_halves_give_the_same_bits(device: &Device) -> Result<()> {
+    let (groups, blocks) = ((E4M3, Group1x128, false), (E4M3, Block128x128, false));
+    let tensors = [E4M3, E4M3, E5M2, E4M3, E5M2, E4M3].map(|format| (format, PerTensor, false));
+    let blockwise = [groups, blocks, groups, blocks, groups, groups];
+    for ([m, n, k], name, casts) in [
+        ([8200, 16, 1100], "tensorwise", tensors),
+        ([8200, 16, 1100], "blockwise", blockwise),
+        ([16, 8200, 1100], "rowwise", [(E4M3, PerRow, true); 6]),
+        ([16, 8200, 1100], "tensorwise", tensors),
+    ] {
+        let (stream, step) = (
+            device.default_stream(),
+            Step::new(device, BF16, &[m], [n, k]),
+        );
+        let ([mut y, mut input, mut weight, _], expected) =
+            (step.blank_results(), by_hand(&step, casts)?);
+        let forward = Forward::new(recipe(name), &step.x, &step.weight, &mut y);
+        let saved = run_forward(&stream, forward, Some(Keep::Amax))?;
+        // Asked for alone, neither product has a loan.
+        for buffers in [
+            GradientsMut::new().input(&mut input),
+            GradientsMut::new().weight(&mut weight),
+        ] {
+            let pass = Backward::new(recipe(name), &step.grad_output, &step.weight, buffers);
+            run_backward(&stream, pass.input(&step.x).saved(Keep::Amax, &saved))?;
+        }
+        let [_, both_input, both_weight, _] = by_passes(&step, recipe(name), Some(Keep::Input))?;
+        for (got, index) in [(input, 1), (weight, 2), (both_input, 1), (both_weight, 2)] {
+            let what = format!("product {index} of {m}×{n}×{k} under {name}");
+            assert_same_bits(&got, &expected[index], &what);
+        }
+    }
+    Ok(())
+}
+
+fn a_suspended_pass_resumes_to_the_same_bits(device: &Device) -> Result<()> {
+    let (stream, step) = (
+        device.default_stream(),
+        Step::new(device, BF16, &[3, 47], [131, 40]),
+    );
+    for name in RECIPES.into_iter().chain(["unquantized"]) {
+        for keep in [None, Some(Keep::Input)] {
+            let mut results = step.blank_results();
+            let [y, input, weight, bias] = &mut results;
+            let forward = Forward::new(recipe(name), &step.x, &step.weight, y).bias(&step.bias);
+            let saved = run_forward(&stream, forward, keep)?;
+
+            let (g, w) = (&step.grad_output, &step.weight);
+            let first = Backward::new(
+                recipe(name),
+                g,
+                w,
+                GradientsMut::new().weight(weight).bias(bias),
+            );
+            let mut rest = Tensor::zeros(device, U8, [first.rest_size()?])?;
+            let first = match keep {
+                Some(keep) => first.saved(keep, &saved),
+                None => first.input(&step.x),
+            };
+            run_backward(&stream, first.suspend(&mut rest))?;
+            drop(saved);
+            let second = Backward::new(recipe(name), g, w, GradientsMut::new().input(input));
+            run_backward(&stream, second.resume(&rest))?;
+            for (got, expected) in results.iter().zip(by_passes(&step, recipe(name), keep)?) {
+                assert_same_bits(got, &expected, &format!("{name} with {keep:?}"));
+            }
+        }
+    }
+    Ok(())
+}
+
 fn each_gradient_can_be_asked_for_alone(device: &Device) -> Result<()> {
     let (stream, step) = (
         device.default_stream(),
@@ -216,6 +291,26 @@ fn unwritten_gradients_serve_as_scratch_memory(device: &Device) -> Result<()> {
         "{:?}",
         size(true)
     );
+    Ok(())
+}
+
+fn large_operands_take_half_their_room(device: &Device) -> Result<()> {
+    let zeros = |shape| Tensor::zeros(device, BF16, shape);
+    // The first halves Wᵀ beside a whole G. The second halves Gᵀ, once G has left the loan.
+    for ([m, n, k], codes) in [
+        ([2048, 2048, 4096], 2048 * 2048 + 2048 * 4096 / 2),
+        ([1024, 8192, 1024], 8192 * 1024 / 2 + 1024 * 1024),
+    ] {
+        let (x, w, g) = (zeros([m, k])?, zeros([n, k])?, zeros([m, n])?);
+        let (mut input, mut weight) = (zeros([m, k])?, zeros([n, k])?);
+        let gradients = GradientsMut::new().input(&mut input).weight(&mut weight);
+        let pass = Backward::new(Recipe::rowwise(), &g, &w, gradients).input(&x);
+        let size = pass.workspace_size()?;
+        assert!(
+            (codes..codes + codes / 8).contains(&size),
+            "{size} for {m}×{n}×{k}"
+        );
+    }
     Ok(())
 }
 
