@@ -62,6 +62,13 @@ fn go_solo_after_fork() {
     }
 }
 
+/// A vector of `bytes` u8 from PyTorch's allocator, on the device of `on`.
+pub fn new_bytes<'py>(on: &Tensor<'py>, bytes: usize) -> Result<Object<'py>> {
+    let py = on.object.py();
+    let keywords = [(intern!(py, "dtype"), torch::byte_dtype(py)?)].into_py_dict(py)?;
+    Ok((on.object).call_method(intern!(py, "new_empty"), (bytes,), Some(&keywords))?)
+}
+
 /// As [`run`], with a workspace of `bytes` from PyTorch's allocator.
 pub fn run_with_workspace(
     on: &Tensor,
@@ -71,9 +78,7 @@ pub fn run_with_workspace(
     if bytes == 0 {
         return run(on, |stream| op(stream, &mut Workspace::default()));
     }
-    let py = on.object.py();
-    let keywords = [(intern!(py, "dtype"), torch::byte_dtype(py)?)].into_py_dict(py)?;
-    let memory = (on.object).call_method(intern!(py, "new_empty"), (bytes,), Some(&keywords))?;
+    let (py, memory) = (on.object.py(), new_bytes(on, bytes)?);
     let address = memory.call_method0(intern!(py, "data_ptr"))?.extract()?;
     let data = ptr::with_exposed_provenance_mut(address);
     // SAFETY: `memory` is ours alone and outlives the call. After that, PyTorch reuses it only for

@@ -4,9 +4,9 @@ use fp8_ops::linear::{Backward, Forward, GradientsMut, Keep, Recipe};
 use fp8_ops::{Accumulation, Backend};
 use pyo3::prelude::*;
 
-use crate::call::run_with_workspace;
+use crate::call::{new_bytes, run_with_workspace};
 use crate::error::{Result, choose};
-use crate::tensor::{Object, Op};
+use crate::tensor::{Object, Op, Tensor};
 
 const OP: Op = Op("Float8Linear");
 
@@ -19,7 +19,8 @@ const KEEPS: [(&str, Option<Keep>); 3] = [
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(describe_recipe, module)?)?;
     module.add_function(wrap_pyfunction!(linear_forward, module)?)?;
-    module.add_function(wrap_pyfunction!(linear_backward, module)?)
+    module.add_function(wrap_pyfunction!(linear_backward, module)?)?;
+    module.add_function(wrap_pyfunction!(linear_resume, module)?)
 }
 
 fn parse_recipe(name: &str, emulate: bool) -> Result<Recipe> {
@@ -70,7 +71,12 @@ fn linear_forward<'py>(
     })
 }
 
+/// With `suspend`, it returns the tensor that [`linear_resume`] takes.
 #[pyfunction]
+#[pyo3(signature = (
+    grad_input, grad_weight, grad_bias, grad_output, weight, input, saved,
+    _input_dtype, _weight_dtype, _bias_dtype, recipe, emulate, keep, suspend = false
+))]
 fn linear_backward<'py>(
     grad_input: Option<Object<'py>>,
     grad_weight: Option<Object<'py>>,
@@ -85,7 +91,8 @@ fn linear_backward<'py>(
     recipe: &str,
     emulate: bool,
     keep: &str,
-) -> Result<()> {
+    suspend: bool,
+) -> Result<Option<Object<'py>>> {
     let (grad_output, weight) = (
         OP.tensor("grad_output", grad_output)?,
         OP.tensor("weight", weight)?,
@@ -113,7 +120,35 @@ fn linear_backward<'py>(
     if let Some(keep) = choose(OP.0, "keep", &KEEPS, keep)? {
         pass = pass.saved(keep, saved.view()?);
     }
-    run_with_workspace(&grad_output, pass.workspace_size()?, |stream, workspace| {
+    let rest = suspend.then(|| new_bytes(&grad_output, pass.rest_size()?));
+    let mut rest = OP.optional("rest", rest.transpose()?)?;
+    if let Some(rest) = &mut rest {
+        pass = pass.suspend(rest.view_mut()?);
+    }
+    run_backward(&grad_output, pass)?;
+    Ok(rest.map(|rest| rest.object))
+}
+
+#[pyfunction]
+fn linear_resume<'py>(
+    grad_input: Object<'py>,
+    grad_output: Object<'py>,
+    weight: Object<'py>,
+    rest: Object<'py>,
+    recipe: &str,
+    emulate: bool,
+) -> Result<()> {
+    let grad_output = OP.tensor("grad_output", grad_output)?;
+    let (weight, rest) = (OP.tensor("weight", weight)?, OP.tensor("rest", rest)?);
+    let mut grad_input = OP.tensor("grad_input", grad_input)?;
+    let gradients = GradientsMut::new().input(grad_input.view_mut()?);
+    let recipe = parse_recipe(recipe, emulate)?;
+    let pass = Backward::new(recipe, grad_output.view()?, weight.view()?, gradients);
+    run_backward(&grad_output, pass.resume(rest.view()?))
+}
+
+fn run_backward(on: &Tensor, pass: Backward) -> Result<()> {
+    run_with_workspace(on, pass.workspace_size()?, |stream, workspace| {
         pass.run(stream, workspace)
     })
 }

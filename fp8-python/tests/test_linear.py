@@ -1,13 +1,15 @@
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 from exact import BF16, F32
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from fp8_torch import Float8Linear, Recipe, convert_to_float8_training
+from fp8_torch import Float8Linear, Recipe, _linear_passes, _native, convert_to_float8_training
 
 RECIPES = ["tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise"]
 
@@ -116,6 +118,26 @@ def test_autocast_saves_an_input_of_any_width(device, name):
         layers = Float8Linear.from_linear(plain, name), plain
         results = [step(layer, x, gradient.bfloat16()) for layer in layers]
     assert all(sqnr(*pair) >= 17 for pair in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_large_saved_input_is_freed_early_and_changes_no_bit(device, name, monkeypatch):
+    layer, (x, gradient) = Float8Linear(16, 32, device=device, recipe=name), batch(device, 3, 20)
+    expected = step(layer, x, gradient)
+    monkeypatch.setattr(_linear_passes, "WORTH_FREEING", 0)
+    assert_same(step(layer, x, gradient), expected)
+    checkpointed = functools.partial(checkpoint, layer, use_reentrant=False)
+    assert_same(step(layer, x, gradient, checkpointed), expected)
+
+    y, freed, resume = layer(x), [], _native.linear_resume
+    saved = StorageWeakRef(y.grad_fn.saved_tensors[-1].untyped_storage())
+    monkeypatch.setattr(
+        _native, "linear_resume", lambda *args: (freed.append(saved.expired()), resume(*args))
+    )
+    for retain_graph in (True, False):
+        gradients = torch.autograd.grad(y, (x, *layer.parameters()), gradient, retain_graph)
+        assert_same(gradients, expected[1:])
+    assert freed == [False, True]
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._ops import Op, apply, check_tensor, needs_gradient
+from ._ops import Op, apply, check_tensor, is_plain_eager, needs_gradient
 from ._recipe import Recipe
 
 LINE = 128
 """The bytes of a cache line."""
+
+WORTH_FREEING = 16 << 20
+"""The bytes of saved input for which the backward pass spends the host's time on a second call."""
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> Tensor:
@@ -56,8 +59,31 @@ class _Linear(torch.autograd.Function):
             raise RuntimeError(
                 "Float8Linear has no second derivative, so `create_graph` must be off"
             )
-        gradients = _BACKWARD.new(grad_output.contiguous(), *ctx.saved_tensors, *ctx.settings)
-        return *gradients, None, None
+        grad_output, (weight, input, saved) = grad_output.contiguous(), ctx.saved_tensors
+        input_dtype, *settings = ctx.settings
+        if input_dtype is None or not _frees_early(grad_output, weight, saved, input_dtype):
+            return *_BACKWARD.new(grad_output, weight, input, saved, *ctx.settings), None, None
+
+        # The saved input goes back to the allocator before the input's gradient comes from it.
+        arguments = grad_output, weight, input, saved, None, *settings
+        gradients = _new_gradients(*arguments)
+        rest = _native.linear_backward(*gradients, *arguments, True)
+        del arguments, saved
+        ctx.maybe_clear_saved_tensors()
+        sizes = *grad_output.shape[:-1], weight.shape[1]
+        grad_input = grad_output.new_empty(sizes, dtype=input_dtype)
+        _, _, recipe, emulate, _ = settings
+        _native.linear_resume(grad_input, grad_output, weight, rest, recipe, emulate)
+        return grad_input, *gradients[1:], None, None
+
+
+def _frees_early(grad_output: Tensor, weight: Tensor, saved: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two calls hold less than one. The first holds Gᵀ in place of the input's gradient."""
+    return (
+        is_plain_eager(grad_output, weight, saved)
+        and saved.numel() >= WORTH_FREEING
+        and weight.shape[0] <= weight.shape[1] * dtype.itemsize
+    )
 
 
 def _saved_size(input: Tensor, dtype: torch.dtype, recipe: str, keep: str) -> int:

@@ -35,6 +35,13 @@ def needs_gradient(*arguments: object) -> bool:
     return False
 
 
+def is_plain_eager(*tensors: Tensor) -> bool:
+    """Whether these are ordinary tensors, and nothing traces or intercepts the ops on them."""
+    if is_dynamo_compiling() or _dispatch_modes() or _jit_is_tracing():
+        return False
+    return all(type(tensor) in _PLAIN and not tensor.is_meta for tensor in tensors)
+
+
 def apply(function: Any, *args: Any) -> Tensor:
     """`apply` of an autograd `Function`, which PyTorch leaves untyped."""
     result: Tensor = function.apply(*args)

@@ -296,7 +296,7 @@ fn unwritten_gradients_serve_as_scratch_memory(device: &Device) -> Result<()> {
 
 fn large_operands_take_half_their_room(device: &Device) -> Result<()> {
     let zeros = |shape| Tensor::zeros(device, BF16, shape);
-    // The first halves Wᵀ beside a whole G. The second halves Gᵀ, once G has left the loan.
+    // The first halves a factor beside a whole G. The second halves Gᵀ, once G has left the loan.
     for ([m, n, k], codes) in [
         ([2048, 2048, 4096], 2048 * 2048 + 2048 * 4096 / 2),
         ([1024, 8192, 1024], 8192 * 1024 / 2 + 1024 * 1024),
