@@ -65,7 +65,7 @@ class _Linear(torch.autograd.Function):
             return *_BACKWARD.new(grad_output, weight, input, saved, *ctx.settings), None, None
 
         # The saved input goes back to the allocator before the input's gradient comes from it.
-        arguments = grad_output, weight, input, saved, None, *settings
+        arguments: tuple[Any, ...] = grad_output, weight, input, saved, None, *settings
         gradients = _new_gradients(*arguments)
         rest = _native.linear_backward(*gradients, *arguments, True)
         del arguments, saved

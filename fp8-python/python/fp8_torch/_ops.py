@@ -104,7 +104,7 @@ class Op(Generic[Result]):
         self,
         name: str,
         arguments: str,
-        native: Callable[..., None],
+        native: Callable[..., object],
         allocate: Callable[..., Result],
         outputs: Sequence[str] = ("out",),
         optional_outputs: Sequence[str] = (),
