@@ -150,8 +150,10 @@ class Model {
   }
 
   double power_cycles() const {
-    return costs_.power * tiles() * tiling_.k_blocks *
-           (mma_cycles() + costs_.row_power * shape_.rows + costs_.col_power * shape_.cols) /
+    const double rows_read = costs_.a_power * plan_.tile_m() / plan_.a_sharers() +
+                             costs_.b_power * plan_.tile_n() / plan_.b_sharers();
+    const double slab_reads = costs_.slab_power * shape_.rows;
+    return costs_.power * tiles() * tiling_.k_blocks * (mma_cycles() + rows_read + slab_reads) /
            device_.sm_count;
   }
 
