@@ -26,7 +26,12 @@ struct GemmPage;
 #[doc = include_str!("../../docs/tensors.md")]
 struct TensorsPage;
 
-/// Runs the examples of the page on linear layers.
+/// Runs the examples of the page on inference.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/inference.md")]
+struct InferencePage;
+
+/// Runs the examples of the page on training.
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/training.md")]
 struct TrainingPage;
