@@ -83,7 +83,7 @@ fn abi_version(sh: &Shell) -> Result<u32> {
     Ok(version.context("fp8.h states no ABI version")?.parse()?)
 }
 
-/// Joins the kernels and the CUDA runtime in one object, in which only `fp8_*` is visible.
+/// Joins the kernels and the CUDA runtime in one object, in which only the API is visible.
 ///
 /// So a program can link any CUDA runtime of its own, or none, beside either library.
 fn seal(sh: &Shell, build: &Build, object: &Path) -> Result<()> {
@@ -100,7 +100,7 @@ fn seal(sh: &Shell, build: &Build, object: &Path) -> Result<()> {
         .run()?;
     cmd!(
         sh,
-        "objcopy --wildcard --keep-global-symbol=fp8_* --strip-unneeded {object}"
+        "objcopy --wildcard --keep-global-symbol=fp8_* --localize-hidden --strip-unneeded {object}"
     )
     .quiet()
     .run()?;
