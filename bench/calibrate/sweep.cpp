@@ -52,6 +52,14 @@ std::vector<uint8_t> normal_codes() {
   return codes;
 }
 
+std::vector<float> varied_scales() {
+  std::mt19937 random;
+  std::uniform_real_distribution<float> uniform(4e-3f, 9e-3f);
+  std::vector<float> scales(kPatternBytes / sizeof(float));
+  for (float& scale : scales) scale = uniform(random);
+  return scales;
+}
+
 class Sweep {
  public:
   Sweep() {
@@ -193,7 +201,7 @@ class Sweep {
   std::mt19937 random_;
 
   char* const codes_ = make_pool(normal_codes());
-  char* const scales_ = make_pool(std::vector<float>(1024, 1e-3f));
+  char* const scales_ = make_pool(varied_scales());
   char* const out_ = make_pool(std::vector<char>(1024));
   char* const packed_ = make_pool(std::vector<char>(1024));
   char* const offsets_ = packed_ + kPoolBytes / 2;

@@ -101,8 +101,9 @@ class Model {
       return shape_.rows / kSlabRows *
              blend(costs_.step_sharpness, {4.0 * shape_.cols, costs_.decode_cycles});
     const double scaling = !shape_.is_block_scaled()             ? 0
-                           : shape_.scales == Scales::kRowGroups ? costs_.block_scale_cycles
-                                                                 : costs_.group_scale_cycles;
+                           : shape_.scales != Scales::kRowGroups ? costs_.group_scale_cycles
+                           : shape_.slabs() == 1                 ? costs_.block_scale_cycles
+                                                                 : costs_.block_scale_pair_cycles;
     const double promotion = shape_.sums == Sums::kFast        ? 0
                              : shape_.sums == Sums::kPipelined ? costs_.pipelined_cycles
                              : shape_.slabs() == 1             ? costs_.promoted_cycles

@@ -10,11 +10,12 @@ struct Costs {
   // The share of the peak clock that the model's cycles run at.
   double clock_share = 0.803;
 
-  // Cycles that a slab loses in each block of K.
+  // Cycles that a slab loses in each block of K. A pair is two slabs of one group.
   double sparse_slab_cycles = 55.6, promoted_cycles = 34, promoted_pair_cycles = 10.9,
          pipelined_cycles = 9.39;
   // More of them to apply scales there, and those to decode a slab of weights.
-  double block_scale_cycles = 61.9, group_scale_cycles = 138, decode_cycles = 356;
+  double block_scale_cycles = 75, block_scale_pair_cycles = 45, group_scale_cycles = 138,
+         decode_cycles = 356;
   // Cycles for the warps to issue one block of K, and more to fetch a sparse one's metadata.
   double issue_cycles = 27.3, metadata_cycles = 16.6;
   // The share of its instructions' time that a lone group cannot overlap with that.
