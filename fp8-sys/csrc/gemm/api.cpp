@@ -18,7 +18,9 @@ bool is_listed(const Plan* plan) {
 const Plan& select_plan(fp8_context& context, const Call& call) {
   if (!context.is_hopper) {
     fail(FP8_ERROR_UNSUPPORTED, "the GEMM kernels need a Hopper GPU (compute capability 9.0), but ",
-         "this is ", context.info.name, "; cuBLASLt or the reference back end would work");
+         "this is ", context.info.name,
+         call.problem.sparse ? "; decompress `b` and use a dense GEMM"
+                             : "; cuBLASLt or the reference back end would work");
   }
   const Plan* forced = call.args.plan;
   if (!forced) return context.gemm_cache->choose(call.problem);
