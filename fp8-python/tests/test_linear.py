@@ -201,6 +201,14 @@ def test_conversion_filters_by_name_and_keeps_weights_ties_and_hooks():
     assert len(calls) == 2
 
 
+def test_a_wrapped_forward_stops_the_conversion():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model[1].forward = functools.partial(model[1].forward)
+    with pytest.raises(ValueError, match="layer '1' has a `forward` of its own"):
+        convert_to_float8_training(model)
+    assert [type(layer) for layer in model] == [nn.Linear, nn.Linear]
+
+
 def test_a_root_converts_unless_it_has_children():
     root = convert_to_float8_training(nn.Linear(3, 3))
     assert isinstance(root, Float8Linear)

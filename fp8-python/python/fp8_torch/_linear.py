@@ -66,7 +66,8 @@ def convert_to_float8_training(
         filter: Sees each layer and its dotted name, and says whether to convert it.
 
     Raises:
-        ValueError: There is no such recipe, or `model` is a linear layer that has children.
+        ValueError: There is no such recipe, `model` is a linear layer that has children, or a
+            layer's `forward` has been replaced, as Accelerate does. Nothing is converted then.
     """
     recipe = as_recipe(recipe)
     if isinstance(model, nn.Linear) and (children := [name for name, _ in model.named_children()]):
@@ -74,12 +75,18 @@ def convert_to_float8_training(
             "convert_to_float8_training: a `model` that is itself a linear layer must have no "
             f"children, but it has {children}"
         )
-    layers = [
-        layer
+    layers = {
+        name: layer
         for name, layer in model.named_modules()
         if type(layer) in (nn.Linear, Float8Linear) and (filter is None or filter(layer, name))
-    ]
-    for layer in layers:
+    }
+    for name, layer in layers.items():
+        if type(layer) is nn.Linear and "forward" in vars(layer):
+            raise ValueError(
+                f"convert_to_float8_training: layer {name!r} has a `forward` of its own, which "
+                "would still not use FP8; convert it before that is set, or filter it out"
+            )
+    for layer in layers.values():
         layer.__class__ = Float8Linear
         layer.recipe = recipe
     return model
