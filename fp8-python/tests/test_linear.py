@@ -179,6 +179,14 @@ def test_bad_input_is_named(device):
         Float8Linear(16, 32, recipe="rows")
 
 
+def test_sparse_and_nested_inputs_are_named():
+    layer, x = Float8Linear(16, 32), torch.ones(4, 16)
+    nested = torch.nested.nested_tensor([x, x[:3]], layout=torch.jagged)
+    for input, kind in [(x.to_sparse(), "sparse_coo"), (nested, "nested")]:
+        with pytest.raises(ValueError, match=f"`input` must be a strided tensor.*{kind}"):
+            layer(input)
+
+
 class Doubling(nn.Linear):
     def forward(self, input):
         return 2 * super().forward(input)

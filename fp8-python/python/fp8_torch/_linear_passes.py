@@ -19,6 +19,9 @@ WORTH_FREEING = 16 << 20
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> Tensor:
     check_tensor("Float8Linear", "input", input)
+    if input.is_nested or input.layout != torch.strided:
+        kind = "nested" if input.is_nested else input.layout
+        raise ValueError(f"Float8Linear: `input` must be a strided tensor, but it is {kind}")
     dtype, device = input.dtype, "cuda" if input.is_cuda else "cpu"
     # Quantizing reads any dtype, so autocast needs no casts of its own.
     if torch.is_autocast_enabled(device):
