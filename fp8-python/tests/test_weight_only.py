@@ -7,9 +7,12 @@ from fp8_torch import weight_only_mm
 
 @pytest.mark.parametrize("dtype", [torch.float16, BF16])
 @pytest.mark.parametrize("scale_shape", [(), (1, 48)])
-def test_the_result_and_the_gradients_are_those_of_the_decoded_weight(device, dtype, scale_shape):
+@pytest.mark.parametrize("bias_shape", [(48,), (1, 48)])
+def test_the_result_and_the_gradients_are_those_of_the_decoded_weight(
+    device, dtype, scale_shape, bias_shape
+):
     x = codes(2, 5, 64, device=device, dtype=dtype).requires_grad_()
-    bias = codes(48, device=device, dtype=F32).requires_grad_()
+    bias = codes(48, device=device, dtype=F32).view(bias_shape).requires_grad_()
     w, w_scales = codes(48, 64, device=device).T, scales(*scale_shape, device=device)
     gradient = codes(2, 5, 48, device=device, dtype=dtype)
 

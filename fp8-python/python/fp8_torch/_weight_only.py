@@ -49,7 +49,7 @@ class _Frozen(torch.autograd.Function):
     ) -> torch.Tensor:
         result = _WEIGHT_ONLY.new(input, mat2, scale_b, bias, *settings)
         ctx.save_for_backward(mat2, scale_b)
-        ctx.dtype = input.dtype
+        ctx.dtype, ctx.bias_shape = input.dtype, None if bias is None else bias.shape
         return result
 
     @staticmethod
@@ -61,7 +61,8 @@ class _Frozen(torch.autograd.Function):
             weight = dequantize(mat2.T, scales, "row" if len(scales) != 1 else "tensor", ctx.dtype)
             for_input = gradient.to(ctx.dtype) @ weight
         if ctx.needs_input_grad[3]:
-            for_bias = torch.atleast_2d(gradient).flatten(0, -2).sum(0, dtype=torch.float32)
+            rows = torch.atleast_2d(gradient).flatten(0, -2)
+            for_bias = rows.sum(0, dtype=torch.float32).view(ctx.bias_shape)
         return for_input, None, None, for_bias, None
 
 
