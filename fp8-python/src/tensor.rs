@@ -11,7 +11,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::error::{Exception, Result, invalid};
+use crate::error::{Exception, Result, ensure, invalid};
 use crate::{call, torch};
 
 /// An argument as Python passed it.
@@ -34,6 +34,10 @@ impl Op {
             ));
         };
         let dtype = self.dtype(name, &object.getattr(intern!(py, "dtype"))?)?;
+        ensure!(
+            !object.call_method0(intern!(py, "is_neg"))?.is_truthy()?,
+            "{op}: `{name}` must hold its values, but it is a negated view; call `.resolve_neg()` on it"
+        );
         // FSDP frees a storage under its tensors, whose addresses then count from null. As null,
         // a view refuses them.
         let offset: usize = object

@@ -164,6 +164,13 @@ def test_bad_input_names_its_cause(device, call, message):
         call(torch.ones(4, 16, device=device))
 
 
+def test_a_negated_view_is_not_read_with_the_wrong_sign():
+    x = torch.tensor([[1j], [2j]]).conj().imag
+    with pytest.raises(ValueError, match=r"cast: `x` .* negated view"):
+        cast(x, E4M3)
+    assert cast(x.resolve_neg(), E4M3).float().tolist() == [[-1.0], [-2.0]]
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_worker_does_not_wait_for_its_parent_s_threads():
     x = torch.randn(1024, 1024)
