@@ -52,7 +52,7 @@ pub fn sparse_mm<'a>(
 ///
 /// # Errors
 ///
-/// As for [`fp8_ops::scaled_mm_into`], and if the options ask for the reference back end.
+/// As for [`fp8_ops::scaled_mm_into`], and if the options ask for a vendor's or the reference back end.
 pub fn sparse_mm_into<'a>(
     stream: &Stream,
     a: impl Into<ScaledTensorRef<'a>>,
