@@ -135,12 +135,14 @@ impl<'a> Backward<'a> {
             Stage::Suspend(rest) => (Some(rest.view()), None),
             Stage::Resume(rest) => (None, Some(rest)),
         };
+        let delayed = self.delayed.sample();
         let inputs = [
             ("rest", read),
             ("grad_output", Some(&self.grad_output)),
             ("weight", Some(&self.weight)),
             ("x", self.x.as_ref()),
             ("saved", self.saved.as_ref().map(|(_, bytes)| bytes)),
+            ("delayed", delayed.as_ref()),
         ];
         let [input, weight, bias] = self.buffers();
         let outputs = [

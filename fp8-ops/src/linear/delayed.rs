@@ -86,6 +86,12 @@ impl DelayedScales {
             .map(|(_, state)| state.amax())
     }
 
+    /// One of its tensors, by which a pass checks its device before anything is written.
+    pub(super) fn sample(&self) -> Option<TensorRef<'_>> {
+        let (_, state) = self.0.iter().flatten().next()?;
+        Some(state.multipliers())
+    }
+
     /// What a pass uses when it is given no state.
     pub(super) fn none() -> &'static Self {
         static NONE: DelayedScales = DelayedScales([None, None, None]);

@@ -118,10 +118,12 @@ impl<'a> Forward<'a> {
     pub fn run(self, stream: &Stream, workspace: &mut Workspace) -> Result<()> {
         self.check()?;
         let (out, saved) = (self.out.view(), self.saved().map(|(_, bytes)| bytes));
+        let delayed = self.delayed.sample();
         let inputs = [
             ("x", Some(&self.x)),
             ("weight", Some(&self.weight)),
             ("bias", self.bias.as_ref()),
+            ("delayed", delayed.as_ref()),
         ];
         let outputs = [("out", Some(&out)), ("saved", saved.as_ref()), ("", None)];
         self.execute(stream, &inputs, outputs, workspace)

@@ -16,7 +16,10 @@ on_each_device!(
     a_refused_forward_pass_writes_nothing,
     a_refused_backward_pass_writes_nothing,
 );
-on_gpu!(tensors_must_share_a_device);
+on_gpu!(
+    tensors_must_share_a_device,
+    delayed_scales_must_be_on_the_device,
+);
 
 #[track_caller]
 fn refused<T>(result: Result<T>, words: &[&str]) {
@@ -198,5 +201,21 @@ fn tensors_must_share_a_device(device: &Device) -> Result<()> {
     );
     let mixed = Linear::new(step.weight, Some(on_host.bias), Recipe::default());
     refused(mixed, &["`bias`", "cpu"]);
+    Ok(())
+}
+
+fn delayed_scales_must_be_on_the_device(device: &Device) -> Result<()> {
+    let (step, stream, recipe) = (step(device), device.default_stream(), all_delayed()?);
+    let mut scales = DelayedScales::new(&Device::cpu(), recipe)?;
+    let mut workspace = Workspace::new(device, 1 << 20)?;
+    let [mut y, mut input, _, mut bias] = step.blank_results();
+
+    let pass = Forward::new(recipe, &step.x, &step.weight, &mut y).delayed(&mut scales);
+    refused(pass.run(&stream, &mut workspace), &["`delayed`", "cpu"]);
+    let gradients = GradientsMut::new().input(&mut input).bias(&mut bias);
+    let pass = Backward::new(recipe, &step.grad_output, &step.weight, gradients);
+    let result = pass.delayed(&mut scales).run(&stream, &mut workspace);
+    refused(result, &["`delayed`", "cpu"]);
+    assert!([y, input, bias].iter().all(is_blank));
     Ok(())
 }
