@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use fp8_core::{DType, Overflow, TensorMut, bf16, f16};
-use half::slice::HalfFloatSliceExt;
+use fp8_core::Overflow;
 use multiversion::multiversion;
 
+use super::Tile;
 use super::product::Panel;
-use super::{Tile, load};
+use crate::quantize::{load, store};
 use crate::{MatmulCall, MatmulOperand};
 
 /// Writes the tile. Returns the bits of its largest magnitude, in whose order NaN is greatest.
@@ -20,11 +20,11 @@ pub(super) fn finish(call: &MatmulCall, sums: &mut Panel, tile: &mut Tile) -> u3
         };
     let a_scales = remaining_scales(&call.a, &tile.rows);
     let b_scales = remaining_scales(&call.b, &tile.cols);
-    let multiplier = (options.result_multiplier).map_or(1.0, |one| one.host_slice()[0]);
+    let multiplier = (options.result_multiplier).map(|one| one.host_slice::<f32>()[0]);
     let (mut bias, mut earlier) = (vec![0.0; width], vec![0.0; width]);
     if let Some(vectors) = &options.bias {
         let row = if vectors.rows() == 1 { 0 } else { tile.index };
-        load(vectors, row, tile.cols.clone(), &mut bias);
+        load(vectors, row, tile.cols.start, &mut bias);
     }
 
     let mut largest = 0;
@@ -32,7 +32,7 @@ pub(super) fn finish(call: &MatmulCall, sums: &mut Panel, tile: &mut Tile) -> u3
         let results = &mut sums[..width];
         scale_and_shift(results, a_scale, &b_scales, &bias);
         if options.settings.add_to_output {
-            load(&tile.out.view(), row, 0..width, &mut earlier);
+            load(&tile.out.view(), row, 0, &mut earlier);
             for (result, earlier) in results.iter_mut().zip(&earlier) {
                 *result += earlier;
             }
@@ -40,23 +40,12 @@ pub(super) fn finish(call: &MatmulCall, sums: &mut Panel, tile: &mut Tile) -> u3
         largest = (results.iter())
             .map(|result| result.abs().to_bits())
             .fold(largest, u32::max);
-        store(results, multiplier, &mut tile.out, row);
+        if let Some(multiplier) = multiplier {
+            results.iter_mut().for_each(|result| *result *= multiplier);
+        }
+        store(results, Overflow::default(), &mut tile.out, row, 0);
     }
     largest
-}
-
-fn store(results: &mut [f32], multiplier: f32, out: &mut TensorMut, row: usize) {
-    match (out.dtype(), out.dtype().format()) {
-        (_, Some(format)) => {
-            results.iter_mut().for_each(|result| *result *= multiplier);
-            format.encode_slice(results, Overflow::default(), out.host_row_mut(row));
-        }
-        (DType::F16, _) => out.host_row_mut::<f16>(row).convert_from_f32_slice(results),
-        (DType::BF16, _) => out
-            .host_row_mut::<bf16>(row)
-            .convert_from_f32_slice(results),
-        _ => out.host_row_mut(row).copy_from_slice(results),
-    }
 }
 
 /// Built for each kind of CPU, since a fused multiply-add is otherwise a call into libm.

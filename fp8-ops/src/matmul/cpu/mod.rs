@@ -5,8 +5,7 @@ mod product;
 
 use std::ops::Range;
 
-use fp8_core::{BatchMut, DType, TensorMut, TensorRef, bf16, f16};
-use half::slice::HalfFloatSliceExt;
+use fp8_core::{BatchMut, TensorMut};
 use rayon::prelude::*;
 
 use super::{MatmulCall, MatmulOperand};
@@ -90,16 +89,6 @@ fn chunks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>
     range
         .step_by(size)
         .map(move |start| start..end.min(start + size))
-}
-
-/// Part of a row of values or of codes, as f32.
-fn load(tensor: &TensorRef, row: usize, cols: Range<usize>, values: &mut [f32]) {
-    match (tensor.dtype(), tensor.dtype().format()) {
-        (_, Some(format)) => format.decode_slice(&tensor.host_row(row)[cols], values),
-        (DType::F16, _) => tensor.host_row::<f16>(row)[cols].convert_to_f32_slice(values),
-        (DType::BF16, _) => tensor.host_row::<bf16>(row)[cols].convert_to_f32_slice(values),
-        _ => values.copy_from_slice(&tensor.host_row(row)[cols]),
-    }
 }
 
 impl MatmulOperand<'_> {

@@ -5,7 +5,8 @@ use std::ops::Range;
 use gemm_common::Parallelism;
 use multiversion::multiversion;
 
-use super::{Tile, chunks, load};
+use super::{Tile, chunks};
+use crate::quantize::load;
 use crate::{MatmulCall, MatmulOperand};
 
 /// The values of K in one panel. The `gemm` crate splits only deeper products, by their shape.
@@ -83,7 +84,7 @@ impl Panel {
             let (values, depth) = (&mut values[..depth.len()], depth.clone());
             match operand.sparse {
                 Some(layout) => (layout.decode)(layout, storage.host_slice(), row, depth, values),
-                None => load(&storage, row, depth, values),
+                None => load(&storage, row, depth.start, values),
             }
         }
     }
