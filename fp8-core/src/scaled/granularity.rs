@@ -49,8 +49,7 @@ impl Granularity {
     }
 
     /// The same blocks in the transpose of a matrix.
-    #[must_use]
-    pub const fn transposed(self) -> Self {
+    pub(super) const fn transposed(self) -> Self {
         match self {
             Self::PerRow => Self::FirstAxis,
             Self::FirstAxis => Self::PerRow,
