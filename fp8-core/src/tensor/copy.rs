@@ -156,6 +156,10 @@ impl TensorRef<'_> {
         (axis, range): (usize, Range<usize>),
         (out, start): (&mut Tensor, usize),
     ) -> Result<()> {
+        // An empty tensor's other axes may be too long to list their matrices.
+        if self.is_empty() {
+            return Ok(());
+        }
         let targets = out.view().matrices(axis, start..start + range.len())?;
         let mut pairs = self.matrices(axis, range)?.into_iter().zip(targets);
         pairs.try_for_each(|(from, to)| from.copy_into(stream, TensorMut(to)))

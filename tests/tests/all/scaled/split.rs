@@ -10,6 +10,7 @@ use crate::quantize::GRANULARITIES;
 
 on_each_device!(
     split_then_concat_is_the_identity,
+    an_empty_tensor_may_have_long_axes,
     cuts_must_fall_between_scales,
     parts_must_be_alike,
     a_slice_of_rows_keeps_its_scales
@@ -59,6 +60,15 @@ fn split_then_concat_is_the_identity(device: &Device) -> Result<()> {
             );
         }
     }
+    Ok(())
+}
+
+fn an_empty_tensor_may_have_long_axes(device: &Device) -> Result<()> {
+    const LONG: usize = 1 << 30;
+    let whole = ScaledTensor::zeros(device, Format::E4M3, [LONG, LONG, 0], PerTensor, DType::F32)?;
+    let parts = whole.split(1, &[1, LONG - 1])?;
+    assert_eq!(parts[1].shape(), [LONG, LONG - 1, 0]);
+    assert_eq!(ScaledTensor::concat(&parts, 1)?.shape(), whole.shape());
     Ok(())
 }
 
