@@ -14,7 +14,8 @@ pub(super) const OP: &str = "grouped_mm";
 /// Which rows of `a` each expert multiplies.
 ///
 /// The kernel reads the offsets or the counts, so a captured graph stays right when they change.
-/// Whatever they hold, it stays within bounds.
+/// Whatever they hold, it stays within bounds. No other stream may write them while it runs: it
+/// reads them several times, and can hang if they differ.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Groups<'a> {
