@@ -12,6 +12,7 @@ mod overlap;
 #[cfg(feature = "cuda")]
 mod planner;
 mod plans;
+mod repeats;
 mod values;
 mod weight_only;
 
