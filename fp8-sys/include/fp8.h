@@ -470,7 +470,8 @@ typedef struct fp8_gemm_plan fp8_gemm_plan;
  *            0. GEMM i ends at row offsets[i], and starts where the one before it ends. An offset
  *            is clamped to between that start and M, so one that falls makes its GEMM empty.
  *
- * Rows of `out` that belong to no GEMM are left as they were.
+ * Rows of `out` that belong to no GEMM are left as they were. The kernel reads `offsets` and
+ * `counts` more than once, and may hang if another stream writes them while it runs.
  */
 typedef struct fp8_gemm_batch {
   size_t struct_size;
@@ -526,6 +527,11 @@ typedef struct fp8_gemm_args {
 
 /** Multiplies on the tensor cores of a Hopper. */
 FP8_API fp8_status fp8_gemm(fp8_context* context, const fp8_gemm_args* args, void* stream);
+
+/** Fails, naming the value, if fp8_gemm() would clamp any of the `offsets` or `counts` of
+ * `args->batch`. Multiplies nothing. Synchronizes, and is refused during a capture. */
+FP8_API fp8_status fp8_gemm_check_groups(fp8_context* context, const fp8_gemm_args* args,
+                                         void* stream);
 
 /** Decodes, then multiplies in f32, slowly. It takes any K, alignment and FP8 operand format,
  * and ignores `accumulation`, `sm_limit` and `plan`. */

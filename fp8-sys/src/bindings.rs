@@ -442,7 +442,8 @@ pub struct fp8_gemm_plan {
             0. GEMM i ends at row offsets\[i\], and starts where the one before it ends. An offset
             is clamped to between that start and M, so one that falls makes its GEMM empty.
 
- Rows of `out` that belong to no GEMM are left as they were.*/
+ Rows of `out` that belong to no GEMM are left as they were. The kernel reads `offsets` and
+ `counts` more than once, and may hang if another stream writes them while it runs.*/
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq)]
 pub struct fp8_gemm_batch {
@@ -750,6 +751,13 @@ unsafe extern "C" {
     ) -> fp8_status;
     /// Multiplies on the tensor cores of a Hopper.
     pub fn fp8_gemm(
+        context: *mut fp8_context,
+        args: *const fp8_gemm_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /** Fails, naming the value, if fp8_gemm() would clamp any of the `offsets` or `counts` of
+ `args->batch`. Multiplies nothing. Synchronizes, and is refused during a capture.*/
+    pub fn fp8_gemm_check_groups(
         context: *mut fp8_context,
         args: *const fp8_gemm_args,
         stream: *mut ::core::ffi::c_void,

@@ -44,6 +44,11 @@ void check_reachable(const fp8_context& context, cudaStream_t stream, const Regi
 
 }  // namespace
 
+void refuse_capture(cudaStream_t stream) {
+  if (!is_capturing(stream)) return;
+  fail(FP8_ERROR_UNSUPPORTED, "it synchronizes, which is not allowed during a capture");
+}
+
 DeviceScope::DeviceScope(const fp8_context* context) {
   require(context != nullptr, "`context` is a null pointer");
   on_hopper = context->is_hopper;

@@ -26,6 +26,9 @@ struct fp8_context {
 
 namespace fp8 {
 
+// An op that synchronizes calls this first.
+void refuse_capture(cudaStream_t stream);
+
 // Makes a context's GPU current on this thread until the end of the scope.
 //
 // An op enters it after its other checks, so that those need no GPU.

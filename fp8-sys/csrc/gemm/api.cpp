@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "gemm/arguments.h"
+#include "gemm/batch.h"
 #include "gemm/cache.h"
 #include "gemm/launcher.h"
 #include "gemm/planner/planner.h"
@@ -76,6 +77,24 @@ using namespace fp8::gemm;
 
 fp8_status fp8_gemm(fp8_context* context, const fp8_gemm_args* args, void* stream) {
   return guard("fp8_gemm", [&] { run(context, read_request(args, {}), cudaStream_t(stream)); });
+}
+
+fp8_status fp8_gemm_check_groups(fp8_context* context, const fp8_gemm_args* args,
+                                 void* raw_stream) {
+  return guard("fp8_gemm_check_groups", [&] {
+    const auto stream = static_cast<cudaStream_t>(raw_stream);
+    const Call call = check_call(read_request(args, {}), Engine::kReference);
+    require(call.problem.grouped, "`args` has no `batch` with `offsets` or `counts`");
+    const DeviceScope scope = enter(context, call, stream);
+    refuse_capture(stream);
+    std::vector<int32_t> ends(call.batch.count);
+    if (ends.empty()) return;
+    check_cuda(cudaMemcpyAsync(ends.data(), make_batch(call).ends, call.ends.span(),
+                               cudaMemcpyDefault, stream),
+               "read the groups");
+    check_cuda(cudaStreamSynchronize(stream), "read the groups");
+    check_ends(call, ends);
+  });
 }
 
 fp8_status fp8_gemm_reference(fp8_context* context, const fp8_gemm_args* args, void* stream) {

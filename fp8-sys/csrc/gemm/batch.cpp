@@ -80,6 +80,15 @@ void check_batch_fields(Call& call) {
   if (args.bias.cols > 0) args.bias.data = &nothing;
 }
 
+void check_ends(const Call& call, const std::vector<int32_t>& ends) {
+  const int64_t m = call.args.a.rows;
+  for (size_t i = 0; i < ends.size(); ++i) {
+    const int32_t begin = call.batch.offsets && i > 0 ? ends[i - 1] : 0;
+    require(ends[i] >= begin && ends[i] <= m, "`", call.ends.name, "[", i, "]` must be from ",
+            begin, " to M = ", m, ", but it is ", ends[i]);
+  }
+}
+
 void check_batch(Call& call, Engine engine) {
   const fp8_gemm_args& args = call.args;
   const fp8_gemm_batch& batch = call.batch;

@@ -12,4 +12,7 @@ void check_batch_fields(Call& call);
 // to the whole batch.
 void check_batch(Call& call, Engine engine);
 
+// Checks a copy of a grouped call's offsets or counts.
+void check_ends(const Call& call, const std::vector<int32_t>& ends);
+
 }  // namespace fp8::gemm

@@ -93,11 +93,7 @@ std::ostream& operator<<(std::ostream& stream, Group group) {
 // Runs a search of `matrix`, whose rows stand for `cols` columns, and waits for its answer.
 std::optional<Group> search(decltype(launch_find_crowded_group) launch, const fp8_matrix& matrix,
                             int64_t cols, void* workspace, cudaStream_t stream) {
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  check_cuda(cudaStreamIsCapturing(stream, &capture), "query the stream");
-  if (capture != cudaStreamCaptureStatusNone) {
-    fail(FP8_ERROR_UNSUPPORTED, "it synchronizes, which is not allowed during a capture");
-  }
+  refuse_capture(stream);
   uint64_t first = kNoViolation;
   check_cuda(cudaMemsetAsync(workspace, 0xFF, sizeof first, stream), "clear `workspace`");
   launch(matrix, static_cast<uint64_t*>(workspace), stream);

@@ -5,6 +5,7 @@ use fp8_core::plumbing::ffi;
 use super::*;
 
 on_gpu!(a_checking_context_refuses_each_and_host_memory_too);
+on_gpu!(the_check_of_groups_names_the_first_bad_value);
 
 /// The faults that Rust's types rule out.
 const C_FAULTS: &[Fault] = &[
@@ -98,4 +99,40 @@ fn a_checking_context_refuses_each_and_host_memory_too(device: &Device) -> Resul
     unsafe { fp8_context_destroy(context) };
     batched.assert_right()?;
     fixture.assert_right()
+}
+
+fn the_check_of_groups_names_the_first_bad_value(device: &Device) -> Result<()> {
+    let fixture = batch::Fixture::new(device);
+    let mut context = ptr::null_mut();
+    // SAFETY: `context` is writable.
+    unsafe { ffi!(fp8_context_create(FP8_ABI_VERSION, 0, 0, &mut context)) }?;
+    let check = |packed: bool, values: [i32; 3]| {
+        let values = Tensor::from_slice(device, &values, [3])?;
+        let batch::Call {
+            mut args,
+            mut batch,
+        } = fixture.good_call();
+        batch.counts = values.view().as_ptr().cast();
+        if packed {
+            std::mem::swap(&mut batch.offsets, &mut batch.counts);
+            (batch.a_stride, batch.a_scales_stride, batch.out_stride) = (0, 0, 0);
+        }
+        args.batch = &batch;
+        let stream = device.default_stream();
+        // SAFETY: the call synchronizes, and all that it points to outlives it.
+        unsafe { ffi!(fp8_gemm_check_groups(context, &args, stream.as_raw())) }
+    };
+    check(false, [20, 0, 7])?;
+    check(true, [0, 7, 20])?;
+    for (packed, values, words) in [
+        (false, [3, -1, 21], ["`counts[1]`", "-1"]),
+        (false, [3, 0, 21], ["`counts[2]`", "21"]),
+        (true, [7, 6, 20], ["`offsets[1]`", "from 7"]),
+        (true, [7, 7, 21], ["`offsets[2]`", "M = 20"]),
+    ] {
+        assert_error(check(packed, values), ErrorKind::InvalidArgument, &words);
+    }
+    // SAFETY: the context is not used again.
+    unsafe { fp8_context_destroy(context) };
+    Ok(())
 }
