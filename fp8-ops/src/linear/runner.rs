@@ -195,6 +195,18 @@ impl<'a> Runner<'a> {
         dtype: DType,
         out: TensorRef<'a>,
     ) -> Result<()> {
+        // Operands may lie beyond f16's range though their product does not.
+        if out.dtype() == DType::F16 && dtype != DType::F16 {
+            return self.scope(|runner| {
+                let out = out.slice_rows(..)?;
+                let sums = match product.add_to_output {
+                    true => runner.copy_as(out, DType::F32)?,
+                    false => runner.take(DType::F32, [out.rows(), out.cols()])?,
+                };
+                runner.multiply_wide(product, dtype, sums)?;
+                runner.convert(sums, out)
+            });
+        }
         let dtype = match out.dtype() {
             DType::F32 => dtype,
             narrower => narrower,

@@ -1,7 +1,7 @@
 //! The layer against the unquantized arithmetic.
 
 use fp8_ops::DType::{BF16, F16, F32};
-use fp8_ops::linear::Recipe;
+use fp8_ops::linear::{Linear, Recipe};
 use fp8_ops::{Accumulation, Backend, Device, Result};
 use fp8_tests::{HIGH_PRECISION, download, on_each_device, sqnr, upload};
 
@@ -16,6 +16,7 @@ on_each_device!(
     the_unquantized_products_lose_only_their_rounding,
     recomputing_the_forward_pass_gives_the_same_gradients,
     the_output_has_the_compute_dtype,
+    an_f16_gradient_can_come_from_operands_beyond_its_range,
     fast_accumulation_leaves_the_gradients_alone,
     no_rows_give_zero_gradients,
     a_nan_in_the_gradient_reaches_every_result,
@@ -231,6 +232,26 @@ fn a_row_of_zeros_gives_the_bias(device: &Device) -> Result<()> {
         let gradients = layer.backward(&saved, &filled(&y, 0.0))?;
         assert_eq!(download(&gradients.input), [0.0; 16], "{name}");
         assert_eq!(download(&gradients.weight), [0.0; 32 * 16], "{name}");
+    }
+    Ok(())
+}
+
+fn an_f16_gradient_can_come_from_operands_beyond_its_range(device: &Device) -> Result<()> {
+    let constant = |value: f32, dtype| upload(device, &[value; 16 * 16], dtype, [16, 16]);
+    for compute in [F32, BF16] {
+        // Exponents of two. f16 ends below 2^16, and rounds 2^-26 to zero.
+        for (g, x, expected) in [(17, -11, 10), (-26, 10, -12)] {
+            let [g, x, expected] = [g, x, expected].map(|exponent| 2f32.powi(exponent));
+            let mut layer = Linear::new(constant(1.0, F16), None, Recipe::rowwise_with_gw_hp())?
+                .compute_dtype(compute)?;
+            let (_, saved) = layer.forward(&constant(x, F16))?;
+            let gradients = layer.backward(&saved, &constant(g, compute))?;
+            assert_eq!(
+                download(&gradients.weight),
+                [expected; 16 * 16],
+                "{compute}"
+            );
+        }
     }
     Ok(())
 }
