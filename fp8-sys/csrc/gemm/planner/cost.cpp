@@ -111,22 +111,28 @@ class Model {
     return shape_.rows / kSlabRows * (slab + promotion + scaling);
   }
 
+  // The lines of a stage that lie beyond the end of A. The launcher leaves them out, unless blocks
+  // share A.
+  int64_t spare_a_lines() const {
+    return problem_.grouped
+               ? 0
+               : std::max<int64_t>(plan_.tile_m() - problem_.m, 0) * shape_.col_lines();
+  }
+
+  // The same for B, on average. A tile at the edge holds up its whole wave.
+  double spare_b_lines() const {
+    if (shape_.sparse || plan_.can_end_tile_at(problem_.n)) return 0;
+    const int64_t beyond = int64_t{plan_.patch_n()} * tiling_.n_patches - problem_.n;
+    return double(std::min<int64_t>(plan_.tile_n(), beyond)) / std::min(tiling_.n_patches, waves());
+  }
+
   double load_cycles() const {
-    // A tile at the edge holds up its whole wave. The launcher avoids that where it can.
-    const int64_t spare_m = std::max<int64_t>(plan_.tile_m() - problem_.m, 0) * shape_.col_lines();
-    const int64_t unloaded = plan_.a_sharers() == 1 && !problem_.grouped ? spare_m : 0;
-    const double spare_n = std::min<int64_t>(
-        plan_.tile_n(), int64_t{plan_.patch_n()} * tiling_.n_patches - problem_.n);
-    const double edge = (problem_.grouped ? 0
-                                          : std::min<int64_t>(spare_m - unloaded,
-                                                              plan_.tile_m() / plan_.a_sharers())) +
-                        (shape_.sparse || plan_.can_end_tile_at(problem_.n)
-                             ? 0
-                             : spare_n / std::min(tiling_.n_patches, waves()));
-    const double gain =
-        2 * blocks() <= device_.sm_count && !is_multicast() ? costs_.lone_sm_gain : 0;
-    return (shape_.stage_bytes() - unloaded * kBlockK) / (costs_.sm_bytes_per_cycle * (1 + gain)) +
-           costs_.edge_row_cycles * edge;
+    const int64_t left_out = plan_.a_sharers() == 1 ? spare_a_lines() : 0;
+    const int64_t a_share = plan_.tile_m() / plan_.a_sharers();
+    const double filled = std::min(spare_a_lines() - left_out, a_share) + spare_b_lines();
+    const bool lone = 2 * blocks() <= device_.sm_count && !is_multicast();
+    const double rate = costs_.sm_bytes_per_cycle * (1 + (lone ? costs_.lone_sm_gain : 0));
+    return (shape_.stage_bytes() - left_out * kBlockK) / rate + costs_.edge_row_cycles * filled;
   }
 
   double mainloop_cycles() const {
