@@ -1,6 +1,6 @@
 // Fits the cost model to the sweeps on standard input, and prints `costs.h` with the new values:
 //
-//   fit fp8-sys/csrc/gemm/planner/costs.h STEPS < sweeps
+//   fit fp8-sys/csrc/gemm/sm90/planner/costs.h STEPS < sweeps
 //
 // Every fifth problem stays out of the fit, to show how well it carries over.
 #include <algorithm>
@@ -13,13 +13,14 @@
 #include <regex>
 #include <sstream>
 
-#include "gemm/planner/cost.h"
-#include "gemm/planner/planner.h"
+#include "gemm/sm90/planner/cost.h"
+#include "gemm/sm90/planner/tiling.h"
 #include "table.h"
 
 namespace {
 
-using namespace fp8::gemm;
+using fp8::gemm::Problem;
+using namespace fp8::gemm::sm90;
 
 // Estimates within about this share of the lowest count as nearly chosen, which smooths the loss.
 constexpr double kSoftness = 0.012;
@@ -52,7 +53,7 @@ To convert(const From& from) {
 
 std::vector<Case> read_cases(std::istream& input) {
   std::map<std::string, const Plan*> plans;
-  for (const Plan& plan : all_plans()) plans[plan.name] = &plan;
+  for (const auto* plan : all_plans()) plans[plan->name] = static_cast<const Plan*>(plan);
   std::vector<Case> cases;
   fp8_device_info device{};
   for (std::string word, name; input >> word;) {

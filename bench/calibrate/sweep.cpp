@@ -1,4 +1,4 @@
-// Times the likeliest plans of each problem on standard input, as the races time a contender.
+// Times the likeliest plans of each problem on standard input, as the benchmarks time a candidate.
 #include <cuda_fp8.h>
 #include <cuda_runtime_api.h>
 

@@ -36,6 +36,9 @@ extern "C" {
 
 /* ---- Versions and errors ---------------------------------------------------------------- */
 
+/** The library's version, as "major.minor.patch". */
+FP8_API const char* fp8_version(void);
+
 /** Changes only if a program built against an older header would stop working. */
 #define FP8_ABI_VERSION 1
 
@@ -83,6 +86,9 @@ FP8_API void fp8_context_destroy(fp8_context* context);
 
 /** Loads every kernel now, so that no later call or capture pays for it. May synchronize. */
 FP8_API fp8_status fp8_context_warm_up(fp8_context* context);
+
+/** The GPU's compute capability as major * 10 + minor, such as 90 for Hopper. 0 given NULL. */
+FP8_API int32_t fp8_context_compute_capability(const fp8_context* context);
 
 /** What the planner knows about a GPU. */
 typedef struct fp8_device_info {
@@ -147,13 +153,13 @@ typedef struct fp8_scales {
  *             multiples of 8 elements and 16 bytes, and hold a multiple of 8, are the fastest.
  * Optional    A matrix is absent if its `dtype` is 0.
  * Overlap     An output overlaps no input and no other output, unless it says so.
- * Blocks      Scales cover the tensor {WHOLE, WHOLE}, rows {1, WHOLE}, columns {WHOLE, 1}, groups
- *             {1, 128} or {128, 1}, or blocks {128, 128}. Those at the edges may be ragged.
- * Arithmetic  Each step is one f32 operation, rounded to nearest even, with subnormals kept.
- * amax        The largest magnitude: NaN if any value is NaN, and 0 if there are no values.
- * NaN         Encodes as 0x7F, or 0x80 in the FNUZ formats. Its sign and payload are not kept.
- * Workspace   Aligned to 16 bytes. Its contents on entry do not matter. A size query needs no GPU
- *             and ignores every pointer, and its answer also serves any smaller number of rows.
+ * Blocks      Scales cover the tensor {WHOLE, WHOLE}, rows {1, WHOLE}, columns {WHOLE, 1}, or
+ * blocks of {1, 128}, {128, 1} or {128, 128}. Those at the edges may be ragged. Arithmetic  Each
+ * step is one f32 operation, rounded to nearest even, with subnormals kept. amax        The largest
+ * magnitude: NaN if any value is NaN, and 0 if there are no values. NaN         Encodes as 0x7F, or
+ * 0x80 in the FNUZ formats. Its sign and payload are not kept. Workspace   Aligned to 16 bytes. Its
+ * contents on entry do not matter. A size query needs no GPU and ignores every pointer, and its
+ * answer also serves any smaller number of rows.
  */
 
 typedef int32_t fp8_overflow;
@@ -259,7 +265,7 @@ enum {
 };
 
 /** A field that the producer does not use must be absent. A producer other than NONE needs an
- * input that is not FP8, no `transposed`, and scales for the tensor, rows or {1, 128} groups. */
+ * input that is not FP8, no `transposed`, and scales for the tensor, rows or {1, 128} blocks. */
 typedef struct fp8_quantize_args {
   size_t struct_size;
   /** f32, f16 or bf16; or any FP8 format with `in_scales`, to requantize. */
@@ -438,9 +444,9 @@ FP8_API fp8_status fp8_write_rows(fp8_context* context, const fp8_write_rows_arg
 
 typedef int32_t fp8_accumulation;
 enum {
-  /** Partial sums move to f32 every 128 values of K. */
+  /** The tensor cores' accumulators are promoted to f32 after at most 128 products. */
   FP8_ACCUMULATION_PRECISE = 0,
-  /** Sums stay in the tensor cores' narrower accumulator. The error grows with K. */
+  /** The tensor cores accumulate over all of K, in fewer bits than f32. The error grows with K. */
   FP8_ACCUMULATION_FAST = 1
 };
 
@@ -451,7 +457,7 @@ enum {
   FP8_GEMM_ADD_TO_OUTPUT = 2,
   /** Use only plans under which a row's bits depend neither on M nor on its position. */
   FP8_GEMM_BATCH_INVARIANT = 4,
-  /** Do not start before the stream's previous kernel has ended. Results are the same. */
+  /** Turn programmatic dependent launch (PDL) off. Results are the same. */
   FP8_GEMM_NO_OVERLAP = 8
 };
 
@@ -465,10 +471,11 @@ typedef struct fp8_gemm_plan fp8_gemm_plan;
 /** Many GEMMs in one launch. The matrices of fp8_gemm_args describe the first.
  *
  * Batched    Neither `offsets` nor `counts` is given. Every GEMM has M rows.
- * Slots      GEMM i computes only its first counts[i] rows, clamped to between 0 and M.
- * Packed     `a`, `a_scales` and `out` hold the rows of all the GEMMs, and their strides here are
+ * Masked     GEMM i computes only its first counts[i] rows, clamped to between 0 and M.
+ * Contiguous `a`, `a_scales` and `out` hold the rows of all the GEMMs, and their strides here are
  *            0. GEMM i ends at row offsets[i], and starts where the one before it ends. An offset
- *            is clamped to between that start and M, so one that falls makes its GEMM empty.
+ *            is clamped to between that start and M, so one that is less than the offset before
+ *            it makes its GEMM empty.
  *
  * Rows of `out` that belong to no GEMM are left as they were. The kernel reads `offsets` and
  * `counts` more than once, and may hang if another stream writes them while it runs.
@@ -495,11 +502,12 @@ typedef struct fp8_gemm_batch {
 typedef struct fp8_gemm_args {
   size_t struct_size;
   /** E4M3 or E5M2. Each row starts at a multiple of 16 bytes. For a weight-only GEMM, `a` is f16
-   * or bf16 and `a_scales` is all zeros; `b` is then decoded in registers, and sums are in f32. */
+   * or bf16 and `a_scales` is all zeros; `b` is then decoded in registers, and accumulated in f32.
+   */
   fp8_matrix a;
   fp8_matrix b;
-  /** Per tensor or per row, independently. Or `a` in groups {1, 128}, and `b` in such groups or
-   * in blocks {128, 128}: then each 128 values of K are scaled as they move to f32, whatever
+  /** Per tensor or per row, independently. Or `a` in blocks of {1, 128}, and `b` in blocks of {1,
+   * 128} or {128, 128}: then each 128 values of K are scaled as they are promoted to f32, whatever
    * `accumulation` says. */
   fp8_scales a_scales;
   fp8_scales b_scales;
@@ -514,7 +522,7 @@ typedef struct fp8_gemm_args {
   fp8_accumulation accumulation;
   /** FP8_GEMM_* flags. */
   uint32_t flags;
-  /** Optional: the most SMs to occupy. A limit also turns launch overlap off. */
+  /** Optional: the most SMs to occupy. A limit also turns PDL off. */
   int32_t sm_limit;
   /** Optional: overrides the planner's choice. */
   const fp8_gemm_plan* plan;
@@ -543,9 +551,9 @@ typedef int32_t fp8_gemm_scaling;
 enum {
   /** Each operand has one for the tensor, one for each row, or none. */
   FP8_GEMM_SCALING_ROWS = 0,
-  /** `a` in groups {1, 128}, and `b` in blocks {128, 128}. */
+  /** `a` in blocks of {1, 128}, and `b` in blocks of {128, 128}. */
   FP8_GEMM_SCALING_BLOCKS = 1,
-  /** Both in groups {1, 128}. */
+  /** Both in blocks of {1, 128}. */
   FP8_GEMM_SCALING_GROUPS = 2
 };
 

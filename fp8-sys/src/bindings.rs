@@ -213,7 +213,7 @@ pub const FP8_PRODUCER_SILU_MUL: fp8_producer = 3;
 /// Row i of the values is row indices\[i\] of the input, or zeros if there is no such row.
 pub const FP8_PRODUCER_GATHER: fp8_producer = 4;
 /** A field that the producer does not use must be absent. A producer other than NONE needs an
- input that is not FP8, no `transposed`, and scales for the tensor, rows or {1, 128} groups.*/
+ input that is not FP8, no `transposed`, and scales for the tensor, rows or {1, 128} blocks.*/
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq)]
 pub struct fp8_quantize_args {
@@ -413,9 +413,9 @@ impl Default for fp8_write_rows_args {
     }
 }
 pub type fp8_accumulation = i32;
-/// Partial sums move to f32 every 128 values of K.
+/// The tensor cores' accumulators are promoted to f32 after at most 128 products.
 pub const FP8_ACCUMULATION_PRECISE: fp8_accumulation = 0;
-/// Sums stay in the tensor cores' narrower accumulator. The error grows with K.
+/// The tensor cores accumulate over all of K, in fewer bits than f32. The error grows with K.
 pub const FP8_ACCUMULATION_FAST: fp8_accumulation = 1;
 /// Accept a K that is not a multiple of 16, as if it were padded with zeros.
 pub const FP8_GEMM_PAD_K: u32 = 1;
@@ -423,7 +423,7 @@ pub const FP8_GEMM_PAD_K: u32 = 1;
 pub const FP8_GEMM_ADD_TO_OUTPUT: u32 = 2;
 /// Use only plans under which a row's bits depend neither on M nor on its position.
 pub const FP8_GEMM_BATCH_INVARIANT: u32 = 4;
-/// Do not start before the stream's previous kernel has ended. Results are the same.
+/// Turn programmatic dependent launch (PDL) off. Results are the same.
 pub const FP8_GEMM_NO_OVERLAP: u32 = 8;
 /** A kernel and a way to spread it over the GPU.
 
@@ -437,10 +437,11 @@ pub struct fp8_gemm_plan {
 /** Many GEMMs in one launch. The matrices of fp8_gemm_args describe the first.
 
  Batched    Neither `offsets` nor `counts` is given. Every GEMM has M rows.
- Slots      GEMM i computes only its first counts\[i\] rows, clamped to between 0 and M.
- Packed     `a`, `a_scales` and `out` hold the rows of all the GEMMs, and their strides here are
+ Masked     GEMM i computes only its first counts\[i\] rows, clamped to between 0 and M.
+ Contiguous `a`, `a_scales` and `out` hold the rows of all the GEMMs, and their strides here are
             0. GEMM i ends at row offsets\[i\], and starts where the one before it ends. An offset
-            is clamped to between that start and M, so one that falls makes its GEMM empty.
+            is clamped to between that start and M, so one that is less than the offset before
+            it makes its GEMM empty.
 
  Rows of `out` that belong to no GEMM are left as they were. The kernel reads `offsets` and
  `counts` more than once, and may hang if another stream writes them while it runs.*/
@@ -478,11 +479,11 @@ impl Default for fp8_gemm_batch {
 pub struct fp8_gemm_args {
     pub struct_size: usize,
     /** E4M3 or E5M2. Each row starts at a multiple of 16 bytes. For a weight-only GEMM, `a` is f16
- or bf16 and `a_scales` is all zeros; `b` is then decoded in registers, and sums are in f32.*/
+ or bf16 and `a_scales` is all zeros; `b` is then decoded in registers, and accumulated in f32.*/
     pub a: fp8_matrix,
     pub b: fp8_matrix,
-    /** Per tensor or per row, independently. Or `a` in groups {1, 128}, and `b` in such groups or
- in blocks {128, 128}: then each 128 values of K are scaled as they move to f32, whatever
+    /** Per tensor or per row, independently. Or `a` in blocks of {1, 128}, and `b` in blocks of {1,
+ 128} or {128, 128}: then each 128 values of K are scaled as they are promoted to f32, whatever
  `accumulation` says.*/
     pub a_scales: fp8_scales,
     pub b_scales: fp8_scales,
@@ -497,7 +498,7 @@ pub struct fp8_gemm_args {
     pub accumulation: fp8_accumulation,
     /// FP8_GEMM_\* flags.
     pub flags: u32,
-    /// Optional: the most SMs to occupy. A limit also turns launch overlap off.
+    /// Optional: the most SMs to occupy. A limit also turns PDL off.
     pub sm_limit: i32,
     /// Optional: overrides the planner's choice.
     pub plan: *const fp8_gemm_plan,
@@ -520,9 +521,9 @@ impl Default for fp8_gemm_args {
 pub type fp8_gemm_scaling = i32;
 /// Each operand has one for the tensor, one for each row, or none.
 pub const FP8_GEMM_SCALING_ROWS: fp8_gemm_scaling = 0;
-/// `a` in groups {1, 128}, and `b` in blocks {128, 128}.
+/// `a` in blocks of {1, 128}, and `b` in blocks of {128, 128}.
 pub const FP8_GEMM_SCALING_BLOCKS: fp8_gemm_scaling = 1;
-/// Both in groups {1, 128}.
+/// Both in blocks of {1, 128}.
 pub const FP8_GEMM_SCALING_GROUPS: fp8_gemm_scaling = 2;
 /// All that the choice of a plan depends on. The fields mean what they do in fp8_gemm_args.
 #[repr(C)]
@@ -636,6 +637,8 @@ impl Default for fp8_sparse_portable_args {
 }
 #[cfg(feature = "cuda")]
 unsafe extern "C" {
+    /// The library's version, as "major.minor.patch".
+    pub fn fp8_version() -> *const ::core::ffi::c_char;
     /// The FP8_ABI_VERSION that the library was built with.
     pub fn fp8_abi_version() -> i32;
     /// The message of this thread's latest failure, valid until its next one. Never NULL.
@@ -655,6 +658,8 @@ unsafe extern "C" {
     pub fn fp8_context_destroy(context: *mut fp8_context);
     /// Loads every kernel now, so that no later call or capture pays for it. May synchronize.
     pub fn fp8_context_warm_up(context: *mut fp8_context) -> fp8_status;
+    /// The GPU's compute capability as major \* 10 + minor, such as 90 for Hopper. 0 given NULL.
+    pub fn fp8_context_compute_capability(context: *const fp8_context) -> i32;
     /// Fills `info`, whose `struct_size` the caller has set.
     pub fn fp8_context_device_info(
         context: *const fp8_context,

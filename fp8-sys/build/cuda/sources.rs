@@ -16,7 +16,7 @@ pub fn is_cuda(unit: &Path) -> bool {
 
 /// Whether a unit holds tensor-core kernels, which no other GPU can run.
 pub fn needs_hopper(unit: &Path) -> bool {
-    unit.starts_with(Path::new(SOURCE_DIR).join("gemm/kernels"))
+    unit.starts_with(Path::new(SOURCE_DIR).join("gemm/sm90"))
 }
 
 /// Every `.cu` and `.cpp` file, with the slow `.cu` ones first so that threads finish together.

@@ -19,9 +19,6 @@ CUdevice find_device(int32_t ordinal) {
   return device;
 }
 
-// Compute capabilities, as major * 10 + minor. Ada is the first with instructions for FP8.
-constexpr int kAda = 89, kHopper = 90;
-
 // Fills in all but `resident_clusters`, which needs a kernel to ask about.
 void describe(CUdevice device, fp8_context& context) {
   const auto attribute = [device](CUdevice_attribute name) {
@@ -33,13 +30,12 @@ void describe(CUdevice device, fp8_context& context) {
   check_driver(driver().device_name(info.name, sizeof info.name - 1, device), "query the GPU");
   const int major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   const int minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  const int capability = major * 10 + minor;
-  if (capability < kAda) {
+  context.compute_capability = major * 10 + minor;
+  if (context.compute_capability < kAda) {
     fail(FP8_ERROR_UNSUPPORTED,
          "FP8 needs an Ada, Hopper or Blackwell GPU (compute capability 8.9 or later), but ",
          info.name, " has ", major, ".", minor);
   }
-  context.is_hopper = capability == kHopper;
   info.sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   info.sm_clock_khz = attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE);
   info.shared_memory_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
@@ -90,11 +86,15 @@ fp8_status fp8_context_warm_up(fp8_context* context) {
   });
 }
 
+int32_t fp8_context_compute_capability(const fp8_context* context) {
+  return context ? context->compute_capability : 0;
+}
+
 fp8_status fp8_context_device_info(const fp8_context* context, fp8_device_info* info) {
   return guard("fp8_context_device_info", [&] {
     const size_t size = read_struct("info", info).struct_size;
     require(context != nullptr, "`context` is a null pointer");
-    *info = context->info;
+    std::memcpy(info, &context->info, std::min(size, sizeof *info));
     info->struct_size = size;
   });
 }

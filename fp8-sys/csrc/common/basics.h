@@ -43,7 +43,7 @@ FP8_HOST_DEVICE constexpr bool is_fp8(fp8_dtype dtype) {
   return dtype == FP8_DTYPE_E4M3 || dtype == FP8_DTYPE_E5M2 || is_fnuz(dtype);
 }
 
-// f32, f16 or bf16.
-FP8_HOST_DEVICE constexpr bool is_wide(fp8_dtype dtype) { return size_of(dtype) > 1; }
+// High precision means f32, f16 or bf16.
+FP8_HOST_DEVICE constexpr bool is_high_precision(fp8_dtype dtype) { return size_of(dtype) > 1; }
 
 }  // namespace fp8

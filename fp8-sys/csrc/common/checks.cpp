@@ -55,11 +55,11 @@ std::ostream& operator<<(std::ostream& stream, Shape shape) {
 
 const char* name_of(fp8_dtype dtype) {
   constexpr const char* kNames[] = {"f32", "f16", "bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz"};
-  return is_wide(dtype) || is_fp8(dtype) ? kNames[dtype - FP8_DTYPE_F32] : "unknown";
+  return is_high_precision(dtype) || is_fp8(dtype) ? kNames[dtype - FP8_DTYPE_F32] : "unknown";
 }
 
 Region check_matrix(const char* name, const fp8_matrix& matrix) {
-  require(is_wide(matrix.dtype) || is_fp8(matrix.dtype), "the dtype of `", name, "` is ",
+  require(is_high_precision(matrix.dtype) || is_fp8(matrix.dtype), "the dtype of `", name, "` is ",
           matrix.dtype, ", which is no FP8_DTYPE_* value");
   require(matrix.rows >= 0 && matrix.cols >= 0, "the shape of `", name,
           "` is negative: ", shape_of(matrix));
@@ -67,14 +67,14 @@ Region check_matrix(const char* name, const fp8_matrix& matrix) {
   return check_region(name, matrix.data, shape_of(matrix), matrix.stride, bytes, bytes);
 }
 
-Region check_wide_matrix(const char* name, const fp8_matrix& matrix) {
+Region check_high_precision_matrix(const char* name, const fp8_matrix& matrix) {
   require(!is_fp8(matrix.dtype), "`", name, "` must be f32, f16 or bf16, but it is ",
           name_of(matrix.dtype));
   return check_matrix(name, matrix);
 }
 
 Region check_fp8_matrix(const char* name, const fp8_matrix& matrix) {
-  require(!is_wide(matrix.dtype), "`", name, "` must have an FP8 format, but it is ",
+  require(!is_high_precision(matrix.dtype), "`", name, "` must have an FP8 format, but it is ",
           name_of(matrix.dtype));
   return check_matrix(name, matrix);
 }
@@ -83,7 +83,7 @@ Region check_optional_vector(const char* name, const fp8_matrix& vector, int64_t
   if (!vector.data && vector.rows == 0 && vector.cols == 0) return {};
   require(vector.rows == 1 && vector.cols == length, "`", name, "` must be ", Shape{1, length},
           ", but it is ", shape_of(vector));
-  return check_wide_matrix(name, vector);
+  return check_high_precision_matrix(name, vector);
 }
 
 Region check_scales(const char* name, const fp8_scales& scales, const char* owner, Shape shape) {

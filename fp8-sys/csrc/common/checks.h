@@ -8,6 +8,7 @@
 
 #include "common/basics.h"
 #include "common/error.h"
+#include "common/first_sizes.h"
 
 namespace fp8 {
 
@@ -39,7 +40,7 @@ struct Region {
 Region check_matrix(const char* name, const fp8_matrix& matrix);
 
 // The same, for a matrix that must be f32, f16 or bf16, and for one that must be FP8.
-Region check_wide_matrix(const char* name, const fp8_matrix& matrix);
+Region check_high_precision_matrix(const char* name, const fp8_matrix& matrix);
 Region check_fp8_matrix(const char* name, const fp8_matrix& matrix);
 
 // The same, for an optional 1×length vector of f32, f16 or bf16. One that is all zeros is absent.
@@ -67,10 +68,11 @@ void check_disjoint(std::initializer_list<Region> outputs, std::initializer_list
 void check_struct_size(const char* name, const void* fields, size_t smallest, size_t known);
 
 // Copies a struct that begins with its own size. Fields that the caller's header lacks are zero.
-// `smallest` is the size of the struct in the first release that had it.
 template <class Struct>
-Struct read_struct(const char* name, const Struct* fields, size_t smallest = sizeof(Struct)) {
-  check_struct_size(name, fields, smallest, sizeof(Struct));
+Struct read_struct(const char* name, const Struct* fields) {
+  constexpr size_t kSmallest = first_size(static_cast<const Struct*>(nullptr));
+  static_assert(kSmallest <= sizeof(Struct), "a released struct may only grow");
+  check_struct_size(name, fields, kSmallest, sizeof(Struct));
   Struct copy{};
   std::memcpy(&copy, fields, std::min(fields->struct_size, sizeof(Struct)));
   return copy;

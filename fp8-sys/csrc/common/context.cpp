@@ -51,7 +51,7 @@ void refuse_capture(cudaStream_t stream) {
 
 DeviceScope::DeviceScope(const fp8_context* context) {
   require(context != nullptr, "`context` is a null pointer");
-  on_hopper = context->is_hopper;
+  on_hopper = context->compute_capability == kHopper;
   CUcontext current = nullptr;
   check_driver(driver().current_context(&current), "find the current device");
   if (current == context->cuda.get()) return;
@@ -73,6 +73,6 @@ DeviceScope::~DeviceScope() {
   if (pushed_) driver().pop_context(&ours);
 }
 
-bool launches_may_overlap() { return on_hopper; }
+bool pdl_is_supported() { return on_hopper; }
 
 }  // namespace fp8

@@ -16,8 +16,7 @@ class Cache;
 struct fp8_context {
   int32_t ordinal = 0;
   bool trusts_pointers = false;
-  // Only Hopper runs the tensor-core GEMMs, clusters and overlapped launches.
-  bool is_hopper = true;
+  int compute_capability = 0;
   fp8_device_info info{};
   // The device's primary context, retained for as long as this lives.
   std::shared_ptr<CUctx_st> cuda;
@@ -25,6 +24,9 @@ struct fp8_context {
 };
 
 namespace fp8 {
+
+// Compute capabilities, as major * 10 + minor. Ada is the first with instructions for FP8.
+constexpr int kAda = 89, kHopper = 90;
 
 // An op that synchronizes calls this first.
 void refuse_capture(cudaStream_t stream);
@@ -47,8 +49,8 @@ class DeviceScope {
   bool pushed_ = false;
 };
 
-// Whether launches may overlap on the GPU of this thread's latest scope. Elsewhere than on Hopper,
-// the kernels run as they were compiled for Ada, where they cannot wait for the one before them.
-bool launches_may_overlap();
+// Whether the GPU of this thread's latest scope can use PDL. GPUs other than Hopper run the code
+// that was compiled for Ada, which has no instruction to wait for the previous kernel.
+bool pdl_is_supported();
 
 }  // namespace fp8

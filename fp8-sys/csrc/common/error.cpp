@@ -24,6 +24,9 @@ fp8_status report(const char* op, fp8_status status, const char* message) noexce
 
 }  // namespace fp8
 
+// A test holds this to the version in Cargo.toml.
+const char* fp8_version() { return "0.1.0"; }
+
 int32_t fp8_abi_version() { return FP8_ABI_VERSION; }
 
 const char* fp8_last_error() { return fp8::last_error; }

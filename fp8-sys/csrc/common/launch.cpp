@@ -14,7 +14,7 @@ CUfunction load_kernel(const void* kernel) {
 void launch_kernel(CUfunction function, const Launch& launch, const void* params) {
   CUlaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (launch.overlap && launches_may_overlap()) {
+  if (launch.pdl && pdl_is_supported()) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }

@@ -1,8 +1,10 @@
-// Kernel launches that may overlap the end of the kernel before them.
+// Kernel launches, with clusters and programmatic dependent launch (PDL).
 #pragma once
 
 #include <cuda.h>
 #include <cuda_runtime_api.h>
+
+#include <cstring>
 
 #include "common/error.h"
 
@@ -16,7 +18,7 @@ struct Launch {
   // Blocks in a cluster, along x.
   unsigned cluster = 1;
   // If set, the kernel must call wait_for_previous_kernel() before it touches global memory.
-  bool overlap = true;
+  bool pdl = true;
 };
 
 // Loads a kernel on the current device, unless it is there already.
@@ -35,6 +37,28 @@ template <class Params>
 void launch_kernel(void (*kernel)(Params), const Launch& launch, const Params& params) {
   launch_kernel(load_kernel(kernel), launch, &params);
 }
+
+// A launch that lacks only its stream. It holds a copy of the kernel's parameters.
+class PreparedLaunch {
+ public:
+  template <class Params>
+  PreparedLaunch(CUfunction function, const Launch& launch, const Params& params)
+      : function_(function), launch_(launch) {
+    static_assert(sizeof params <= sizeof params_);
+    std::memcpy(params_, &params, sizeof params);
+  }
+
+  void run(cudaStream_t stream) const {
+    Launch launch = launch_;
+    launch.stream = stream;
+    launch_kernel(function_, launch, params_);
+  }
+
+ private:
+  CUfunction function_;
+  Launch launch_;
+  alignas(CUtensorMap) unsigned char params_[1280];
+};
 
 // Each family of kernels loads all of its own, on the current device.
 namespace quantize {

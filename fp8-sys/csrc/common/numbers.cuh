@@ -52,12 +52,12 @@ FP8_DEVICE float decode(uint8_t code, fp8_dtype format) {
 }
 
 // Element `index` of an array of f32, f16 or bf16.
-FP8_DEVICE float load_wide(const void* data, int64_t index, fp8_dtype dtype) {
+FP8_DEVICE float load_as_float(const void* data, int64_t index, fp8_dtype dtype) {
   if (dtype == FP8_DTYPE_F32) return static_cast<const float*>(data)[index];
   return unpack_halves(static_cast<const uint16_t*>(data)[index], dtype).x;
 }
 
-FP8_DEVICE void store_wide(void* data, int64_t index, fp8_dtype dtype, float value) {
+FP8_DEVICE void store_from_float(void* data, int64_t index, fp8_dtype dtype, float value) {
   if (dtype == FP8_DTYPE_F32) {
     static_cast<float*>(data)[index] = value;
   } else {

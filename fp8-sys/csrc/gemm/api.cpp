@@ -4,29 +4,24 @@
 #include "gemm/arguments.h"
 #include "gemm/batch.h"
 #include "gemm/cache.h"
-#include "gemm/launcher.h"
-#include "gemm/planner/planner.h"
+#include "gemm/reference.h"
 
 namespace fp8::gemm {
 namespace {
 
-bool is_listed(const Plan* plan) {
-  const std::vector<Plan>& plans = all_plans();
-  const uintptr_t offset = uintptr_t(plan) - uintptr_t(plans.data());
-  return offset % sizeof(Plan) == 0 && offset / sizeof(Plan) < plans.size();
-}
-
-const Plan& select_plan(fp8_context& context, const Call& call) {
-  if (!context.is_hopper) {
+const fp8_gemm_plan& select_plan(fp8_context& context, const Call& call) {
+  const Plans& plans = context.gemm_cache->plans;
+  if (plans.empty()) {
     fail(FP8_ERROR_UNSUPPORTED, "the GEMM kernels need a Hopper GPU (compute capability 9.0), but ",
          "this is ", context.info.name,
          call.problem.sparse ? "; decompress `b` and use a dense GEMM"
                              : "; cuBLASLt or the reference back end would work");
   }
-  const Plan* forced = call.args.plan;
+  const fp8_gemm_plan* forced = call.args.plan;
   if (!forced) return context.gemm_cache->choose(call.problem);
-  require(is_listed(forced), "`plan` is not one of this library's plans");
-  const char* objection = find_objection(*forced, call.problem, context.info);
+  require(std::binary_search(plans.begin(), plans.end(), forced, std::less()),
+          "`plan` is not one of this library's plans");
+  const char* objection = forced->find_objection(call.problem, context.info);
   require(!objection, "`plan` cannot be ", forced->name, ": ", objection);
   return *forced;
 }
@@ -49,8 +44,8 @@ void run_reference(const Call& call, cudaStream_t stream) {
 }
 
 void run(fp8_context* context, const Request& request, cudaStream_t stream) {
-  const Memo::Key key(request);
-  if (const auto known = context ? context->gemm_cache->memo.find(key) : nullptr) {
+  const LaunchCache::Key key(request);
+  if (const auto known = context ? context->gemm_cache->launches.find(key) : nullptr) {
     const DeviceScope scope = enter(context, known->call, stream);
     clear_amax(known->call, stream);
     return known->launch.run(stream);
@@ -58,13 +53,12 @@ void run(fp8_context* context, const Request& request, cudaStream_t stream) {
 
   const Call call = check_call(request, Engine::kTensorCores);
   const DeviceScope scope = enter(context, call, stream);
-  const Plan& plan = select_plan(*context, call);
+  const fp8_gemm_plan& plan = select_plan(*context, call);
   // TMA cannot describe operands with no columns, and then there is nothing to multiply.
   if (call.out.empty() || call.problem.k == 0) return run_reference(call, stream);
   Cache& cache = *context->gemm_cache;
-  const Tiling tiling = make_tiling(plan, call.problem, context->info);
-  const PreparedLaunch launch = prepare_launch(call, plan, tiling, cache.load(*plan.kernel));
-  cache.memo.offer(key, call, launch);
+  const PreparedLaunch launch = plan.prepare(call, context->info, cache.load(plan.function));
+  cache.launches.offer(key, call, launch);
   clear_amax(call, stream);
   launch.run(stream);
 }
@@ -89,7 +83,7 @@ fp8_status fp8_gemm_check_groups(fp8_context* context, const fp8_gemm_args* args
     refuse_capture(stream);
     std::vector<int32_t> ends(call.batch.count);
     if (ends.empty()) return;
-    check_cuda(cudaMemcpyAsync(ends.data(), make_batch(call).ends, call.ends.span(),
+    check_cuda(cudaMemcpyAsync(ends.data(), Batch::of(call.batch).ends, call.ends.span(),
                                cudaMemcpyDefault, stream),
                "read the groups");
     check_cuda(cudaStreamSynchronize(stream), "read the groups");
@@ -115,7 +109,7 @@ fp8_status fp8_gemm_workspace_size(const fp8_gemm_problem* problem, size_t* byte
   return guard("fp8_gemm_workspace_size", [&] {
     check_problem(problem);
     require(bytes != nullptr, "`bytes` is a null pointer");
-    // Split-K adds its partial sums in the shared memory of a cluster.
+    // Split-K reduces its accumulators in the shared memory of a cluster.
     *bytes = 0;
   });
 }
@@ -125,8 +119,8 @@ fp8_status fp8_gemm_list_plans(const fp8_device_info* device, const fp8_gemm_pro
   return guard("fp8_gemm_list_plans", [&] {
     require(plans != nullptr || capacity == 0, "`plans` is a null pointer");
     require(count != nullptr, "`count` is a null pointer");
-    const std::vector<const Plan*> ranked =
-        rank_plans(check_problem(problem), check_device(device));
+    const Plans ranked =
+        rank_plans(list_plans(kHopper), check_problem(problem), check_device(device));
     std::copy_n(ranked.begin(), std::min(capacity, ranked.size()), plans);
     *count = ranked.size();
   });
@@ -138,10 +132,10 @@ fp8_status fp8_gemm_find_plan(const char* name, const fp8_gemm_plan** plan) {
   return guard("fp8_gemm_find_plan", [&] {
     require(name != nullptr, "`name` is a null pointer");
     require(plan != nullptr, "`plan` is a null pointer");
-    const std::vector<Plan>& plans = all_plans();
+    const Plans& plans = list_plans(kHopper);
     const auto found = std::find_if(plans.begin(), plans.end(),
-                                    [name](const Plan& other) { return other.name == name; });
+                                    [name](auto* other) { return other->name == name; });
     require(found != plans.end(), "this version of the library has no plan named `", name, "`");
-    *plan = &*found;
+    *plan = *found;
   });
 }

@@ -1,6 +1,7 @@
 #include "gemm/arguments.h"
 
 #include "gemm/batch.h"
+#include "sparse/layout.h"
 
 namespace fp8::gemm {
 namespace {
@@ -26,16 +27,16 @@ void check_settings(const Problem& problem, Engine engine) {
   check_size("N", problem.n);
   check_size("K", problem.k);
   check_size("the count of batches", problem.batches);
-  if (!is_wide(problem.a_dtype)) check_format("a", problem.a_dtype, engine);
+  if (!is_high_precision(problem.a_dtype)) check_format("a", problem.a_dtype, engine);
   check_format("b", problem.b_dtype, engine);
   const fp8_dtype out = problem.out_dtype;
-  require(is_wide(out) || (is_fp8(out) && !is_fnuz(out)),
+  require(is_high_precision(out) || (is_fp8(out) && !is_fnuz(out)),
           "`out` must be f32, f16, bf16, e4m3 or e5m2, but it is ", name_of(out));
   require(problem.accumulation == FP8_ACCUMULATION_PRECISE ||
               problem.accumulation == FP8_ACCUMULATION_FAST,
           "`accumulation` is ", problem.accumulation, ", which is no FP8_ACCUMULATION_* value");
   require((problem.flags & ~kKnownFlags) == 0, "`flags` has unknown bits: ", problem.flags);
-  require(is_wide(out) || !(problem.flags & FP8_GEMM_ADD_TO_OUTPUT),
+  require(is_high_precision(out) || !(problem.flags & FP8_GEMM_ADD_TO_OUTPUT),
           "adding to the output needs an `out` of f32, f16 or bf16, but it is ", name_of(out));
   require(problem.sm_limit >= 0, "`sm_limit` is negative: ", problem.sm_limit);
 }
@@ -90,7 +91,7 @@ void check_kind(const Problem& problem, Engine engine) {
   require(problem.scaling >= FP8_GEMM_SCALING_ROWS && problem.scaling <= FP8_GEMM_SCALING_GROUPS,
           "`scaling` is ", problem.scaling, ", which is no FP8_GEMM_SCALING_* value");
   const bool blocks = problem.scaling != FP8_GEMM_SCALING_ROWS;
-  const bool weight_only = is_wide(problem.a_dtype);
+  const bool weight_only = is_high_precision(problem.a_dtype);
   if (problem.sparse && (blocks || weight_only || problem.batches || problem.grouped)) {
     fail(FP8_ERROR_UNSUPPORTED,
          "a sparse GEMM has no batch, and both sides must be FP8, scaled per tensor or per row");

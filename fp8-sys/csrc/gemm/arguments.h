@@ -4,9 +4,11 @@
 #include <optional>
 
 #include "common/checks.h"
-#include "gemm/planner/plan.h"
+#include "gemm/operands.h"
 
 namespace fp8::gemm {
+
+using Problem = fp8_gemm_problem;
 
 enum class Engine { kTensorCores, kReference };
 
@@ -22,8 +24,15 @@ struct Request {
 // A call whose arguments obey every rule.
 struct Call : Request {
   Problem problem;
-  // Each covers the whole batch.
+  // The memory of each argument, over the whole batch.
   Region a, b, a_scales, b_scales, bias, multiplier, out, amax, ends;
+
+  Operand a_operand() const {
+    return Operand::of(args.a, args.a_scales, batch, batch.a_stride, batch.a_scales_stride);
+  }
+  Operand b_operand() const {
+    return Operand::of(args.b, args.b_scales, batch, batch.b_stride, batch.b_scales_stride);
+  }
 };
 
 Request read_request(const fp8_gemm_args* args, std::optional<size_t> packed_bytes);
@@ -33,7 +42,7 @@ Call check_call(const Request& request, Engine engine);
 Problem check_problem(const Problem* problem);
 fp8_device_info check_device(const fp8_device_info* device);
 
-// TMA's coordinates have 32 bits, and a patch may reach past the matrix's edge.
+// TMA's coordinates have 32 bits, and a cluster tile may reach past the matrix's edge.
 constexpr int64_t kMaxSize = (int64_t{1} << 31) - 4096;
 constexpr int kTmaAlignment = 16;
 constexpr int64_t kMaxTmaPitch = int64_t{1} << 40;

@@ -1,7 +1,5 @@
 #include "gemm/batch.h"
 
-#include "gemm/planner/planner.h"
-
 namespace fp8::gemm {
 namespace {
 
@@ -41,6 +39,13 @@ void check_outputs_apart(const fp8_matrix& out, const fp8_gemm_batch& batch) {
           " with stride ", out.stride, ", and the batch stride is ", stride);
 }
 
+// Whether a kernel can number the tiles of a grouped GEMM in 30 bits, however its `rows` are
+// spread. No tile is smaller than 8 rows by 64 or 64 by 32, each group may end in a partial one,
+// and a band of the raster may add 2048 rows.
+bool can_count_group_tiles(int64_t rows, int64_t n, int64_t groups) {
+  return double(rows / 8 + 2 * groups + 2048 / 8) * ceil_div(n, 64) < 1 << 30;
+}
+
 void describe_groups(Call& call) {
   const fp8_gemm_batch& batch = call.batch;
   Problem& problem = call.problem;
@@ -48,7 +53,7 @@ void describe_groups(Call& call) {
   const int32_t* ends = batch.offsets ? batch.offsets : batch.counts;
   call.ends = check_buffer(batch.offsets ? "offsets" : "counts", ends, batch.count * sizeof *ends,
                            alignof(int32_t));
-  if (!can_count_group_patches(batch.offsets ? capacity : capacity * count, problem.n, count)) {
+  if (!can_count_group_tiles(batch.offsets ? capacity : capacity * count, problem.n, count)) {
     fail(FP8_ERROR_UNSUPPORTED, "the grouped GEMM has too many tiles: `out` is ",
          shape_of(call.args.out), ", with ", count, " groups");
   }

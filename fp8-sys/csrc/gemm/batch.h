@@ -1,6 +1,8 @@
 // The rules for a batched or a grouped GEMM.
 #pragma once
 
+#include <vector>
+
 #include "gemm/arguments.h"
 
 namespace fp8::gemm {

@@ -2,9 +2,7 @@
 
 #include <iterator>
 
-#include "common/launch.h"
-#include "gemm/launcher.h"
-#include "gemm/planner/planner.h"
+#include "gemm/reference.h"
 
 namespace fp8::gemm {
 namespace {
@@ -12,26 +10,27 @@ namespace {
 // About 8 MB. Past it, the cache starts again.
 constexpr size_t kMaxChoices = 65536;
 
-// An SM's group of neighbours limits clusters, and the groups differ from chip to chip.
-int count_resident_clusters(const Kernel& kernel, unsigned blocks, const fp8_device_info& device) {
+// A cluster must fit in one GPC, and the number of SMs in each GPC differs from chip to chip.
+int count_resident_clusters(const void* kernel, unsigned blocks, const fp8_device_info& device) {
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {blocks, 1, 1};
-  const cudaLaunchConfig_t config{dim3(blocks),
-                                  dim3(kernel.shape.threads()),
-                                  size_t(device.shared_memory_bytes),
-                                  nullptr,
-                                  &cluster,
-                                  1};
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(kWarpSize), size_t(device.shared_memory_bytes),
+                                  nullptr,      &cluster,        1};
   int count = 0;
-  check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel.function, &config),
+  check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel, &config),
              "count the clusters that fit the GPU");
   return count;
 }
 
 }  // namespace
 
-const Plan& Cache::choose(const Problem& problem) {
+Cache::Cache(const fp8_context& context)
+    : plans(list_plans(context.compute_capability)), device_(context.info) {
+  for (const fp8_gemm_plan* plan : plans) loaded_[plan->function] = nullptr;
+}
+
+const fp8_gemm_plan& Cache::choose(const Problem& problem) {
   const Key key{problem.m,
                 problem.n,
                 problem.k,
@@ -48,37 +47,35 @@ const Plan& Cache::choose(const Problem& problem) {
   std::unique_lock lock(mutex_);
   if (const auto found = choices_.find(key); found != choices_.end()) return *found->second;
   lock.unlock();
-  const Plan* plan = rank_plans(problem, device_).front();
+  const fp8_gemm_plan* plan = rank_plans(plans, problem, device_).front();
   lock.lock();
   if (choices_.size() == kMaxChoices) choices_.clear();
   choices_.emplace(key, plan);
   return *plan;
 }
 
-CUfunction Cache::load(const Kernel& kernel) {
-  std::atomic<CUfunction>& loaded = loaded_[&kernel - all_kernels().data()];
+CUfunction Cache::load(const void* kernel) {
+  std::atomic<CUfunction>& loaded = loaded_.at(kernel);
   if (const CUfunction function = loaded.load()) return function;
   const auto set = [&](cudaFuncAttribute attribute, int value) {
-    check_cuda(cudaFuncSetAttribute(kernel.function, attribute, value), "load a kernel");
+    check_cuda(cudaFuncSetAttribute(kernel, attribute, value), "load a kernel");
   };
   set(cudaFuncAttributeMaxDynamicSharedMemorySize, int(device_.shared_memory_bytes));
-  // A slim block leaves room for the next kernel's only if the SM is set up for both.
+  // Two blocks can share an SM only if it gives all the memory that it can to shared memory.
   set(cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
-  return loaded = load_kernel(kernel.function);
+  return loaded = load_kernel(kernel);
 }
 
 void Cache::load_kernels() {
   load_reference_kernel();
-  // Only a Hopper has clusters counted, and only there can the other kernels be loaded.
-  if (device_.resident_clusters[0] == 0) return;
-  for (const Kernel& kernel : all_kernels()) load(kernel);
+  for (const auto& entry : loaded_) load(entry.first);
 }
 
 void attach_cache(fp8_context& context) {
   fp8_device_info& device = context.info;
-  context.gemm_cache = std::make_shared<Cache>(device);
-  if (!context.is_hopper) return;
-  const Kernel& kernel = all_kernels().front();
+  context.gemm_cache = std::make_shared<Cache>(context);
+  if (context.gemm_cache->plans.empty()) return;
+  const void* kernel = context.gemm_cache->plans.front()->function;
   context.gemm_cache->load(kernel);
   for (unsigned i = 0; i < std::size(device.resident_clusters); ++i) {
     device.resident_clusters[i] = count_resident_clusters(kernel, i + 1, device);

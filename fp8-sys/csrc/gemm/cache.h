@@ -5,32 +5,37 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <unordered_map>
 
 #include "common/context.h"
-#include "gemm/memo.h"
+#include "gemm/launch_cache.h"
+#include "gemm/plan.h"
 
 namespace fp8::gemm {
 
 class Cache {
  public:
-  explicit Cache(const fp8_device_info& device) : device_(device), loaded_(all_kernels().size()) {}
+  explicit Cache(const fp8_context& context);
 
   // The planner's choice.
-  const Plan& choose(const Problem& problem);
+  const fp8_gemm_plan& choose(const Problem& problem);
 
   // Makes a kernel ready to launch on the current device, which must be the context's.
-  CUfunction load(const Kernel& kernel);
+  CUfunction load(const void* kernel);
   void load_kernels();
 
-  Memo memo;
+  // The plans that this GPU can run.
+  const Plans& plans;
+  LaunchCache launches;
 
  private:
   using Key = std::array<int64_t, 13>;
 
   const fp8_device_info& device_;
-  std::vector<std::atomic<CUfunction>> loaded_;
+  // Its keys never change, so it needs no lock.
+  std::unordered_map<const void*, std::atomic<CUfunction>> loaded_;
   std::mutex mutex_;
-  std::map<Key, const Plan*> choices_;
+  std::map<Key, const fp8_gemm_plan*> choices_;
 };
 
 // Gives a new context its cache, and fills in `info.resident_clusters`.

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "common/launch.h"
-#include "gemm/kernel/output.cuh"
-#include "gemm/launcher.h"
+#include "gemm/output.cuh"
+#include "gemm/reference.h"
 
 namespace fp8::gemm {
 namespace {
@@ -20,7 +20,7 @@ struct Side {
   FP8_DEVICE float value_or_zero(int batch, int64_t row, int64_t col) const {
     if (row >= matrix.rows || col >= matrix.cols) return 0;
     const int64_t index = batch * batch_stride + row * matrix.stride + col;
-    if (is_wide(matrix.dtype)) return load_wide(matrix.data, index, matrix.dtype);
+    if (is_high_precision(matrix.dtype)) return load_as_float(matrix.data, index, matrix.dtype);
     return decode(static_cast<const uint8_t*>(matrix.data)[index], matrix.dtype);
   }
 
@@ -44,7 +44,7 @@ FP8_DEVICE Rows find_rows(const ReferenceParams& params, int batch) {
   const int m = params.a.operand.size;
   if (!params.batch.grouped()) return {0, m};
   Rows rows{0, 0};
-  for (int i = params.batch.packed ? 0 : batch; i <= batch; ++i) {
+  for (int i = params.batch.contiguous ? 0 : batch; i <= batch; ++i) {
     rows = {rows.end, max(rows.end, min(params.batch.ends[i], m))};
   }
   return rows;
@@ -52,7 +52,7 @@ FP8_DEVICE Rows find_rows(const ReferenceParams& params, int batch) {
 
 // The whole block multiplies one tile.
 FP8_DEVICE void multiply_tile(const ReferenceParams& params, int batch, int first_m, int m_end,
-                              int first_n, Writer& writer) {
+                              int first_n, OutputWriter& writer) {
   __shared__ float a[kSide][kSide + 1], b[kSide][kSide + 1];
   const int x = threadIdx.x, y = threadIdx.y, m = first_m + y, n = first_n + x;
   const bool inside = m < m_end && n < params.b.operand.size;
@@ -75,15 +75,15 @@ FP8_DEVICE void multiply_tile(const ReferenceParams& params, int batch, int firs
 
   const Output& out = params.out;
   const float bias =
-      out.bias ? load_wide(out.bias, batch * out.bias_stride + n, out.bias_dtype) : -0.0f;
-  Run<float, 1> result[] = {{fmaf(sum, params.block_scaled ? 1.0f : scale(0), bias)}};
+      out.bias ? load_as_float(out.bias, batch * out.bias_stride + n, out.bias_dtype) : -0.0f;
+  Vector<float, 1> result[] = {{fmaf(sum, params.block_scaled ? 1.0f : scale(0), bias)}};
   writer.write(result, batch * out.batch_stride + m * out.stride + n, 0, [](int) { return true; });
 }
 
 __global__ __launch_bounds__(kSide* kSide) void reference_kernel(
     const __grid_constant__ ReferenceParams params) {
   const int64_t n_tiles = ceil_div(params.b.operand.size, kSide);
-  Writer writer(params.out);
+  OutputWriter writer(params.out);
   for (uint32_t batch = blockIdx.y; batch < params.batch.count; batch += gridDim.y) {
     const Rows rows = find_rows(params, batch);
     const int64_t tiles = ceil_div(rows.end - rows.begin, kSide) * n_tiles;
@@ -102,12 +102,12 @@ void launch_reference(const Call& call, cudaStream_t stream) {
   const int64_t tiles = ceil_div(args.a.rows, kSide) * ceil_div(args.b.rows, kSide);
   Launch launch{dim3(std::min(tiles, kMaxBlocks), std::min(call.batch.count, kMaxBlocks)),
                 dim3(kSide, kSide), stream};
-  launch.overlap = false;
+  launch.pdl = false;
   launch_kernel(reference_kernel, launch,
-                ReferenceParams{{args.a, call.batch.a_stride, make_a(call)},
-                                {args.b, call.batch.b_stride, make_b(call)},
-                                make_output(call),
-                                make_batch(call),
+                ReferenceParams{{args.a, call.batch.a_stride, call.a_operand()},
+                                {args.b, call.batch.b_stride, call.b_operand()},
+                                Output::of(args, call.batch),
+                                Batch::of(call.batch),
                                 call.problem.scaling != FP8_GEMM_SCALING_ROWS});
 }
 

@@ -9,8 +9,9 @@ namespace {
 void cast(fp8_context* context, const fp8_cast_args& args, cudaStream_t stream) {
   const Region in = check_matrix("in", args.in), out = check_matrix("out", args.out);
   const char *from = name_of(args.in.dtype), *to = name_of(args.out.dtype);
-  require(is_wide(args.in.dtype) || is_wide(args.out.dtype), "there is no direct cast from ", from,
-          " to ", to, "; requantize with fp8_quantize() instead");
+  require(is_high_precision(args.in.dtype) || is_high_precision(args.out.dtype),
+          "there is no direct cast from ", from, " to ", to,
+          "; requantize with fp8_quantize() instead");
   check_shape("out", args.out, shape_of(args.in), "like `in`");
   require(args.overflow == FP8_OVERFLOW_SATURATE || args.overflow == FP8_OVERFLOW_NON_FINITE,
           "`overflow` is ", args.overflow, ", which is no FP8_OVERFLOW_* value");
@@ -19,7 +20,7 @@ void cast(fp8_context* context, const fp8_cast_args& args, cudaStream_t stream) 
   const DeviceScope scope(context, stream, {in, out});
   if (is_empty(args.in)) return;
   if (is_fp8(args.in.dtype)) return Launcher(stream).dequantize(Source{args.in}, args.out);
-  if (is_wide(args.out.dtype)) return rows::convert(args.in, args.out, stream);
+  if (is_high_precision(args.out.dtype)) return rows::convert(args.in, args.out, stream);
   Target target{args.out};
   target.saturates = args.overflow == FP8_OVERFLOW_SATURATE;
   Launcher(stream).rows(Source{args.in}, target, {});
@@ -62,7 +63,7 @@ void dequantize(fp8_context* context, const fp8_dequantize_args& args, cudaStrea
   const Blocks blocks =
       read_blocks("scales", {args.scales.block_rows, args.scales.block_cols}, shape);
   const Region scales = check_scales("scales", args.scales, "codes", shape);
-  const Region out = check_wide_matrix("out", args.out);
+  const Region out = check_high_precision_matrix("out", args.out);
   check_shape("out", args.out, shape, "like `codes`");
   check_disjoint({out}, {codes, scales});
 

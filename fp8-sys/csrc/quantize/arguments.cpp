@@ -44,7 +44,7 @@ float read_limit(const char* rule, const char* field, float limit) {
 Region check_vector(const char* name, const fp8_matrix& vector, int64_t length, const char* why) {
   if (!is_given(vector)) return {};
   check_shape(name, vector, {1, length}, why);
-  return check_wide_matrix(name, vector);
+  return check_high_precision_matrix(name, vector);
 }
 
 Region check_like_input(const char* name, const fp8_matrix& matrix, const fp8_matrix& in) {
@@ -76,8 +76,9 @@ void check_producer_fields(const fp8_quantize_args& args) {
           "`residual_out` is set, but there is no `residual`");
   require(args.epsilon >= 0 && args.epsilon <= FLT_MAX, "`epsilon` is ", args.epsilon,
           ", but it must be finite and positive, or 0 for ", kDefaultEpsilon);
-  require(producer == FP8_PRODUCER_NONE || is_wide(args.in.dtype), kProducerNames[producer],
-          " needs `in` to be f32, f16 or bf16, but it is ", name_of(args.in.dtype));
+  require(producer == FP8_PRODUCER_NONE || is_high_precision(args.in.dtype),
+          kProducerNames[producer], " needs `in` to be f32, f16 or bf16, but it is ",
+          name_of(args.in.dtype));
 }
 
 // The output decides how many rows are gathered.
@@ -212,8 +213,8 @@ Job read_quantize(const fp8_quantize_args& args, QuantizeRegions& regions) {
 }
 
 Job read_amax(const fp8_amax_args& args, Region& in, Region& out) {
-  in = check_wide_matrix("in", args.in);
-  out = check_wide_matrix("out", args.out);
+  in = check_high_precision_matrix("in", args.in);
+  out = check_high_precision_matrix("out", args.out);
   const Blocks blocks = read_blocks("out", {args.block_rows, args.block_cols}, shape_of(args.in));
   const Shape grid{count_blocks(args.in.rows, args.block_rows),
                    count_blocks(args.in.cols, args.block_cols)};

@@ -162,7 +162,7 @@ bool suits_column_kernel(const fp8_matrix& in, const Target& target, const Targe
   const bool has_one_factor = target.blocks.cols == kOne
                                   ? target.parts <= 1
                                   : target.blocks.is_tensor() && !target.is_dynamic();
-  return is_small && has_one_factor && is_wide(in.dtype) && is_present(target.codes) &&
+  return is_small && has_one_factor && is_high_precision(in.dtype) && is_present(target.codes) &&
          casts_natively(target) && !target.divides() && !other.has_work();
 }
 

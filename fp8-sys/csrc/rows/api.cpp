@@ -22,7 +22,8 @@ Region check_indices(const int32_t* indices, Shape shape, int64_t stride) {
 }
 
 void run(fp8_context* context, const fp8_column_sums_args& args, cudaStream_t stream) {
-  const Region in = check_wide_matrix("in", args.in), out = check_wide_matrix("out", args.out);
+  const Region in = check_high_precision_matrix("in", args.in),
+               out = check_high_precision_matrix("out", args.out);
   check_out_shape(args.out, {1, args.in.cols});
   const Region scratch =
       check_workspace(args.workspace, args.workspace_bytes, column_sums_workspace_bytes(args.in));
@@ -33,10 +34,10 @@ void run(fp8_context* context, const fp8_column_sums_args& args, cudaStream_t st
 }
 
 void run(fp8_context* context, const fp8_combine_rows_args& args, cudaStream_t stream) {
-  const Region rows = check_wide_matrix("rows", args.rows);
-  const Region weights = check_wide_matrix("weights", args.weights);
+  const Region rows = check_high_precision_matrix("rows", args.rows);
+  const Region weights = check_high_precision_matrix("weights", args.weights);
   const Region indices = check_indices(args.indices, shape_of(args.weights), args.indices_stride);
-  const Region out = check_wide_matrix("out", args.out);
+  const Region out = check_high_precision_matrix("out", args.out);
   check_out_shape(args.out, {args.weights.rows, args.rows.cols});
   check_disjoint({out}, {rows, weights, indices});
 

@@ -126,7 +126,7 @@ fp8_status fp8_sparse_prune(fp8_context* context, const fp8_sparse_prune_args* g
     Region scores;
     if (args.scores.data || args.scores.rows != 0 || args.scores.cols != 0) {
       check_shaped_like_input("scores", args.scores, args.in);
-      scores = check_wide_matrix("scores", args.scores);
+      scores = check_high_precision_matrix("scores", args.scores);
     }
     check_disjoint({out}, {in, scores});
     const auto stream = static_cast<cudaStream_t>(raw);

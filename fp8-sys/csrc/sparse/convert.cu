@@ -1,7 +1,7 @@
 // Conversions between the three forms of a 2:4 matrix. A block takes a panel, and a thread a span.
 #include "common/byte_rows.cuh"
 #include "common/launch.h"
-#include "common/overlap.cuh"
+#include "common/pdl.cuh"
 #include "sparse/group.cuh"
 #include "sparse/layout.h"
 

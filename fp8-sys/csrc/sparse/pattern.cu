@@ -4,7 +4,7 @@
 #include "common/byte_rows.cuh"
 #include "common/launch.h"
 #include "common/numbers.cuh"
-#include "common/overlap.cuh"
+#include "common/pdl.cuh"
 #include "sparse/group.cuh"
 
 namespace fp8::sparse {
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksOnAnSm) prune(const Pruning j
       const Pair kept = highest_two<uint64_t>([&](int at) {
         if (!job.scores.data) return job.in.magnitude<kBits>(chunk.get<kBits>(first + at));
         const int64_t index = row * job.scores.stride + col + first + at;
-        return score_rank(load_wide(job.scores.data, index, job.scores.dtype));
+        return score_rank(load_as_float(job.scores.data, index, job.scores.dtype));
       });
 #pragma unroll
       for (int at = 0; at < kGroupCols; ++at) {

@@ -153,7 +153,7 @@ struct General {
   static FP8_DEVICE void store(const fp8_matrix& matrix, Place place, const Chunk& chunk) {
     const int64_t first = place.row * matrix.stride + place.col;
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-      if (i < place.count) store_wide(matrix.data, first + i, matrix.dtype, chunk[i]);
+      if (i < place.count) store_from_float(matrix.data, first + i, matrix.dtype, chunk[i]);
     }
   }
 

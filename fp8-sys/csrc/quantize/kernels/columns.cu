@@ -32,7 +32,7 @@ __global__ void quantize_columns(const __grid_constant__ ColumnParams params) {
   float basis = read_given(target, index, rows > 0);
   Chunk chunks[kChunks];
   FP8_UNROLL for (int r = 0; r < kRows; ++r) chunks[r / kChunk][r % kChunk] =
-      load_wide(raw, r, kDtype);
+      load_as_float(raw, r, kDtype);
   if (target.is_dynamic()) {
     basis = 0;
     FP8_UNROLL for (const Chunk& chunk : chunks) basis = join_amax(basis, chunk_amax(chunk));

@@ -3,7 +3,7 @@
 // previous kernel.
 #pragma once
 
-#include "common/overlap.cuh"
+#include "common/pdl.cuh"
 
 namespace fp8::quantize {
 

@@ -92,7 +92,7 @@ Kernel<RowParams> held_row_kernel_for(Holding holding) {
 
 template <fp8_dtype kDtype>
 Kernel<RowParams> held_row_kernel(fp8_producer producer, Holding holding) {
-  if constexpr (is_wide(kDtype)) {
+  if constexpr (is_high_precision(kDtype)) {
     switch (producer) {
       case FP8_PRODUCER_LAYER_NORM:
         return held_row_kernel_for<kDtype, FP8_PRODUCER_LAYER_NORM>(holding);

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (speaks) atomicMax(&results[lane], __float_as_uint(amax));
   __syncthreads();
   if (speaks && threadIdx.x < kFoldWidth) {
-    store_wide(fold.out.data, index, fold.out.dtype, __uint_as_float(results[lane]));
+    store_from_float(fold.out.data, index, fold.out.dtype, __uint_as_float(results[lane]));
   }
 }
 

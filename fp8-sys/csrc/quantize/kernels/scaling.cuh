@@ -45,7 +45,7 @@ FP8_DEVICE float settle_block(const Target& target, float basis, int64_t index, 
   const float factor = target.uses_rule() ? multiplier_for(basis, target.rule) : basis;
   if (owns) {
     if (target.scales) target.scales[index] = target.divides() ? factor : __frcp_rn(factor);
-    if (target.amaxes.data) store_wide(target.amaxes.data, index, target.amaxes.dtype, basis);
+    if (target.amaxes.data) store_from_float(target.amaxes.data, index, target.amaxes.dtype, basis);
   }
   return factor;
 }

@@ -37,7 +37,8 @@ FP8_DEVICE void add_terms(const fp8_combine_rows_args& args, int64_t row, int64_
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight; ++i) {
     const int64_t term = min(first + i, args.weights.cols - 1);
-    weights[i] = load_wide(args.weights.data, row * args.weights.stride + term, args.weights.dtype);
+    weights[i] =
+        load_as_float(args.weights.data, row * args.weights.stride + term, args.weights.dtype);
   }
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight; ++i) {
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ Comb
     if (args.add_to_output) {
 #pragma unroll
       for (int v = 0; v < kCount; ++v) {
-        sums.at[v] = load_wide(args.out.data, row * args.out.stride + col + v, args.out.dtype);
+        sums.at[v] = load_as_float(args.out.data, row * args.out.stride + col + v, args.out.dtype);
       }
     }
     for (int64_t first = 0; first < args.weights.cols; first += kLoadsInFlight) {
@@ -120,8 +121,8 @@ __global__ void __launch_bounds__(kThreads, 4) sum(const __grid_constant__ SumPa
         total += partial[row][thread / kCount].at[thread % kCount];
       }
       const int64_t index = blockIdx.y * out.stride + left + thread;
-      if (params.adds) total += load_wide(out.data, index, out.dtype);
-      store_wide(out.data, index, out.dtype, total);
+      if (params.adds) total += load_as_float(out.data, index, out.dtype);
+      store_from_float(out.data, index, out.dtype, total);
     }
     __syncthreads();
   }

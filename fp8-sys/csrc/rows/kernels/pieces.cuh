@@ -1,7 +1,7 @@
 // How threads share out the pieces of a matrix.
 #pragma once
 
-#include "common/overlap.cuh"
+#include "common/pdl.cuh"
 #include "rows/kernels.h"
 
 namespace fp8::rows {

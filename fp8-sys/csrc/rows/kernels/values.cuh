@@ -54,7 +54,7 @@ FP8_DEVICE void store_values(const fp8_matrix& matrix, int64_t row, int64_t col,
                              const Values<kCount>& values) {
   const int64_t index = row * matrix.stride + col;
   if constexpr (kCount == 1) {
-    store_wide(matrix.data, index, matrix.dtype, values.at[0]);
+    store_from_float(matrix.data, index, matrix.dtype, values.at[0]);
   } else if (matrix.dtype == FP8_DTYPE_F32) {
     auto* vectors = reinterpret_cast<float4*>(static_cast<float*>(matrix.data) + index);
 #pragma unroll

@@ -1,0 +1,29 @@
+#include "gemm/plan.h"
+
+#include "common/context.h"
+#include "gemm/sm90/planner/plan.h"
+
+namespace fp8::gemm {
+
+const Plans& list_plans(int compute_capability) {
+  static const Plans none;
+  return compute_capability == kHopper ? sm90::all_plans() : none;
+}
+
+Plans rank_plans(const Plans& plans, const Problem& problem, const fp8_device_info& device) {
+  std::vector<std::pair<double, const fp8_gemm_plan*>> estimates;
+  for (const fp8_gemm_plan* plan : plans) {
+    if (plan->find_objection(problem, device)) continue;
+    if (const auto time = plan->estimate(problem, device)) estimates.emplace_back(*time, plan);
+  }
+  if (estimates.empty()) {
+    fail(FP8_ERROR_UNSUPPORTED, "no kernel can compute a ", Shape{problem.m, problem.n},
+         " output on this GPU");
+  }
+  std::sort(estimates.begin(), estimates.end());
+  Plans ranked;
+  for (const auto& estimate : estimates) ranked.push_back(estimate.second);
+  return ranked;
+}
+
+}  // namespace fp8::gemm

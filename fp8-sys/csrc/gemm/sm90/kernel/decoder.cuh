@@ -1,0 +1,38 @@
+// For a weight-only GEMM: FP8 weights leave shared memory as the 16-bit registers that the tensor
+// cores take in place of a descriptor. Every code has an exact f16 and an exact bf16.
+#pragma once
+
+#include "common/numbers.cuh"
+#include "gemm/sm90/kernel/shared.cuh"
+
+namespace fp8::gemm::sm90 {
+
+template <fp8_dtype Format, fp8_dtype Target>
+FP8_DEVICE uint32_t decode_pair(uint16_t codes) {
+  uint32_t halves;
+  if constexpr (Format == FP8_DTYPE_E4M3) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  } else {
+    asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  }
+  if constexpr (Target == FP8_DTYPE_F16) return halves;
+  const float2 values = unpack_halves(halves, FP8_DTYPE_F16);
+  return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
+}
+
+// One thread's share of an atom × 16 values of K. Register i of lane l in warp w holds
+// row 16w + l/4 + 8(i % 2), and the two values from 2(l % 4) + 8(i/2) on.
+template <class Config>
+FP8_DEVICE void decode_rows(const uint8_t* atom, int k16, Warpgroup<Config> warpgroup,
+                            uint32_t (&registers)[4]) {
+  const int row = warpgroup.warp() * 16 + warpgroup.lane() / 4;
+  const uint8_t* first = atom + row * kBlockK + (k16 ^ row % 8) * 16 + warpgroup.lane() % 4 * 2;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const auto* codes = reinterpret_cast<const uint16_t*>(first + i % 2 * 8 * kBlockK + i / 2 * 8);
+    registers[i] = decode_pair<Config::shape().row_format, Config::shape().col_format>(*codes);
+    cute::warpgroup_fence_operand(registers[i]);
+  }
+}
+
+}  // namespace fp8::gemm::sm90

@@ -1,0 +1,112 @@
+// The GEMM kernel for Hopper: warp-specialized, with TMA loads and wgmma.
+//
+// Warp roles
+//   consumers       One or two warpgroups, in teams that share a tile. Mainloop, then epilogue.
+//   producer        The next warp. One thread loads A and B into the pipeline's stages.
+//   epilogue load   The warp after that. It loads each tile's scales and bias, and block scales.
+//
+// The roles meet only at these mbarriers in shared memory (`SharedStorage`):
+//
+//   barrier          who waits        who arrives
+//   stage_full       consumers        the producer, and the bytes of TMA, a peer's multicast too
+//   stage_empty      producer         each warp of the consumer team, in every multicast peer
+//   inputs_full      consumers        each thread of the epilogue-load warp
+//   inputs_empty     epilogue load    each warp of the consumer team, after its epilogue
+//   scales.full      consumers        the cp.async copies of each thread of the epilogue-load warp
+//   scales.empty     epilogue load    each warp of the consumer team
+//   mainloop_turn    a ping-pong team each warp of the other team, once it has issued its last
+//   wgmma reduction_full   split-K reducer  the reducer, and the bytes that the other splits send
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "gemm/sm90/kernel/consumer.cuh"
+#include "gemm/sm90/kernel/epilogue_load.cuh"
+#include "gemm/sm90/kernel/producer.cuh"
+
+namespace fp8::gemm::sm90 {
+
+// A KernelShape as a type.
+template <Schedule Sched, int Rows, int Cols, Accumulation Mode, bool Sparse, Scales Scaling,
+          fp8_dtype RowFormat, fp8_dtype ColFormat>
+struct KernelConfig {
+  FP8_HOST_DEVICE static constexpr KernelShape shape() {
+    return {Sched, Rows, Cols, Mode, Sparse, Scaling, RowFormat, ColFormat};
+  }
+  static constexpr int kRows = Rows, kCols = Cols;
+  static constexpr Accumulation kAccumulation = Mode;
+  static constexpr bool kSparse = Sparse, kBlockScaled = shape().is_block_scaled();
+  static constexpr bool kWeightOnly = shape().is_weight_only();
+  static constexpr int kWarpgroups = shape().warpgroups(), kTeams = shape().teams();
+  static constexpr int kTeamWarpgroups = shape().team_warpgroups(), kAtoms = shape().atoms();
+  static constexpr int kStageBytes = shape().stage_bytes();
+};
+
+template <class Config>
+__global__ __launch_bounds__(Config::shape().threads(), Config::shape().fits_twice() ? 2 : 1)  //
+    void gemm_kernel(const __grid_constant__ Params params) {
+  extern __shared__ __align__(kSwizzleBytes) uint8_t memory[];
+  auto& shared = *reinterpret_cast<SharedStorage<Config>*>(memory);
+  // The shuffle tells the compiler that the value is warp-uniform, so addresses stay in uniform
+  // registers.
+  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);
+  constexpr int kProducerWarp = Config::kWarpgroups * kWarpgroupWarps,
+                kEpilogueLoadWarp = kProducerWarp + 1;
+
+  if (cute::elect_one_sync()) {
+    if (warp < 2) shared.init_barriers(params.tiling, warp);
+    if (warp == kEpilogueLoadWarp && params.store == Store::kTma) {
+      if constexpr (Config::kCols >= kBoxCols) cute::prefetch_tma_descriptor(&params.out_map);
+      if constexpr (Config::kCols % kBoxCols != 0)
+        cute::prefetch_tma_descriptor(&params.out_edge_map);
+    }
+    if (warp == kProducerWarp) Producer<Config>(params, shared).prefetch();
+  }
+  __syncthreads();
+  if (params.tiling.multicast_blocks() > 1) {
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
+
+  if (warp >= kProducerWarp) {
+    if constexpr (!Config::shape().fits_twice())
+      cutlass::arch::warpgroup_reg_dealloc<Config::shape().producer_registers()>();
+    if (warp == kProducerWarp) {
+      Producer<Config>(params, shared).run();
+    } else if (warp == kEpilogueLoadWarp) {
+      run_epilogue_load_warp(params, shared);
+    }
+  } else {
+    if constexpr (!Config::shape().fits_twice())
+      cutlass::arch::warpgroup_reg_alloc<Config::shape().registers()>();
+    consume(params, shared, Warpgroup<Config>{warp / kWarpgroupWarps});
+  }
+}
+
+// Compiles kernels: one for each of `Cols`.
+template <bool Sparse, Scales Scaling, fp8_dtype RowFormat, fp8_dtype ColFormat>
+struct Kernels {
+  template <Accumulation Mode, Schedule Sched, int Rows, int... Cols>
+  static void add(KernelList& list) {
+    (list.push_back(
+         compile<KernelConfig<Sched, Rows, Cols, Mode, Sparse, Scaling, RowFormat, ColFormat>>()),
+     ...);
+  }
+
+ private:
+  template <class Config>
+  static Kernel compile() {
+    return {Config::shape(), reinterpret_cast<const void*>(&gemm_kernel<Config>),
+            sizeof(SharedStorage<Config>)};
+  }
+};
+
+template <fp8_dtype RowFormat = FP8_DTYPE_E4M3, fp8_dtype ColFormat = FP8_DTYPE_E4M3>
+using Dense = Kernels<false, Scales::kOuter, RowFormat, ColFormat>;
+template <fp8_dtype RowFormat = FP8_DTYPE_E4M3, fp8_dtype ColFormat = FP8_DTYPE_E4M3>
+using Sparse = Kernels<true, Scales::kOuter, RowFormat, ColFormat>;
+template <Scales Scaling, fp8_dtype RowFormat = FP8_DTYPE_E4M3,
+          fp8_dtype ColFormat = FP8_DTYPE_E4M3>
+using BlockScaled = Kernels<false, Scaling, RowFormat, ColFormat>;
+
+}  // namespace fp8::gemm::sm90

@@ -1,0 +1,156 @@
+// Turns a plan and a call into the parameters of the Hopper kernel.
+#include <climits>
+
+#include "common/driver.h"
+#include "gemm/sm90/planner/tiling.h"
+
+namespace fp8::gemm::sm90 {
+namespace {
+
+// TMA's encodings of L2 eviction policies.
+constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
+// What device memory can deliver while one kernel hands over to the next.
+constexpr int kPrefetchBytes = 4 << 20;
+
+// The matrices of one argument. There is one if the GEMMs of a batch share it.
+struct BatchedMatrix {
+  const fp8_matrix& matrix;
+  int64_t count, stride;
+
+  BatchedMatrix(const fp8_matrix& matrix, int64_t count, int64_t stride)
+      : matrix(matrix), count(stride == 0 ? 1 : count), stride(count == 1 ? 0 : stride) {}
+
+  // Whether every row consists of whole, aligned vectors of `elements`.
+  bool has_vectors_of(int elements) const {
+    return is_aligned(matrix.data, elements * size_of(matrix.dtype)) &&
+           matrix.cols % elements == 0 && (matrix.rows == 1 || matrix.stride % elements == 0) &&
+           stride % elements == 0;
+  }
+};
+
+// A map from which TMA moves boxes of a matrix. It reads zeros past the edges, and writes nothing.
+CUtensorMap make_map(const BatchedMatrix& batched, uint32_t box_rows, uint32_t box_cols) {
+  const fp8_matrix& matrix = batched.matrix;
+  const int bytes = size_of(matrix.dtype);
+  const cuuint64_t size[] = {cuuint64_t(matrix.cols), cuuint64_t(matrix.rows),
+                             cuuint64_t(batched.count)};
+  // The stride of a single row or matrix means nothing, but TMA still wants it aligned.
+  const cuuint64_t pitch = (matrix.rows == 1 ? round_up(matrix.cols, 16) : matrix.stride) * bytes;
+  const cuuint64_t pitches[] = {pitch, batched.count == 1 ? pitch : batched.stride * bytes};
+  const cuuint32_t box[] = {box_cols, box_rows, 1}, steps[] = {1, 1, 1};
+  CUtensorMap map;
+  check_driver(
+      driver().encode_tensor_map(
+          &map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+          matrix.data, size, pitches, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+          box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "describe a matrix to TMA");
+  return map;
+}
+
+Store choose_store(const fp8_gemm_args& args, const BatchedMatrix& out) {
+  const bool plain =
+      size_of(args.out.dtype) == 2 && !args.out_amax && !(args.flags & FP8_GEMM_ADD_TO_OUTPUT);
+  if (plain && out.has_vectors_of(8)) return Store::kTma;
+  return out.has_vectors_of(4) ? Store::kVectors : Store::kScalars;
+}
+
+// TMA is slower to fill a row with zeros than to load it. So where M is less than a tile, the box
+// is shortened. The rows that it leaves stale only reach accumulators that are never stored.
+void map_operands(const Call& call, const Plan& plan, Params& params) {
+  const KernelShape& shape = plan.shape();
+  const BatchedMatrix a(call.args.a, call.batch.count, call.batch.a_stride);
+  const BatchedMatrix b(call.args.b, call.batch.count, call.batch.b_stride);
+  const int a_bytes = size_of(a.matrix.dtype);
+  const int spare_rows =
+      plan.a_sharers() == 1 ? std::max<int64_t>(plan.tile_m() - a.matrix.rows, 0) : 0;
+  params.stage_load_bytes = shape.stage_bytes() - spare_rows * kBlockK * a_bytes;
+  (plan.swap_ab ? params.col_map : params.row_map) =
+      make_map(a, plan.tile_m() / plan.a_sharers() - spare_rows, kBlockK / a_bytes);
+  if (shape.sparse) {
+    params.panels = static_cast<const uint8_t*>(b.matrix.data);
+  } else {
+    (plan.swap_ab ? params.row_map : params.col_map) =
+        make_map(b, plan.tile_n() / plan.b_sharers(), kBlockK);
+  }
+}
+
+// For the same reason, the last tile along each side moves back to end at the edge. The results
+// that it then shares are stored twice with the same bits, which will not do if they are added to.
+void move_last_tiles(const Call& call, const Plan& plan, TiledOperand& a, TiledOperand& b) {
+  if (call.args.flags & FP8_GEMM_ADD_TO_OUTPUT) return;
+  if (a.size >= plan.tile_m() && !call.problem.grouped) a.last_origin = a.size - plan.tile_m();
+  if (plan.can_end_tile_at(b.size)) b.last_origin = b.size - plan.tile_n();
+}
+
+void map_output(const BatchedMatrix& out, const KernelShape& shape, Params& params) {
+  if (shape.cols >= kBoxCols) params.out_map = make_map(out, kAtomRows, kBoxCols);
+  if (const int edge = shape.cols % kBoxCols) {
+    params.out_edge_map =
+        params.swap_ab ? make_map(out, edge, kAtomRows) : make_map(out, kAtomRows, edge);
+  }
+}
+
+Divisors make_divisors(const Plan& plan, const Tiling& tiling) {
+  return {Divisor::of(tiling.m_tiles * tiling.n_tiles),
+          Divisor::of(tiling.band * tiling.n_tiles),
+          Divisor::of(tiling.band),
+          Divisor::of((tiling.m_tiles - 1) % tiling.band + 1),
+          Divisor::of(tiling.splits),
+          Divisor::of(tiling.stages),
+          Divisor::of(plan.cluster_m())};
+}
+
+// The blocks of K, in each block's share of B, that add up to kPrefetchBytes over the first wave.
+int count_prefetch_blocks(const KernelShape& shape, const Params& params) {
+  const Tiling& tiling = params.tiling;
+  const int64_t cluster_bytes = params.swap_ab ? shape.row_bytes() * tiling.cluster_rows
+                                               : shape.cols * kBlockK * tiling.cluster_cols;
+  const int64_t tiles = ceil_div(tiling.clusters, tiling.band);
+  return int(kPrefetchBytes / (tiles * cluster_bytes * tiling.splits));
+}
+
+}  // namespace
+
+PreparedLaunch Plan::prepare(const Call& call, const fp8_device_info& device,
+                             CUfunction loaded) const {
+  const Tiling tiling = make_tiling(*this, call.problem, device);
+  const fp8_gemm_args& args = call.args;
+  const KernelShape& shape = kernel->shape;
+  // Under PDL, an early block would occupy an SM that `sm_limit` is meant to keep free.
+  const bool pdl = !(args.flags & FP8_GEMM_NO_OVERLAP) && args.sm_limit == 0;
+
+  const BatchedMatrix out(args.out, call.batch.count, call.batch.out_stride);
+  TiledOperand a{call.a_operand(), INT_MAX, kEvictNormal},
+      b{call.b_operand(), INT_MAX, kEvictNormal};
+  move_last_tiles(call, *this, a, b);
+  // Weights that are swept once should not push the activations out of L2.
+  if (tiling.m_tiles <= tiling.band && (tiling.batches == 1 || b.batch_step == 1)) {
+    b.cache_hint = kEvictFirst;
+  }
+
+  Params params{};
+  params.swap_ab = swap_ab;
+  params.rows = swap_ab ? b : a;
+  params.cols = swap_ab ? a : b;
+  params.out = Output::of(args, call.batch);
+  params.batch = Batch::of(call.batch);
+  params.tiling = tiling;
+  params.by = make_divisors(*this, tiling);
+  params.cluster_n = cluster_n();
+  params.store = choose_store(args, out);
+  // Which weights a grouped GEMM needs is not known before the previous kernel ends.
+  if (pdl && !params.batch.grouped()) params.prefetch_blocks = count_prefetch_blocks(shape, params);
+  map_operands(call, *this, params);
+  if (params.store == Store::kTma) map_output(out, shape, params);
+
+  const unsigned cluster = tiling.cluster_blocks();
+  const size_t shared_bytes = kernel->fixed_shared_bytes + tiling.stages * shape.stage_bytes();
+  return {
+      loaded,
+      {dim3(tiling.clusters * cluster), dim3(shape.threads()), nullptr, shared_bytes, cluster, pdl},
+      params};
+}
+
+}  // namespace fp8::gemm::sm90

@@ -1,0 +1,212 @@
+// A launch takes as long as the slowest of the resources that it draws on, plus its two ends.
+#include "gemm/sm90/planner/cost.h"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+
+namespace fp8::gemm::sm90 {
+namespace {
+
+// A maximum that gives some weight to the runners-up, since overlap is never perfect.
+double blend(double sharpness, std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += std::pow(time, sharpness);
+  return std::pow(sum, 1 / sharpness);
+}
+
+class Model {
+ public:
+  Model(const Plan& plan, const Tiling& tiling, const Problem& problem,
+        const fp8_device_info& device, const Costs& costs)
+      : plan_(plan),
+        shape_(plan.shape()),
+        tiling_(tiling),
+        problem_(problem),
+        device_(device),
+        costs_(costs) {}
+
+  double microseconds() const {
+    // The last wave may be a part of one, and then its blocks have more of the memory each.
+    const double wave = double(resident_clusters()) / tiling_.cluster_tiles();
+    const double before_last = (waves() - 1) * wave, last = 1 - before_last;
+    const double mainloop = mainloop_cycles();
+    const double body =
+        (waves() > 1 ? span(before_last, wave, (waves() - 1) * tile_cycles(mainloop)) : 0) +
+        span(last, last, mainloop);
+    return body + tail_cycles() / cycles_per_us() + costs_.launch_microseconds +
+           (is_multicast() ? costs_.multicast_microseconds : 0) +
+           handover_microseconds(body / waves());
+  }
+
+ private:
+  double cycles_per_us() const { return device_.sm_clock_khz * 1e-3 * costs_.clock_share; }
+  bool is_multicast() const { return tiling_.multicast_blocks() > 1; }
+
+  // The microseconds for a `share` of the work, of which `at_once` runs at a time, and for which an
+  // SM needs `sm_cycles`.
+  double span(double share, double at_once, double sm_cycles) const {
+    const double busy = std::min(blocks() * at_once / device_.sm_count, 1.0);
+    const double crowding = !leaves_room() ? 0
+                            : waves() > 1  ? costs_.long_crowding
+                                           : costs_.crowding * busy;
+    const double l2_rate = costs_.l2_bytes_per_cycle * cycles_per_us();
+    const double a_reads = a_bytes() * tiling_.n_tiles / l2_rate;
+    const double b_reads = b_bytes() * tiling_.m_tiles / l2_rate * costs_.cold_reads;
+    return blend(costs_.launch_sharpness,
+                 {sm_cycles * (1 + crowding) / cycles_per_us(),
+                  share * power_cycles() / cycles_per_us(), share * (a_reads + b_reads),
+                  share * (memory_microseconds(1 - busy) + costs_.hot_reads * a_reads)});
+  }
+
+  // The next kernel's blocks set themselves up early where they find room. If only some do, the
+  // others trail behind them.
+  double handover_microseconds(double wave_microseconds) const {
+    if (is_paired()) return costs_.paired_microseconds;
+    const double resident =
+        std::min<double>(blocks(), resident_clusters() * tiling_.cluster_blocks());
+    const double early = (device_.sm_count - resident) / resident;
+    if (leaves_room() || early >= 1) return 0;
+    const double trail =
+        std::min(costs_.trailing_share * wave_microseconds, costs_.trailing_microseconds);
+    return costs_.no_room_microseconds +
+           early * trail * (is_multicast() ? costs_.trailing_multicast : 1);
+  }
+
+  int resident_clusters() const {
+    return plan_.persistent ? tiling_.clusters
+                            : device_.resident_clusters[tiling_.cluster_blocks() - 1];
+  }
+  int waves() const { return ceil_div(tiling_.cluster_tiles(), resident_clusters()); }
+  // Two of this launch's blocks share each SM, and fill each other's gaps.
+  bool is_paired() const { return plan_.half_smem && !plan_.persistent && waves() > 1; }
+  bool leaves_room() const { return plan_.half_smem && !is_paired(); }
+
+  double tiles() const { return double(tiling_.cluster_tiles()) * tiling_.multicast_blocks(); }
+  double blocks() const { return tiles() * tiling_.splits; }
+  double atom_cols() const { return shape_.rows / kAtomRows * shape_.cols; }
+  double a_bytes() const {
+    return double(problem_.m) * problem_.k * size_of(problem_.a_dtype) * tiling_.batches;
+  }
+  double b_bytes() const {
+    return double(problem_.n) * problem_.k * tiling_.batches * shape_.atom_bytes() /
+           (kAtomRows * kBlockK);
+  }
+
+  // The tensor cores' time for one block of K: their arithmetic, or their reads of shared memory.
+  double mma_cycles() const {
+    const double atom = shape_.sparse ? costs_.sparse_atom_cycles + shape_.cols
+                                      : std::max(2 * shape_.cols, kAtomRows + shape_.cols);
+    if (shape_.is_weight_only())
+      return shape_.rows / kAtomRows *
+             blend(costs_.step_sharpness, {4.0 * shape_.cols, costs_.decode_cycles});
+    const double scaling = !shape_.is_block_scaled()        ? 0
+                           : shape_.scales != Scales::k1D2D ? costs_.vector_scale_cycles
+                           : shape_.atoms() == 1            ? costs_.block_scale_cycles
+                                                            : costs_.block_scale_pair_cycles;
+    const double promotion = shape_.accumulation == Accumulation::kFast ? 0
+                             : shape_.accumulation == Accumulation::kPipelined
+                                 ? costs_.pipelined_cycles
+                             : shape_.atoms() == 1 ? costs_.promoted_cycles
+                                                   : costs_.promoted_pair_cycles;
+    return shape_.rows / kAtomRows * (atom + promotion + scaling);
+  }
+
+  // The lines of a stage that lie beyond the end of A. The launcher leaves them out, unless blocks
+  // share A.
+  int64_t spare_a_lines() const {
+    return problem_.grouped
+               ? 0
+               : std::max<int64_t>(plan_.tile_m() - problem_.m, 0) * shape_.col_lines();
+  }
+
+  // The same for B, on average. A tile at the edge holds up its whole wave.
+  double spare_b_lines() const {
+    if (shape_.sparse || plan_.can_end_tile_at(problem_.n)) return 0;
+    const int64_t beyond = int64_t{plan_.cluster_n()} * tiling_.n_tiles - problem_.n;
+    return double(std::min<int64_t>(plan_.tile_n(), beyond)) / std::min(tiling_.n_tiles, waves());
+  }
+
+  double load_cycles() const {
+    const int64_t left_out = plan_.a_sharers() == 1 ? spare_a_lines() : 0;
+    const int64_t a_share = plan_.tile_m() / plan_.a_sharers();
+    const double filled = std::min(spare_a_lines() - left_out, a_share) + spare_b_lines();
+    const bool lone = 2 * blocks() <= device_.sm_count && !is_multicast();
+    const double rate = costs_.sm_bytes_per_cycle * (1 + (lone ? costs_.lone_sm_gain : 0));
+    return (shape_.stage_bytes() - left_out * kBlockK) / rate + costs_.edge_row_cycles * filled;
+  }
+
+  double mainloop_cycles() const {
+    const double sharers = is_paired() ? 2 : 1;
+    const double issue = costs_.issue_cycles + (shape_.sparse ? costs_.metadata_cycles : 0) +
+                         (shape_.warpgroups() == 1 ? costs_.solo_share * mma_cycles() : 0);
+    const double step =
+        blend(costs_.step_sharpness,
+              {mma_cycles(), issue / sharers, costs_.refill_cycles / (tiling_.stages - 1) / sharers,
+               load_cycles()});
+    return ceil_div(tiling_.k_blocks, tiling_.splits) * step;
+  }
+
+  // From the start of one tile to the start of the next on its SM.
+  double tile_cycles(double mainloop) const {
+    const double epilogue = costs_.epilogue_cycles * atom_cols();
+    const double between = is_paired()           ? costs_.paired_relaunch_cycles
+                           : !plan_.persistent   ? epilogue + costs_.relaunch_cycles
+                           : shape_.teams() == 2 ? std::max(epilogue - mainloop, 0.0)
+                                                 : epilogue + costs_.tile_cycles;
+    return std::max(mainloop + between, costs_.epilogue_load_cycles / (is_paired() ? 2 : 1));
+  }
+
+  double power_cycles() const {
+    const double rows_read = costs_.a_power * plan_.tile_m() / plan_.a_sharers() +
+                             costs_.b_power * plan_.tile_n() / plan_.b_sharers();
+    const double atom_reads = costs_.atom_power * shape_.rows;
+    return costs_.power * tiles() * tiling_.k_blocks * (mma_cycles() + rows_read + atom_reads) /
+           device_.sm_count;
+  }
+
+  // Each band reads all of B. Its part of A is read again by each wave, unless it stays in L2.
+  double memory_bytes() const {
+    const double bands = ceil_div(tiling_.m_tiles, tiling_.band);
+    const double misses = std::clamp(
+        a_bytes() / tiling_.batches / bands / (device_.l2_bytes * costs_.l2_share) - 1, 0.0, 1.0);
+    const double rereads = std::max(waves() / bands / tiling_.batches - 1, 0.0) * misses;
+    const double repeats =
+        std::pow(1 - 1.0 / std::min(tiling_.band, tiling_.m_tiles), costs_.repeat_growth);
+    const double written =
+        double(problem_.m) * problem_.n * tiling_.batches * size_of(problem_.out_dtype);
+    return a_bytes() * (1 + costs_.rereads * rereads) +
+           b_bytes() * bands * (1 + costs_.repeated_reads * repeats) + written * costs_.writes;
+  }
+
+  double memory_microseconds(double idle) const {
+    const double slowdown =
+        1 + costs_.half_smem_memory * plan_.half_smem + costs_.idle_memory * idle;
+    return memory_bytes() * slowdown / (device_.memory_bandwidth * 1e-6 * costs_.memory_efficiency);
+  }
+
+  double tail_cycles() const {
+    const double sent = shape_.reduction_bytes(tiling_.splits);
+    return costs_.last_epilogue_cycles * shape_.atoms() * shape_.cols +
+           (tiling_.splits > 1 ? costs_.split_cycles + costs_.part_cycles * tiling_.splits +
+                                     costs_.split_cycles_per_byte * sent
+                               : 0);
+  }
+
+  const Plan& plan_;
+  const KernelShape& shape_;
+  const Tiling& tiling_;
+  const Problem& problem_;
+  const fp8_device_info& device_;
+  const Costs& costs_;
+};
+
+}  // namespace
+
+double estimate_microseconds(const Plan& plan, const Tiling& tiling, const Problem& problem,
+                             const fp8_device_info& device, const Costs& costs) {
+  if (tiling.cluster_tiles() == 0) return 0;
+  return Model(plan, tiling, problem, device, costs).microseconds();
+}
+
+}  // namespace fp8::gemm::sm90

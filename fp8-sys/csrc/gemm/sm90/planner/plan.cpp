@@ -1,0 +1,89 @@
+#include "gemm/sm90/planner/plan.h"
+
+#include "common/checks.h"
+#include "gemm/sm90/kernels/list.h"
+
+namespace fp8::gemm::sm90 {
+namespace {
+
+struct Cluster {
+  int rows, cols, splits;
+};
+
+constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {4, 1, 1},
+                                 {1, 1, 2}, {1, 1, 3}, {1, 1, 4}, {1, 1, 8}};
+
+// A block's slice of a multicast operand must be a multiple of 8 swizzled rows, or whole panels.
+bool fits(const KernelShape& shape, Cluster cluster) {
+  if (cluster.splits > 1) return shape.teams() == 1;
+  return shape.cols % (8 * cluster.rows) == 0 &&
+         shape.rows % ((shape.sparse ? kAtomRows : 8) * cluster.cols) == 0;
+}
+
+std::string name_plan(const Strategy& plan) {
+  using std::to_string;
+  constexpr const char* kSchedules[] = {"solo", "coop", "pingpong"};
+  const KernelShape& shape = plan.shape();
+  constexpr const char* kScales[] = {"dense_", "blocks_", "blocks_", "groups_"};
+  std::string name = shape.sparse ? "sparse_" : kScales[int(shape.scales)];
+  name += std::string(name_of(plan.a_dtype())) + "_" + name_of(plan.b_dtype());
+  name +=
+      shape.accumulation == Accumulation::kFast && !shape.is_weight_only() ? "_fast_" : "_precise_";
+  name += (plan.swap_ab ? "n" : "m") + to_string(shape.rows);
+  name += (plan.swap_ab ? "m" : "n") + to_string(shape.cols);
+  name += std::string("_") + kSchedules[int(shape.schedule)];
+  if (plan.cluster_rows * plan.cluster_cols > 1) {
+    name += "_cluster" + to_string(plan.cluster_rows) + "x" + to_string(plan.cluster_cols);
+  }
+  if (plan.splits > 1) name += "_split" + to_string(plan.splits);
+  if (plan.half_smem) name += "_slim";
+  if (plan.persistent) name += "_persistent";
+  return name;
+}
+
+void add_plans(const Kernel& kernel, std::vector<Plan>& plans) {
+  const KernelShape& shape = kernel.shape;
+  for (const bool swap_ab : {true, false}) {
+    if (swap_ab ? shape.never_swaps_ab() : shape.always_swaps_ab()) continue;
+    for (const Cluster cluster : kClusters) {
+      if (!fits(shape, cluster)) continue;
+      for (const bool half_smem : {false, true}) {
+        if (half_smem && !shape.fits_twice()) continue;
+        for (const bool persistent : {true, false}) {
+          // Split-K reduces in the pipeline's stages, so a block can have only one such tile.
+          if (persistent && cluster.splits > 1) continue;
+          plans.emplace_back(Strategy{&kernel, swap_ab, cluster.rows, cluster.cols, cluster.splits,
+                                      half_smem, persistent});
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Plan::Plan(const Strategy& strategy) : Strategy(strategy) {
+  name = name_plan(strategy);
+  function = kernel->function;
+}
+
+// The lists are leaked, so that a thread can still launch while the process exits.
+const Plans& all_plans() {
+  static const Plans& plans = *[] {
+    auto& kernels = *new KernelList;
+    for (auto add : {add_dense_fast_small, add_dense_fast_large, add_dense_precise_small,
+                     add_dense_precise_large, add_dense_e5m2, add_dense_training,
+                     add_block_scaled_1d2d, add_block_scaled_1d1d, add_weight_only, add_sparse_fast,
+                     add_sparse_precise, add_sparse_e5m2}) {
+      add(kernels);
+    }
+    auto& storage = *new std::vector<Plan>;
+    for (const Kernel& kernel : kernels) add_plans(kernel, storage);
+    auto* list = new Plans;
+    for (const Plan& plan : storage) list->push_back(&plan);
+    return list;
+  }();
+  return plans;
+}
+
+}  // namespace fp8::gemm::sm90

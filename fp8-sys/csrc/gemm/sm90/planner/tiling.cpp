@@ -1,0 +1,136 @@
+#include "gemm/sm90/planner/tiling.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "common/checks.h"
+#include "gemm/sm90/planner/cost.h"
+
+namespace fp8::gemm::sm90 {
+namespace {
+
+// The system keeps this much shared memory for each resident block.
+constexpr int kReservedSharedBytes = 1024;
+// With fewer stages than this, loads cannot run ahead of the two steps in flight.
+constexpr int kMinStages = 3;
+// Up to this K no plan splits: adding the parts would take about as long as it saves.
+constexpr int kMaxUnsplitK = 1024;
+// A band of this many rows of A makes a wave of large tiles about square.
+constexpr int64_t kMinBandRows = 2048;
+// Half of the range, so that a block can count past its last cluster tile.
+constexpr int kMaxBlocks = INT_MAX / 2;
+
+int count_stages(const Plan& plan, const fp8_device_info& device) {
+  const int64_t whole = device.shared_memory_bytes;
+  const int64_t budget = plan.half_smem ? (whole - kReservedSharedBytes) / 2 : whole;
+  const int64_t stages = (budget - plan.kernel->fixed_shared_bytes) / plan.shape().stage_bytes();
+  return int(std::min<int64_t>(stages, plan.shape().max_stages()));
+}
+
+// As many rows of A as stay in L2 while B streams past, in bands of about equal width.
+int64_t choose_band(const Plan& plan, const Problem& problem, const fp8_device_info& device) {
+  if (problem.grouped) return ceil_div(kMinBandRows, plan.cluster_m());
+  const int64_t rows =
+      std::max(kMinBandRows, device.l2_bytes / 3 / std::max<int64_t>(problem.k, 1));
+  const int64_t bands = std::max<int64_t>((problem.m + rows / 2) / rows, 1);
+  return std::max<int64_t>(ceil_div(ceil_div(problem.m, plan.cluster_m()), bands), 1);
+}
+
+bool is_limited(const Problem& problem, const fp8_device_info& device) {
+  return problem.sm_limit > 0 && problem.sm_limit < device.sm_count;
+}
+
+// Whether another plan makes the very same launch of this problem.
+bool is_redundant(const Plan& plan, const Tiling& tiling, const fp8_device_info& device) {
+  if (plan.splits > 1) return tiling.splits < plan.splits;
+  return !plan.persistent &&
+         tiling.cluster_tiles() <= device.resident_clusters[tiling.cluster_blocks() - 1];
+}
+
+bool takes_scales(const KernelShape& shape, fp8_gemm_scaling scaling) {
+  if (scaling == FP8_GEMM_SCALING_GROUPS) return shape.scales == Scales::k1D1D;
+  return shape.is_block_scaled() == (scaling == FP8_GEMM_SCALING_BLOCKS);
+}
+
+int64_t count_batches(const Problem& problem) { return std::max<int64_t>(problem.batches, 1); }
+
+// Only the device knows how a grouped GEMM's rows are spread. A plan should do well both if they
+// are even, and if a quarter of the groups have them all and end anywhere within a tile.
+double estimate_groups(const Plan& plan, const Problem& even, const fp8_device_info& device) {
+  Problem skewed = even;
+  skewed.batches = ceil_div(count_batches(even), 4);
+  skewed.m = even.m * count_batches(even) / skewed.batches;
+  if (skewed.m > plan.cluster_m()) skewed.m += plan.cluster_m() / 2;
+  return (estimate_microseconds(plan, make_tiling(plan, even, device), even, device) +
+          estimate_microseconds(plan, make_tiling(plan, skewed, device), skewed, device)) /
+         2;
+}
+
+}  // namespace
+
+const char* Plan::find_objection(const Problem& problem, const fp8_device_info& device) const {
+  const KernelShape& shape = kernel->shape;
+  if (shape.sparse != (problem.sparse != 0)) {
+    return shape.sparse ? "it is for a sparse `b`" : "it is for a dense `b`";
+  }
+  if (a_dtype() != problem.a_dtype || b_dtype() != problem.b_dtype) {
+    return "it is for other formats";
+  }
+  if (!takes_scales(shape, problem.scaling)) return "it is for other scales";
+  if (problem.grouped && !persistent) return "a grouped GEMM needs a persistent plan";
+  const bool has_modes = !shape.is_block_scaled() && !shape.is_weight_only();
+  if (has_modes && (shape.accumulation == Accumulation::kFast) !=
+                       (problem.accumulation == FP8_ACCUMULATION_FAST)) {
+    return "it is for the other accumulation mode";
+  }
+  if (splits > 1 && problem.flags & FP8_GEMM_BATCH_INVARIANT) {
+    return "it splits K, which is not batch-invariant";
+  }
+
+  const int stages = count_stages(*this, device);
+  if (stages < kMinStages || stages * shape.stage_bytes() < shape.reduction_bytes(splits)) {
+    return "it needs more shared memory than the GPU has";
+  }
+
+  const int cluster_blocks = cluster_rows * cluster_cols * splits;
+  if (device.resident_clusters[cluster_blocks - 1] < 1) return "the GPU cannot hold its cluster";
+  const double tiles = double(ceil_div(problem.m, cluster_m())) * ceil_div(problem.n, cluster_n()) *
+                       count_batches(problem);
+  if (tiles * cluster_blocks > kMaxBlocks) return "it makes too many tiles";
+  if (is_limited(problem, device) && cluster_blocks * (persistent ? 1 : tiles) > problem.sm_limit) {
+    return "it needs more SMs than `sm_limit`";
+  }
+  return nullptr;
+}
+
+Tiling make_tiling(const Plan& plan, const Problem& problem, const fp8_device_info& device) {
+  Tiling tiling{};
+  tiling.cluster_rows = plan.cluster_rows;
+  tiling.cluster_cols = plan.cluster_cols;
+  tiling.m_tiles = ceil_div(problem.m, plan.cluster_m());
+  tiling.n_tiles = ceil_div(problem.n, plan.cluster_n());
+  tiling.batches = count_batches(problem);
+  tiling.k_blocks = ceil_div(problem.k, kBlockK);
+  tiling.splits = problem.k > kMaxUnsplitK ? plan.splits : 1;
+  tiling.band = choose_band(plan, problem, device);
+  tiling.stages = count_stages(plan, device);
+  tiling.clusters = tiling.cluster_tiles();
+  if (plan.persistent) {
+    const int blocks = tiling.cluster_blocks();
+    const int resident = device.resident_clusters[blocks - 1];
+    tiling.clusters = problem.grouped ? resident : std::min(tiling.clusters, resident);
+    if (is_limited(problem, device)) {
+      tiling.clusters = std::min(tiling.clusters, problem.sm_limit / blocks);
+    }
+  }
+  return tiling;
+}
+
+std::optional<double> Plan::estimate(const Problem& problem, const fp8_device_info& device) const {
+  const Tiling tiling = make_tiling(*this, problem, device);
+  if (is_redundant(*this, tiling, device)) return {};
+  return problem.grouped ? estimate_groups(*this, problem, device)
+                         : estimate_microseconds(*this, tiling, problem, device);
+}
+
+}  // namespace fp8::gemm::sm90
