@@ -1,19 +1,19 @@
-"""Races the library against its peers. `RACE --help` lists a race's options.
+"""Benchmarks the library against its peers. `BENCHMARK --help` lists a benchmark's options.
 
-  dense        The dense GEMM against torch._scaled_mm: alone, after a quantize, batch-invariant,
-               by plan and through cuBLASLt. This is the default.
+  dense        The dense GEMM against tuned cuBLASLt. This is the default.
+  outputs      FP8, f32, added and unaligned output against tuned cuBLASLt.
   batched      The batched GEMM against cuBLASLt and cuDNN.
-  blockwise    The block-scaled GEMM against cuBLASLt's.
-  grouped      The grouped GEMM against torch._scaled_grouped_mm.
-  weight-only  The weight-only GEMM against bf16.
+  blockwise    The block-scaled GEMM against DeepGEMM and cuBLASLt.
+  grouped      The grouped GEMM against DeepGEMM and torch._scaled_grouped_mm.
+  weight-only  The weight-only GEMM against bf16 and Humming.
+  sparse       The 2:4 sparse GEMM against dense cuBLASLt, torchao and cuSPARSELt.
   linear       A layer's forward and backward passes against bf16 and torchao.
+  quantize     The quantize ops against torch.compile and a copy.
   host         What an eager call costs the host, against torch._scaled_mm.
   vendor-bits  Checks the fast mode's bits and error against cuBLASLt's.
-  quantize     The quantize ops against torch.compile and a copy.
-  sparse       The 2:4 sparse GEMM against torchao and cuSPARSELt.
-  chart        Draws speed against M from a CSV of the dense race. Needs no GPU.
+  chart        Draws speed against M from a CSV of the dense benchmark. Needs no GPU.
 
-Join races with `+` to start PyTorch only once: `batched + grouped --rounds 5`.
+Join benchmarks with `+` to start PyTorch only once: `batched + grouped --rounds 5`.
 CSV files go to the folder FP8_RESULTS, by default ./results.
 """
 
@@ -23,8 +23,9 @@ import sys
 import sequence
 
 # Each is a module with a `main(argv)`, imported on demand since each needs its own peers.
-RACES = (
+BENCHMARKS = (
     "dense",
+    "outputs",
     "batched",
     "blockwise",
     "grouped",
@@ -39,10 +40,10 @@ RACES = (
 
 
 def parse(words: list[str]) -> sequence.Command:
-    race, *options = words if words and not words[0].startswith("-") else ["dense", *words]
-    if race not in RACES:
-        sys.exit(f"error: no race `{race}`; choose from {', '.join(RACES)}")
-    return sequence.Command(race, options)
+    name, *options = words if words and not words[0].startswith("-") else ["dense", *words]
+    if name not in BENCHMARKS:
+        sys.exit(f"error: no benchmark `{name}`; choose from {', '.join(BENCHMARKS)}")
+    return sequence.Command(name, options)
 
 
 def main(argv: list[str]) -> None:

@@ -1,15 +1,16 @@
-"""Races our batched kernel against our cuBLASLt and cuDNN back ends, with per-tensor scales."""
+"""Benchmarks the batched GEMM against our cuBLASLt and cuDNN back ends, with per-tensor scales."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
 import torch
 
 import fp8_torch
+from checker import Candidate, Case, Checker
 from command import Parser
 from operands import BF16, cold, normal
-from referee import Contender, Heat, Referee
-from report import Comparison, floor_goals
+from report import Comparison, Floor, floor_goals
 
 
 class Batch(NamedTuple):
@@ -36,39 +37,40 @@ SHAPES = [
 OPTIONS: dict[str, dict[str, Any]] = {
     "fp8_precise": {"backend": "cutlass"},
     "fp8_fast": {"backend": "cutlass", "use_fast_accum": True},
-    "fp8_precise_no_overlap": {"backend": "cutlass", "overlap": False},
+    "fp8_precise_no_pdl": {"backend": "cutlass", "overlap": False},
     "cublaslt_precise": {"backend": "cublaslt"},
     "cublaslt_fast": {"backend": "cublaslt", "use_fast_accum": True},
     "cudnn": {"backend": "cudnn"},
 }
 PRECISE_PEERS = ("cublaslt_precise", "cudnn")
 COMPARISONS = [
-    Comparison("precise", "the faster vendor", "fp8_precise", PRECISE_PEERS, 1.0),
-    Comparison("fast", "the faster vendor", "fp8_fast", ("cublaslt_fast", *PRECISE_PEERS), 1.0),
+    Comparison("precise", "the faster vendor", "fp8_precise", PRECISE_PEERS, (Floor(1.0),)),
+    Comparison(
+        "fast", "the faster vendor", "fp8_fast", ("cublaslt_fast", *PRECISE_PEERS), (Floor(1.0),)
+    ),
     Comparison("precise", "cuBLASLt", "fp8_precise", ("cublaslt_precise",)),
     Comparison("precise", "cuDNN", "fp8_precise", ("cudnn",)),
-    Comparison(
-        "precise, overlap off", "the faster vendor", "fp8_precise_no_overlap", PRECISE_PEERS
-    ),
+    Comparison("precise, PDL off", "the faster vendor", "fp8_precise_no_pdl", PRECISE_PEERS),
 ]
 
 
-def prepare(shape: Batch, device: torch.device) -> Heat:
+def prepare(shape: Batch, device: torch.device) -> Case:
     a, a_scale = fp8_torch.quantize(normal(device, shape.batches, shape.m, shape.k))
     b, b_scale = fp8_torch.quantize(normal(device, shape.batches, shape.n, shape.k))
     expected = a.float() @ b.float().mT * (a_scale * b_scale)
     cold_b = cold(b.mT)
 
-    def contender(options: dict[str, Any]) -> Contender:
-        return Contender(
+    def candidate(options: dict[str, Any]) -> Candidate:
+        return Candidate(
             lambda i: fp8_torch.bmm_fp8(a, cold_b[i], a_scale, b_scale, BF16, **options), expected
         )
 
-    return Heat({name: contender(options) for name, options in OPTIONS.items()}, len(cold_b))
+    builders = {name: functools.partial(candidate, options) for name, options in OPTIONS.items()}
+    return Case(builders, len(cold_b))
 
 
-def run(referee: Referee, selected: list[Batch]) -> str:
-    results = referee.series("batched", selected, prepare)
+def run(checker: Checker, selected: list[Batch]) -> str:
+    results = checker.series("batched", selected, prepare)
     return results.report(COMPARISONS, floor_goals(results.times, COMPARISONS))
 
 

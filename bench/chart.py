@@ -1,13 +1,14 @@
-"""Draws speed against M beside the peers, from a CSV of the dense race. Needs matplotlib."""
+"""Draws speed against M beside the peers, from a CSV of the dense benchmark. Needs matplotlib."""
 
 import argparse
+from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib as mpl
 from matplotlib.figure import Figure, SubFigure
 
-from peers import cublaslt_best
+from peers import torch_modes, tuned_cublaslt
 from report import Times, read_times
 
 COLUMNS = 4
@@ -15,36 +16,39 @@ COLUMNS = 4
 
 class Line(NamedTuple):
     label: str
-    contenders: tuple[str, ...]
+    candidates: tuple[str, ...]
     """The fastest of these counts, shape by shape."""
     color: str
     style: str
 
 
-def lines(mode: str) -> list[Line]:
+def lines(mode: str, timed: Container[str]) -> list[Line]:
     """The first is the baseline of the ratios."""
+    baseline = "tuned cuBLASLt", tuned_cublaslt(mode)
+    if f"cublaslt_{mode}" not in timed:
+        baseline = "torch._scaled_mm's best mode", torch_modes(mode)
     return [
-        Line("cuBLASLt's best, tensorwise or rowwise", cublaslt_best(mode), "#444444", "s--"),
+        Line(*baseline, "#444444", "s--"),
         Line("torch._scaled_mm, rowwise", (f"torch_rowwise_{mode}",), "#e69f00", "^:"),
         Line("ours, rowwise", (f"fp8_{mode}",), "#0072b2", "o-"),
     ]
 
 
 def draw_layer(panel: SubFigure, times: Times, mode: str) -> None:
-    """Speed above, and below it the ratio, in which small wins and losses can be seen."""
+    """Speed above, and below it the ratio, in which small differences can be seen."""
     speed, ratio = panel.subplots(2, sharex=True, height_ratios=(3, 2))
     shapes = sorted(times)
     batches = [shape.m for shape in shapes]
     baseline = None
-    for line in lines(mode):
-        tflops = [s.tflops(min(times[s][name] for name in line.contenders)) for s in shapes]
+    for line in lines(mode, times[shapes[0]]):
+        tflops = [s.tflops(min(times[s][name] for name in line.candidates)) for s in shapes]
         baseline = baseline or tflops
         ratios = [ours / theirs for ours, theirs in zip(tflops, baseline, strict=True)]
         for axes, values in ((speed, tflops), (ratio, ratios)):
             axes.plot(batches, values, line.style, color=line.color, label=line.label, markersize=4)
             axes.grid(color="#e6e6e6")
     speed.set(title=f"N = {shapes[0].n}, K = {shapes[0].k}", ylabel="TFLOP/s", ylim=(0, None))
-    ratio.set(xscale="log", xlabel="M", ylabel="× cuBLASLt's best")
+    ratio.set(xscale="log", xlabel="M", ylabel="× cuBLASLt")
     ratio.set_xticks(batches, map(str, batches), rotation=60)
     ratio.minorticks_off()
 
@@ -78,7 +82,7 @@ def main(argv: list[str]) -> None:
             raise ValueError("it has no rows")
         draw(device, times, args.mode).savefig(output, metadata={"Date": None})
     except KeyError as missing:
-        parser.error(f"{args.csv} lacks {missing}, so it is not from the `gemm` race")
+        parser.error(f"{args.csv} lacks {missing}, so it is not from the `gemm` suite")
     except (OSError, ValueError) as error:
         parser.error(f"cannot chart {args.csv}: {error}")
     print(output)

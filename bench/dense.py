@@ -1,123 +1,168 @@
-"""Races the dense GEMM. The races run in one pass, sharing each shape's operands and rounds."""
+"""Benchmarks the dense GEMM. The suites run together, on the same operands."""
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 import fp8_torch
 import planner
 import shapes
+from checker import Builders, Case, Checker
 from command import Parser
-from operands import MODES
-from peers import cublaslt_best
-from problem import Problem
-from referee import Contender, Heat, Referee
-from report import Comparison, floor_goals
+from operands import BF16, E4M3, MODES, layer_weights
+from peers import torch_modes, tuned_cublaslt
+from problem import Activations, Problem
+from report import Comparison, Floor, Goal, floor_goals, goal_table
+
+FLOORS = (
+    Floor(1.11, "decode"),
+    Floor(1.03, "mid"),
+    Floor(0.99, "large"),
+    Floor(0.9, each=True),
+)
 
 
-class Race(NamedTuple):
-    contenders: Callable[[Problem], dict[str, Contender]]
+class Suite(NamedTuple):
+    builders: Callable[[Problem], Builders]
+    """The candidates that it adds to our two default ones."""
     comparisons: list[Comparison]
 
 
-def against_peers(prefix: str, label: str, suffix: str = "") -> list[Comparison]:
+def against_peers(
+    prefix: str, label: str, suffix: str = "", floors: tuple[Floor, ...] = ()
+) -> list[Comparison]:
     return [
-        Comparison(label.format(mode), against, f"{prefix}fp8_{mode}{suffix}", peers)
+        Comparison(label.format(mode), against, f"{prefix}fp8_{mode}{suffix}", peers, its_floors)
         for mode in MODES
-        for against, peers in (
-            ("cuBLASLt's best", cublaslt_best(mode, prefix)),
-            (f"torch rowwise, {mode}", (f"{prefix}torch_rowwise_{mode}",)),
+        for against, peers, its_floors in (
+            ("tuned cuBLASLt", tuned_cublaslt(mode, prefix), floors),
+            ("torch's best mode", torch_modes(mode, prefix), ()),
+            (f"torch rowwise, {mode}", (f"{prefix}torch_rowwise_{mode}",), ()),
         )
     ]
 
 
-def option_contenders(suffix: str, **options: bool) -> Callable[[Problem], dict[str, Contender]]:
-    return lambda problem: {f"fp8_{m}{suffix}": problem.ours(m, None, **options) for m in MODES}
+def ours(
+    problem: Problem, name: str, activations: Activations | None = None, **options: Any
+) -> Builders:
+    """Our GEMM in each mode, which takes the place of `{}` in the name."""
+    return {
+        name.format(mode): functools.partial(problem.ours, mode, activations, **options)
+        for mode in MODES
+    }
 
 
-def chain_contenders(problem: Problem) -> dict[str, Contender]:
-    """Quantize, then multiply. Every chain starts with our quantize, so only the GEMM differs."""
+def after_quantize(problem: Problem) -> Builders:
+    """Every candidate starts with our quantize kernel, so only the GEMM differs."""
 
     def quantize() -> tuple[torch.Tensor, torch.Tensor]:
         return fp8_torch.quantize(problem.x, granularity="row")
 
-    return problem.peers("chain_", quantize) | {
-        f"chain_fp8_{mode}{suffix}": problem.ours(mode, quantize, overlap=overlap)
-        for mode in MODES
-        for suffix, overlap in (("", True), ("_no_overlap", False))
-    }
+    return (
+        problem.peers("chain_", quantize)
+        | ours(problem, "chain_fp8_{}", quantize)
+        | ours(problem, "chain_fp8_{}_no_pdl", quantize, overlap=False)
+    )
 
 
-def backend_contenders(problem: Problem) -> dict[str, Contender]:
+def after_torch(problem: Problem) -> Builders:
+    """Every candidate starts with PyTorch's cast, which writes the GEMM's input. Like most kernels
+    of a model, it does nothing to let the next one start early."""
+    values = problem.codes.to(BF16)
+
+    def cast() -> tuple[torch.Tensor, torch.Tensor]:
+        return values.to(E4M3), problem.scales
+
+    return problem.peers("cast_", cast) | ours(problem, "cast_fp8_{}", cast)
+
+
+def cublaslt_backend(problem: Problem) -> Builders:
     gemm = functools.partial(fp8_torch.scaled_mm, backend="cublaslt")
-    return problem.peers() | {
-        f"fp8_cublaslt_{mode}": problem.contender(gemm, mode, None, rowwise=False) for mode in MODES
+    return problem.torch_modes() | {
+        f"fp8_cublaslt_{mode}": functools.partial(problem.candidate, gemm, mode, None, False)
+        for mode in MODES
     }
 
 
-RACES = {
-    "gemm": Race(Problem.peers, against_peers("", "{}")),
-    "no-overlap": Race(
-        lambda problem: problem.peers() | option_contenders("_no_overlap", overlap=False)(problem),
-        against_peers("", "{}, overlap off", "_no_overlap"),
+SUITES = {
+    "gemm": Suite(Problem.peers, against_peers("", "{}", floors=FLOORS)),
+    "no-pdl": Suite(
+        lambda problem: problem.peers() | ours(problem, "fp8_{}_no_pdl", overlap=False),
+        against_peers("", "{}, PDL off", "_no_pdl"),
     ),
-    "chain": Race(
-        chain_contenders,
+    "after-torch": Suite(after_torch, against_peers("cast_", "PyTorch's cast + {}")),
+    "chain": Suite(
+        after_quantize,
         against_peers("chain_", "quantize + {}")
-        + against_peers("chain_", "quantize + {}, overlap off", "_no_overlap"),
+        + against_peers("chain_", "quantize + {}, PDL off", "_no_pdl"),
     ),
-    "invariant": Race(
-        option_contenders("_invariant", batch_invariant=True),
+    "invariant": Suite(
+        lambda problem: ours(problem, "fp8_{}_invariant", batch_invariant=True),
         [
             Comparison(f"{m}, batch-invariant", "our default", f"fp8_{m}_invariant", (f"fp8_{m}",))
             for m in MODES
         ],
     ),
-    "planner": Race(planner.contenders, planner.COMPARISONS),
-    "backend": Race(
-        backend_contenders,
+    "planner": Suite(planner.builders, planner.COMPARISONS),
+    "backend": Suite(
+        cublaslt_backend,
         [
             Comparison(
                 f"cuBLASLt back end, {mode}",
                 f"torch tensorwise, {mode}",
                 f"fp8_cublaslt_{mode}",
                 (f"torch_tensorwise_{mode}",),
-                floor=0.97,
+                (Floor(0.97),),
             )
             for mode in MODES
         ],
     ),
 }
 
-# Each set of shapes, and the races that it runs unless others are named.
-SETS = {"main": (shapes.MAIN, list(RACES)), "held-out": (shapes.HELD_OUT, ["gemm", "planner"])}
 
+def run(checker: Checker, sets: dict[str, list[shapes.Shape]], suites: list[Suite]) -> None:
+    """Prints a table for each set of shapes as it finishes, and at the end the goals of all."""
 
-def run(referee: Referee, name: str, selected: list[shapes.Shape], races: list[Race]) -> str:
-    def prepare(shape: shapes.Shape, device: torch.device) -> Heat:
-        problem = Problem(shape, device)
-        contenders = {f"fp8_{mode}": problem.ours(mode) for mode in MODES}
-        for race in races:
-            contenders |= race.contenders(problem)
-        return Heat(contenders, len(problem.weights.cold))
+    def prepare(shape: shapes.Shape, device: torch.device) -> Case:
+        problem = Problem(shape.m, layer_weights(shape.n, shape.k, device))
+        builders = ours(problem, "fp8_{}")
+        for suite in suites:
+            builders |= suite.builders(problem)
+        return Case(builders, len(problem.weights.cold))
 
-    results = referee.series(f"dense-{name}", selected, prepare)
-    comparisons = [comparison for race in races for comparison in race.comparisons]
-    return results.report(comparisons, floor_goals(results.times, comparisons), list_times=False)
+    comparisons = [comparison for suite in suites for comparison in suite.comparisons]
+    goals: list[Goal] = []
+    for name, selected in sets.items():
+        if selected:
+            results = checker.series(f"dense-{name}", selected, prepare)
+            print(results.report(comparisons, [], list_times=False), flush=True)
+            goals += floor_goals(results.times, comparisons, f"{name} shapes: ")
+    if goals:
+        print(f"\n{goal_table(goals)}")
 
 
 def main(argv: list[str]) -> None:
     parser = Parser("dense", __doc__)
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
-    parser.add_argument("--races", nargs="+", choices=RACES, help="default: all that suit a set")
+    parser.add_argument(
+        "--sets",
+        nargs="+",
+        choices=("main", "held-out", "random"),
+        default=["main", "random"],
+        help="default: main random",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the random set (%(default)s)")
+    parser.add_suites(list(SUITES), {"no-overlap": "no-pdl"})
+    parser.set_defaults(rounds=7, round_us=2000)
     args = parser.parse_args(argv)
-    wanted = parser.select(args, [shape for name in args.sets for shape in SETS[name][0]])
-    referee = parser.start(args)
-    for name in args.sets:
-        members, default_races = SETS[name]
-        if selected := [shape for shape in members if shape in wanted]:
-            races = [RACES[race] for race in args.races or default_races]
-            print(run(referee, name, selected, races))
-    referee.finish()
+    members = {
+        "main": shapes.MAIN,
+        "held-out": shapes.HELD_OUT,
+        "random": shapes.random_layers(args.seed),
+    }
+    parser.select(args, [shape for name in args.sets for shape in members[name]])
+    sets = {name: shapes.select(members[name], args.shapes) for name in args.sets}
+    checker = parser.start(args)
+    run(checker, sets, [SUITES[name] for name in parser.suites(args)])
+    checker.finish()

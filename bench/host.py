@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping
 import torch
 
 import fp8_torch
-from command import positive
 from operands import BF16, normal, quantize_rows
+from options import positive
 from report import Goal, goal_table, table
 
 CEILING = 1.25
@@ -62,15 +62,15 @@ def host_us(call: Call) -> float:
     return (time.perf_counter() - start) * 1e6 / CALLS
 
 
-def run(contenders: Mapping[str, tuple[Call, Call]], rounds: int) -> str:
-    samples: dict[Call, list[float]] = {call: [] for pair in contenders.values() for call in pair}
+def run(candidates: Mapping[str, tuple[Call, Call]], rounds: int) -> str:
+    samples: dict[Call, list[float]] = {call: [] for pair in candidates.values() for call in pair}
     for call in samples:
         call()
     for _ in range(rounds):
         for call in random.sample(list(samples), len(samples)):
             samples[call].append(host_us(call))
     rows, goals = [], []
-    for name, pair in contenders.items():
+    for name, pair in candidates.items():
         ours, theirs = (statistics.median(samples[call]) for call in pair)
         rows.append([name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"])
         if name.startswith("scaled_mm"):

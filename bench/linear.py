@@ -1,4 +1,4 @@
-"""Races Float8Linear against bf16 and compiled torchao: forward and backward, with all the
+"""Benchmarks Float8Linear against bf16 and compiled torchao: forward and backward, with all the
 quantizing, in time and in peak memory."""
 
 import functools
@@ -9,30 +9,32 @@ from typing import Final
 import torch
 
 import fp8_torch
-import inductor
+import precompile
 import shapes
 import timing
+from checker import Checker, with_progress
 from command import Parser
 from linear_problem import Layer, LinearProblem
-from referee import Referee, with_progress
-from report import Comparison, Goal, TimesFile, figure_table, floor_goals, worst_first
+from report import Comparison, Floor, Goal, TimesFile, figure_table, floor_goals, worst_first
 from shapes import Shape
 
 HEADLINE = Shape(16384, 8192, 8192)
 HEADLINE_FLOOR = 1.5
 SHAPES = [HEADLINE, Shape(4096, 4096, 4096), *shapes.grid(shapes.LLAMA_8B, (8192,))]
 TORCHAO_RECIPES: Final = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
-# torchao's recipes accumulate fast in the forward pass, so ours meet them that way.
+# torchao's recipes accumulate fast in the forward pass, so ours do the same.
 RECIPES: dict[str, fp8_torch.Recipe] = {
     **{name: fp8_torch.Recipe(name, fast_accum=True) for name in TORCHAO_RECIPES},
     "blockwise": fp8_torch.Recipe("blockwise"),
     "tensorwise_precise": fp8_torch.Recipe("tensorwise"),
-    "tensorwise_wide_input": fp8_torch.Recipe(
+    "tensorwise_high_precision_input": fp8_torch.Recipe(
         "tensorwise", fast_accum=True, save_quantized_input=False
     ),
-    "rowwise_wide_input": fp8_torch.Recipe("rowwise", fast_accum=True, save_quantized_input=False),
+    "rowwise_high_precision_input": fp8_torch.Recipe(
+        "rowwise", fast_accum=True, save_quantized_input=False
+    ),
 }
-TORCHAO_FLOORS = {"tensorwise": 1.0, "rowwise": 1.1}
+TORCHAO_FLOORS = {"tensorwise": (Floor(1.0),), "rowwise": (Floor(1.1),)}
 # A round has room for only one step of a large shape, and throttling moves that by about 5%.
 ROUNDS = 27
 # Each holds a few gigabytes of the GPU's memory.
@@ -48,7 +50,7 @@ def against_bf16(recipe: str) -> Comparison:
 
 def against_torchao(recipe: str) -> Comparison:
     peer = f"torchao_{recipe}"
-    return Comparison(recipe, "torchao", f"fp8_{recipe}", (peer,), TORCHAO_FLOORS.get(recipe))
+    return Comparison(recipe, "torchao", f"fp8_{recipe}", (peer,), TORCHAO_FLOORS.get(recipe, ()))
 
 
 def goals(times: Figures, peaks: Figures, peers: Sequence[Comparison]) -> list[Goal]:
@@ -59,36 +61,38 @@ def goals(times: Figures, peaks: Figures, peers: Sequence[Comparison]) -> list[G
     found += floor_goals(times, peers)
     for peer in peers:
         share = 1 / min(map(peer.ratio, peaks.values()), key=worst_first, default=math.nan)
-        found.append(Goal(f"{peer.label}, highest peak memory of torchao's", share, 1.0, True))
+        found.append(
+            Goal(f"{peer.label}, highest peak memory as a share of torchao's", share, 1.0, True)
+        )
     return found
 
 
-def race(
-    referee: Referee, shape: Shape, peer_recipes: Sequence[str]
+def measure(
+    checker: Checker, shape: Shape, peer_recipes: Sequence[str]
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """Microseconds and peak mebibytes, by contender."""
-    problem = LinearProblem(shape, referee.device)
+    """Microseconds and peak mebibytes, by candidate."""
+    problem = LinearProblem(shape, checker.device)
     builders: dict[str, Callable[[], Layer]] = {"bf16": lambda: problem.bf16}
     builders |= {f"fp8_{name}": functools.partial(problem.ours, r) for name, r in RECIPES.items()}
     builders |= {f"torchao_{r}": functools.partial(problem.torchao, r) for r in peer_recipes}
     steps, peaks = {}, {}
-    for name, build in builders.items():
-        with referee.attempt(name, shape):
-            layer = build()
+    for name in filter(checker.wants, builders):
+        with checker.attempt(name, shape):
+            layer = builders[name]()
             problem.check(layer)
             peaks[name] = problem.peak_bytes(layer) / MIB
             steps[name] = functools.partial(problem.step, layer)
     # One copy will do, since a step moves several times the size of L2.
-    return referee.time(steps, copies=1), peaks
+    return checker.time(steps, 1, shape), peaks
 
 
-def run(referee: Referee, selected: list[Shape], peer_recipes: Sequence[str]) -> str:
-    results: TimesFile[Shape] = TimesFile("linear", referee.device_name)
+def run(checker: Checker, selected: list[Shape], peer_recipes: Sequence[str]) -> str:
+    results: TimesFile[Shape] = TimesFile("linear", checker.device_name)
     peaks = {}
     # Autograd ties a parameter to the stream of its first use, and a capture cannot cross streams.
     with timing.on_capture_stream():
         for shape in with_progress(selected):
-            times, peaks[shape] = race(referee, shape, peer_recipes)
+            times, peaks[shape] = measure(checker, shape, peer_recipes)
             results.add(shape, times, {})
     peers = [against_torchao(recipe) for recipe in peer_recipes]
     comparisons = [*map(against_bf16, RECIPES), *peers]
@@ -97,11 +101,10 @@ def run(referee: Referee, selected: list[Shape], peer_recipes: Sequence[str]) ->
 
 
 def compile_peer(job: tuple[Shape, str]) -> None:
+    precompile.configure_inductor()
     shape, recipe = job
     problem = LinearProblem(shape, torch.device("cuda"))
     problem.step(problem.torchao(recipe))
-    del problem
-    torch.cuda.empty_cache()
 
 
 def main(argv: list[str]) -> None:
@@ -114,12 +117,12 @@ def main(argv: list[str]) -> None:
         help="the peer's recipes, each of which is compiled for each shape (default: all)",
     )
     parser.set_defaults(rounds=ROUNDS)
-    inductor.add_options(parser, MAX_WORKERS)
+    precompile.add_options(parser, MAX_WORKERS)
     args = parser.parse_args(argv)
     selected = parser.select(args, SHAPES)
-    referee = parser.start(args)
+    checker = parser.start(args)
     jobs = [(shape, recipe) for recipe in args.torchao for shape in selected]
-    inductor.precompile(args, compile_peer, jobs)
-    if args.only != "compile":
-        print(run(referee, selected, args.torchao))
-        referee.finish()
+    precompile.run(args, precompile.Peer("torchao", compile_peer), jobs)
+    precompile.configure_inductor()
+    print(run(checker, selected, args.torchao))
+    checker.finish()

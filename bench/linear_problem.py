@@ -1,4 +1,4 @@
-"""One training step of a linear layer without a bias, in each contender's form."""
+"""One training step of a linear layer without a bias, in each candidate's form."""
 
 import functools
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 
 import fp8_torch
+from checker import Tolerance, check
 from operands import BF16, normal
-from referee import Tolerance, check
 from shapes import Shape
 
 # Against the unquantized products. Two E4M3 operands cost 3.8% of the norm, and 5.9% with E5M2.

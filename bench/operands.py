@@ -1,4 +1,4 @@
-"""Random operands for the GEMM races, and their values as PyTorch alone computes them."""
+"""Random operands for the GEMM benchmarks, and their values as PyTorch alone computes them."""
 
 import functools
 from typing import Literal
@@ -22,6 +22,21 @@ def cold(tensor: torch.Tensor, copies: int | None = None) -> list[torch.Tensor]:
     return [tensor.clone() for _ in range(copies or timing.copies(tensor.nbytes))]
 
 
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def pad_rows(matrix: torch.Tensor, multiple: int) -> torch.Tensor:
+    """A copy with rows of zeros at its end."""
+    padded = matrix.new_zeros(round_up(len(matrix), multiple), matrix.shape[1])
+    padded[: len(matrix)] = matrix
+    return padded
+
+
+def column_major(matrices: torch.Tensor) -> torch.Tensor:
+    return matrices.mT.contiguous().mT
+
+
 def quantize_rows(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """E4M3 codes and a column of scales."""
     amax = x.abs().amax(1, keepdim=True).float().clamp(min=1e-12)
@@ -39,9 +54,9 @@ def decode(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 class Weights:
     """An N×K weight with row scales, transposed as `scaled_mm` takes it."""
 
-    def __init__(self, n: int, k: int, device: torch.device) -> None:
+    def __init__(self, n: int, k: int, device: torch.device, copies: int | None = None) -> None:
         codes, scales = quantize_rows(normal(device, n, k))
-        self.cold = cold(codes.T)
+        self.cold = cold(codes.T, copies)
         self.scales = scales.T
         self.unscaled = codes.float().T
 

@@ -1,9 +1,11 @@
 """The planner's choice against the autotuner's."""
 
+import functools
+from typing import Any, Protocol
+
 import fp8_torch
+from checker import Builders, Candidate
 from operands import MODES
-from problem import Problem
-from referee import Contender
 from report import Comparison
 
 COMPARISONS = [
@@ -12,16 +14,25 @@ COMPARISONS = [
 ]
 
 
-def contenders(problem: Problem) -> dict[str, Contender]:
-    """The autotuner's choices. They race afresh, so that its own timings flatter none."""
-    return {f"fp8_{mode}_tuned": problem.ours(mode, plan=_tune(problem, mode)) for mode in MODES}
+class Tunable(Protocol):
+    """A dense or a sparse problem."""
+
+    def plans(self, mode: str) -> list[str]: ...
+
+    def ours(self, mode: str, *, plan: Any = ...) -> Candidate: ...
 
 
-def _tune(problem: Problem, mode: str) -> str:
+def builders(problem: Tunable) -> Builders:
+    return {f"fp8_{mode}_tuned": functools.partial(autotuned, problem, mode) for mode in MODES}
+
+
+def autotuned(problem: Tunable, mode: str) -> Candidate:
+    """The autotuner's choice. It is timed afresh, since the time that made it win is biased."""
     try:
         with fp8_torch.autotune():
             problem.ours(mode).call(0)
-        return problem.plans(mode)[0]
+        plan = problem.plans(mode)[0]
     finally:
-        # Every other contender must get the planner's choice.
+        # Every other candidate must get the planner's choice.
         fp8_torch.reset_autotune()
+    return problem.ours(mode, plan=plan)

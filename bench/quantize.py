@@ -1,4 +1,4 @@
-"""Races each quantize op against torch.compile of the same formula, and against a plain copy."""
+"""Benchmarks each quantize op against torch.compile of the same formula, and a plain copy."""
 
 import argparse
 import csv
@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-import inductor
-from command import positive
+import precompile
+import timing
+from options import positive
 from quantize_ops import E4M3, LAYER_NORM, OPS, Form, Operands
 from report import geomean, results_dir, table
-from timing import Call, copies, race
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 LARGE_SHAPES = [(8192, 4096), (16384, 7168)]
@@ -72,8 +72,8 @@ def compile_peer(op: str) -> Form:
 
 
 def _fill_cache(case: Case) -> None:
+    precompile.configure_inductor()
     compile_peer(case.op)(Operands.random(case.shape, DTYPES[case.dtype], torch.device("cuda")))
-    torch.cuda.empty_cache()
 
 
 def check(case: Case, ours: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
@@ -109,10 +109,12 @@ def measure(case: Case, operands: Sequence[Operands], rounds: int) -> Result:
     def call(form: Form, index: int) -> object:
         return form(operands[index % len(operands)])
 
-    contenders: dict[str, Call] = {name: functools.partial(call, f) for name, f in forms.items()}
+    candidates: dict[str, timing.Call] = {
+        name: functools.partial(call, f) for name, f in forms.items()
+    }
     # A replay has a fixed cost of a few microseconds, which enough calls make negligible.
     calls = len(operands) * -(-8 // len(operands))
-    return Result(case, race(contenders, calls, rounds))
+    return Result(case, timing.measure(candidates, calls, rounds))
 
 
 def run(cases: Sequence[Case], device: torch.device, name: str, rounds: int) -> list[Result]:
@@ -121,18 +123,18 @@ def run(cases: Sequence[Case], device: torch.device, name: str, rounds: int) -> 
     results: list[Result] = []
     with (results_dir() / "quantize.csv").open("w", newline="", buffering=1) as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["device", "op", "shape", "dtype", "contender", "us"])
-        for (shape, dtype), group in itertools.groupby(cases, lambda c: (c.shape, c.dtype)):
+        writer.writerow(["device", "op", "shape", "dtype", "candidate", "us"])
+        for (shape, dtype), neighbours in itertools.groupby(cases, lambda c: (c.shape, c.dtype)):
             # The smallest input of any op, its codes, has one byte an element.
-            count = copies(torch.Size(shape).numel())
+            count = timing.copies(torch.Size(shape).numel())
             operands = [Operands.random(shape, DTYPES[dtype], device) for _ in range(count)]
-            for case in group:
+            for case in neighbours:
                 if sys.stderr.isatty():
                     print(f"{len(results)}/{len(cases)} {case!s:40}", end="\r", file=sys.stderr)
                 results.append(measure(case, operands, rounds))
                 writer.writerows(
-                    (name, case.op, case.size, dtype, contender, f"{us:.2f}")
-                    for contender, us in results[-1].us.items()
+                    (name, case.op, case.size, dtype, candidate, f"{us:.2f}")
+                    for candidate, us in results[-1].us.items()
                 )
     return results
 
@@ -159,9 +161,9 @@ def summary_table(results: Sequence[Result]) -> str:
     if single:
         worst = min(single, key=lambda r: r.bandwidth)
         rows.append(("least share of the copy, single pass", worst.bandwidth, 0.85, worst.case))
-    for label, group in (("large", large), ("small", small)):
-        if group:
-            worst = min(group, key=lambda r: r.speedup)
+    for label, members in (("large", large), ("small", small)):
+        if members:
+            worst = min(members, key=lambda r: r.speedup)
             rows.append((f"least speed-up, {label}", worst.speedup, 1 / 1.03, worst.case))
     if large:
         mean = geomean(r.speedup for r in large)
@@ -185,7 +187,7 @@ def main(argv: list[str]) -> None:
         "--cases", nargs="+", default=["*"], help="patterns for names such as 'row 16x4096 bf16'"
     )
     parser.add_argument("--rounds", type=positive, default=7, help="default: %(default)s")
-    inductor.add_options(parser, MAX_WORKERS)
+    precompile.add_options(parser, MAX_WORKERS)
     args = parser.parse_args(argv)
     cases = [c for c in all_cases() if any(fnmatch.fnmatch(str(c), p) for p in args.cases)]
     if not cases:
@@ -193,9 +195,8 @@ def main(argv: list[str]) -> None:
     if not torch.cuda.is_available():
         parser.error("this PyTorch finds no GPU")
 
-    inductor.precompile(args, _fill_cache, cases)
-    if args.only == "compile":
-        return
+    precompile.run(args, precompile.Peer("torch", _fill_cache), cases)
+    precompile.configure_inductor()
     name = torch.cuda.get_device_name()
     results = run(cases, torch.device("cuda"), name, args.rounds)
     print(f"{name}, torch {torch.__version__}. Above 1, ours is faster.")

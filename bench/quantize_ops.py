@@ -1,4 +1,4 @@
-"""The quantize ops of the race: how to call ours, and the same formula in PyTorch."""
+"""The quantize ops of the benchmark: how to call ours, and the same formula in PyTorch."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from fp8_torch import LayerNorm, RmsNorm, Scaled, SiluMul, quantize, quantize_bo
 E4M3 = torch.float8_e4m3fn
 LARGEST = 448.0
 LARGEST_E5M2_CODE = 0x7B
-GROUP = 128
+BLOCK = 128
 EPSILON = 1e-5
 
 
@@ -65,7 +65,7 @@ def per_row(values: Tensor) -> tuple[Tensor, Tensor]:
 
 def per_block(values: Tensor, height: int = 1) -> tuple[Tensor, Tensor]:
     rows, cols = values.shape
-    height, width = min(height, rows), min(GROUP, cols)
+    height, width = min(height, rows), min(BLOCK, cols)
     codes, scales = dynamic(values.reshape(rows // height, height, cols // width, width), (1, 3))
     return codes.reshape(rows, cols), scales
 
@@ -129,7 +129,7 @@ OPS = {
         lambda t: quantize(t.x, E4M3, "column"), lambda t: dynamic(t.x, (0,)), 5, single_pass=False
     ),
     "groups": Op(lambda t: quantize(t.x, E4M3, "1x128"), lambda t: per_block(t.x), 3),
-    "blocks": Op(lambda t: quantize(t.x, E4M3, "128x128"), lambda t: per_block(t.x, GROUP), 3),
+    "blocks": Op(lambda t: quantize(t.x, E4M3, "128x128"), lambda t: per_block(t.x, BLOCK), 3),
     "transpose": Op(
         lambda t: quantize(t.x, multiplier=t.factor, transpose=True)[:1],
         lambda t: [saturate(t.x.float() * t.factor).t().contiguous()],

@@ -1,4 +1,4 @@
-"""Runs several races for one import of PyTorch, and goes on after one that fails."""
+"""Runs several benchmarks for one import of PyTorch, and goes on after one that fails."""
 
 import importlib
 import multiprocessing
@@ -11,22 +11,22 @@ from typing import NamedTuple
 
 
 class Command(NamedTuple):
-    race: str
+    benchmark: str
     options: list[str]
 
     def __str__(self) -> str:
-        return " ".join([self.race, *self.options])
+        return " ".join([self.benchmark, *self.options])
 
     def run(self) -> None:
         try:
-            importlib.import_module(self.race.replace("-", "_")).main(self.options)
+            importlib.import_module(self.benchmark.replace("-", "_")).main(self.options)
         finally:
             sys.stdout.flush()
 
 
 def run(commands: Sequence[Command]) -> None:
-    """The races share a forked process until one fails. A fault on the device spoils a process for
-    good, so the next race gets a new one."""
+    """The benchmarks share a forked process until one fails. A process cannot recover from a fault
+    on the device, so the next benchmark gets a new one."""
     importlib.import_module("torch")
     waiting, failed = list(commands), []
     while waiting:
@@ -34,10 +34,10 @@ def run(commands: Sequence[Command]) -> None:
             while waiting:
                 command = waiting.pop(0)
                 if not _succeeds(process, command):
-                    failed.append(command.race)
+                    failed.append(command.benchmark)
                     break
     if failed:
-        sys.exit(f"error: these races failed: {', '.join(failed)}")
+        sys.exit(f"error: these benchmarks failed: {', '.join(failed)}")
 
 
 def _succeeds(process: ProcessPoolExecutor, command: Command) -> bool:
@@ -50,5 +50,5 @@ def _succeeds(process: ProcessPoolExecutor, command: Command) -> bool:
         error = error if error.code else None
     elif error:
         traceback.print_exception(error)
-    print(f"\n{command.race} took {time.monotonic() - start:.1f} s", flush=True)
+    print(f"\n{command.benchmark} took {time.monotonic() - start:.1f} s", flush=True)
     return error is None

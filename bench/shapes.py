@@ -1,11 +1,12 @@
-"""The shapes of the GEMM races: the linear layers of real models, at several batch sizes."""
+"""The shapes of the GEMM benchmarks: the linear layers of real models, at several batch sizes."""
 
+import random
 from collections.abc import Iterable
 from fnmatch import fnmatch
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 
-class Case(Protocol):
+class ShapeLike(Protocol):
     """A named tuple of sizes. It prints as the name that a filter matches."""
 
     @property
@@ -15,7 +16,7 @@ class Case(Protocol):
     def _asdict(self) -> dict[str, Any]: ...
 
 
-AnyCase = TypeVar("AnyCase", bound=Case)
+AnyShape = TypeVar("AnyShape", bound=ShapeLike)
 
 
 class Shape(NamedTuple):
@@ -57,10 +58,41 @@ MAIN = [
 # These show whether the planner generalizes, so never tune on them.
 HELD_OUT = grid(QWEN_2_5_7B + GEMMA_2_9B + PHI_3_MINI, (4, 48, 200, 768, 3000))
 
+HIDDEN_SIZES = (2048, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192)
+HEAD_SIZE = 128
+TENSOR_PARALLEL_RANKS = (1, 2, 4, 8)
+# The least and the greatest M of decode, mid and large.
+BATCH_RANGES = ((1, 64), (65, 2047), (2048, 8192))
+
+
+def random_layers(seed: int, count: int = 60) -> list[Shape]:
+    """Layers of made-up transformers, with as many shapes in each class. None is a main layer."""
+    generator = random.Random(seed)
+    taken = {(shape.n, shape.k) for shape in MAIN}
+    layers: list[Shape] = []
+    while len(layers) < count:
+        if (layer := _random_layer(generator)) not in taken:
+            taken.add(layer)
+            least, greatest = BATCH_RANGES[len(layers) % len(BATCH_RANGES)]
+            layers.append(Shape(round(least * (greatest / least) ** generator.random()), *layer))
+    return layers
+
+
+def _random_layer(generator: random.Random) -> tuple[int, int]:
+    """(N, K) of one rank's shard of a projection. Tensor parallelism divides the heads and the
+    MLP's width among the ranks, and each rank keeps at least one head of keys and of values."""
+    hidden, ranks = generator.choice(HIDDEN_SIZES), generator.choice(TENSOR_PARALLEL_RANKS)
+    queries = -(-hidden // HEAD_SIZE // ranks) * HEAD_SIZE
+    keys = max(1, generator.choice((4, 8)) // ranks) * HEAD_SIZE
+    mlp = round(hidden * generator.uniform(2.5, 4) / 256) * 256 // ranks
+    projections = (queries + 2 * keys, hidden), (hidden, queries), (2 * mlp, hidden), (hidden, mlp)
+    return generator.choice(projections)
+
+
 FILTER_HELP = "comma-separated classes or patterns of shapes, such as 'decode,512x*x4096'"
 
 
-def select(shapes: Iterable[AnyCase], patterns: str) -> list[AnyCase]:
+def select(shapes: Iterable[AnyShape], patterns: str) -> list[AnyShape]:
     """The shapes that match a filter (see FILTER_HELP)."""
     return [
         shape

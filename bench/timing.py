@@ -4,7 +4,7 @@ import functools
 import random
 import statistics
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,9 @@ MAX_COPIES = 64
 MAX_CACHED_BYTES = 24 << 30
 
 Call = Callable[[int], object]
-"""A contender. It takes the index of the call, to pick its copy of an operand."""
+"""A candidate. It takes the index of the call, to pick its copy of an operand."""
+Guard = Callable[[str], AbstractContextManager[object]]
+"""Surrounds the capture of the named candidate. If it suppresses an error, it is not timed."""
 
 _shuffler = random.Random(0)
 
@@ -25,20 +27,24 @@ def copies(nbytes: int) -> int:
     return max(2, min(MAX_COPIES, -(-COLD_BYTES // nbytes)))
 
 
-def race(
-    contenders: Mapping[str, Call], calls: int, rounds: int = 7, round_us: float = 4000
+def measure(
+    candidates: Mapping[str, Call],
+    calls: int,
+    rounds: int = 7,
+    round_us: float = 4000,
+    guard: Guard = nullcontext,
 ) -> dict[str, float]:
-    """Median microseconds a call. In each round, each contender runs for about `round_us`."""
+    """Median microseconds a call. In each round, each candidate runs for about `round_us`."""
     if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > MAX_CACHED_BYTES:
         torch.cuda.empty_cache()
-    runners = _capture(contenders, calls)
+    runners = _capture(candidates, calls, guard)
     _run_round(runners)  # a graph's first replay uploads it
     for runner, us in zip(runners, _run_round(runners), strict=True):
         runner.replays = max(1, round(round_us / us))
 
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    samples: dict[str, list[float]] = {runner.name: [] for runner in runners}
     for _ in range(rounds):
-        # The card throttles on power, so whoever follows a hot kernel pays.
+        # The card throttles on power, so a kernel runs slower after one that draws more.
         _shuffler.shuffle(runners)
         for runner, us in zip(runners, _run_round(runners), strict=True):
             samples[runner.name].append(us / calls)
@@ -46,7 +52,7 @@ def race(
 
 
 def on_capture_stream() -> AbstractContextManager[None]:
-    """Makes current the stream that `race` captures on."""
+    """Makes current the stream that `measure` captures on."""
     return torch.cuda.stream(_capture_stream())
 
 
@@ -62,29 +68,30 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def _capture(contenders: Mapping[str, Call], calls: int) -> list[_Runner]:
-    """Captures by hand: `torch.cuda.graph` empties the cache each time, which outlasts a race."""
+def _capture(candidates: Mapping[str, Call], calls: int, guard: Guard) -> list[_Runner]:
+    """Avoids `torch.cuda.graph`, which empties the cache and so takes longer than the timing."""
     runners = []
     # The graphs run one at a time and nobody reads their results, so they can share memory.
     pool = torch.cuda.graph_pool_handle()
     torch.cuda.synchronize()
     with on_capture_stream():
-        for name, call in contenders.items():
-            call(0)  # loads kernels, and sets up this stream's cuBLASLt workspace
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool=pool)
-            try:
-                for index in range(calls):
-                    call(index)
-            finally:
-                graph.capture_end()
-            runners.append(_Runner(name, graph))
+        for name, call in candidates.items():
+            with guard(name):
+                call(0)  # loads kernels, and sets up this stream's cuBLASLt workspace
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool=pool)
+                try:
+                    for index in range(calls):
+                        call(index)
+                finally:
+                    graph.capture_end()
+                runners.append(_Runner(name, graph))
     torch.cuda.synchronize()
     return runners
 
 
 def _run_round(runners: Iterable[_Runner]) -> list[float]:
-    """Microseconds a replay of each. It waits only at the end, so the GPU never idles."""
+    """The microseconds of one replay of each. It waits only at the end, so the GPU never idles."""
     spans = []
     for runner in runners:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -1,8 +1,9 @@
 """Checks our bits and our error against those of `torch._scaled_mm`, which runs cuBLASLt.
 
-Our kernels' fast accumulation gives its bits and errs no more. Splitting K changes the order of the
-sums, so both claims hold only where neither side splits it. Our cuBLASLt back end gives its bits
-everywhere, in both modes, if PyTorch also gives cuBLASLt 1 MiB of workspace, as 2.11 does.
+With fast accumulation, our kernels give the same bits as cuBLASLt, and no larger an error.
+Splitting K changes the order of the additions, so both claims hold only where neither side splits
+it. Our cuBLASLt back end gives the same bits as `torch._scaled_mm` everywhere, in both modes, if
+PyTorch also gives cuBLASLt 1 MiB of workspace, as 2.11 does.
 """
 
 import argparse

@@ -1,13 +1,15 @@
-"""Stands in for the GPU, so that a slip in a race shows here and not in a run that needs one."""
+"""Stands in for the GPU, so that a mistake in a benchmark shows without one."""
 
 import contextlib
 from types import SimpleNamespace
 
+import fake_peers
 import pytest
 import torch
 
+import peers.cublaslt
 import timing
-from referee import Referee
+from checker import Checker
 
 
 class FakeGpu:
@@ -71,10 +73,19 @@ def fake_gpu(monkeypatch):
 
 
 @pytest.fixture
-def referee(fake_gpu, monkeypatch, tmp_path):
+def cublaslt(fake_gpu, monkeypatch):
+    library = fake_peers.Cublaslt(fake_gpu)
+    monkeypatch.setattr(peers.cublaslt, "_library", lambda: library)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
+    peers.cublaslt._session.cache_clear()
+    return library
+
+
+@pytest.fixture
+def checker(fake_gpu, monkeypatch, tmp_path):
     monkeypatch.setenv("FP8_RESULTS", str(tmp_path))
     torch.manual_seed(0)
-    return Referee(torch.device("cpu"), "Fake GPU", rounds=3, round_us=100)
+    return Checker(torch.device("cpu"), "Fake GPU", rounds=3, round_us=100)
 
 
 @pytest.fixture

@@ -32,8 +32,8 @@ def layers(fake_gpu, monkeypatch):
 
 
 @pytest.mark.usefixtures("layers")
-def test_goals_are_taken_against_the_right_peers(referee, rows):
-    report = rows(linear.run(referee, [SMALL], ["tensorwise", "rowwise"]))
+def test_goals_are_taken_against_the_right_peers(checker, rows):
+    report = rows(linear.run(checker, [SMALL], ["tensorwise", "rowwise"]))
     assert [row[1::2] for row in report[-5:]] == [
         ["1.600", "met"],
         ["0.900", "MISSED"],
@@ -41,7 +41,7 @@ def test_goals_are_taken_against_the_right_peers(referee, rows):
         ["0.500", "met"],
         ["1.250", "MISSED"],
     ]
-    referee.finish()
+    checker.finish()
 
 
 def test_a_wrong_gradient_is_named():

@@ -1,4 +1,3 @@
-import importlib
 import sys
 from types import SimpleNamespace
 
@@ -6,15 +5,16 @@ import pytest
 import torch
 
 import fp8_torch
+import sparse
 from shapes import Shape
 
 SMALL = [Shape(1, 32, 64), Shape(2048, 32, 64)]
 PLAN_US = {"planned": 10, "best": 8}
 
 
-@pytest.fixture
-def sparse(fake_gpu, monkeypatch):
-    """The race's module. Every contender computes on the CPU, and takes a fixed time."""
+@pytest.fixture(autouse=True)
+def candidates(fake_gpu, cublaslt, monkeypatch):
+    """Every candidate computes on the CPU, and takes a fixed time."""
     taking = fake_gpu.taking
 
     def ours(*args, plan="planned", real=fp8_torch.sparse_linear, **options):
@@ -35,7 +35,6 @@ def sparse(fake_gpu, monkeypatch):
         rowwise_scaled_linear_sparse_cutlass_f8f8=taking(12, torchao_linear),
     )
     search = SimpleNamespace(mm_search=lambda *_: (0, 1, 0, 1))
-    monkeypatch.setitem(sys.modules, "torchao", SimpleNamespace(ops=ops))
     monkeypatch.setitem(sys.modules, "torchao.ops", ops)
     monkeypatch.setattr(torch._C, "_cusparselt", search, raising=False)
     monkeypatch.setattr(torch, "_cslt_compress", lambda codes: codes)
@@ -44,30 +43,47 @@ def sparse(fake_gpu, monkeypatch):
     monkeypatch.setattr(fp8_torch, "sparse_linear", ours)
     monkeypatch.setattr(fp8_torch, "sparse_compress", taking(10, fp8_torch.sparse_compress))
     monkeypatch.setattr(fp8_torch, "list_sparse_plans", list_plans)
-    importlib.reload(importlib.import_module("sparse_problem"))
-    return importlib.reload(importlib.import_module("sparse"))
+    cublaslt.us = {True: 14, False: 16}
 
 
-def test_goals_are_taken_against_the_right_peers(sparse, referee, rows):
-    report = rows(sparse.race_gemms(referee, SMALL, True))
-    assert [(row[1], row[3]) for row in report[-4:]] == [
+def test_both_modes_are_held_against_the_fastest_dense_mode(checker, rows):
+    report = rows(sparse.run_gemms(checker, SMALL, sparse_peers=False, tune=False))
+    assert report[-2:] == [
+        [
+            "sparse fast against dense tuned cuBLASLt, large (mean of 1)",
+            "1.400",
+            "at least 1.36",
+            "met",
+        ],
+        [
+            "sparse precise against dense tuned cuBLASLt, large (mean of 1)",
+            "1.400",
+            "at least 1.2",
+            "met",
+        ],
+    ]
+    checker.finish()
+
+
+def test_goals_are_taken_against_the_right_sparse_peers(checker, rows):
+    report = rows(sparse.run_gemms(checker, SMALL, sparse_peers=True, tune=True))
+    assert [(row[1], row[3]) for row in report[-4:-1]] == [
         ("1.200", "met"),
         ("0.900", "MISSED"),
         ("0.900", "met"),
-        ("1.500", "met"),
     ]
-    assert ["fast, autotuned", "torchao", "1.500"] in [row[:3] for row in report]
-    assert not referee.faults
+    assert ["sparse fast, autotuned", "torchao", "1.500"] in [row[:3] for row in report]
+    assert not checker.faults
 
 
-def test_the_compressors_race_and_the_size_is_counted(sparse, referee, rows):
-    size, pruning, _ = rows(sparse.race_compressors(referee, 64, 1024))[-3:]
+def test_the_compressors_are_timed_and_the_size_is_counted(checker, rows):
+    size, pruning, _ = rows(sparse.run_compressors(checker, 64, 1024))[-3:]
     assert (size[1], pruning[1]) == ("0.629", "0.250")
-    assert not referee.faults
+    assert not checker.faults
 
 
-def test_a_wrong_result_is_a_fault(sparse, referee, monkeypatch):
+def test_a_wrong_result_is_a_fault(checker, monkeypatch):
     right = fp8_torch.sparse_linear
     monkeypatch.setattr(fp8_torch, "sparse_linear", lambda *args, **kw: right(*args, **kw) * 1.05)
-    sparse.race_gemms(referee, SMALL[:1], False)
-    assert referee.faults == ["fp8_fast", "fp8_precise", "fp8_fast_no_overlap"]
+    sparse.run_gemms(checker, SMALL[:1], sparse_peers=True, tune=False)
+    assert checker.faults == ["fp8_fast", "fp8_precise", "fp8_fast_no_pdl"]

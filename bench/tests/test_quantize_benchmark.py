@@ -21,7 +21,7 @@ def test_each_formula_is_one_graph_and_agrees_with_our_op(op, shape):
 
 
 @pytest.mark.parametrize("spoiled", [0, 1])
-def test_a_wrong_result_stops_the_race(spoiled):
+def test_a_wrong_result_stops_the_benchmark(spoiled):
     expected = OPS["row"].formula(Operands.random((16, 256), torch.float16, CPU))
     results = list(expected)
     results[spoiled] = (expected[spoiled].float() / 2).to(expected[spoiled].dtype)
@@ -29,17 +29,17 @@ def test_a_wrong_result_stops_the_race(spoiled):
         quantize.check(Case("row", (16, 256), "f16"), results, expected)
 
 
-def test_a_run_times_every_contender(fake_gpu, monkeypatch, tmp_path):
-    def race(contenders, calls, rounds):
-        return {name: 10.0 * len(call(calls - 1)) for name, call in contenders.items()}
+def test_a_run_times_every_candidate(fake_gpu, monkeypatch, tmp_path):
+    def measure(candidates, calls, rounds):
+        return {name: 10.0 * len(call(calls - 1)) for name, call in candidates.items()}
 
     monkeypatch.setenv("FP8_RESULTS", str(tmp_path))
     monkeypatch.setattr(quantize, "LAYER_NORM_SHAPE", (2, 4, 128))
     monkeypatch.setattr(quantize, "compile_peer", lambda op: OPS[op].formula)
-    monkeypatch.setattr(quantize, "race", race)
+    monkeypatch.setattr(quantize.timing, "measure", measure)
     results = quantize.run([Case(LAYER_NORM, (2, 4, 128), "f16")], CPU, "none", 1)
     with (tmp_path / "quantize.csv").open() as file:
-        times = {row["contender"]: float(row["us"]) for row in csv.DictReader(file)}
+        times = {row["candidate"]: float(row["us"]) for row in csv.DictReader(file)}
     assert times == {"ours": 20, "compiled": 20, "copy": 10, "eager": 20, "norm alone": 10}
     assert "eager 20.0, norm alone 10.0" in quantize.summary_table(results)
 

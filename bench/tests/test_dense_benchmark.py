@@ -5,6 +5,7 @@ import torch
 
 import dense
 import fp8_torch
+import peers
 import shapes
 import timing
 import vendor_bits
@@ -19,7 +20,7 @@ PEER_US = {(False, True): 11, (False, False): 12, (True, True): 15, (True, False
 
 
 @pytest.fixture
-def contenders(fake_gpu, monkeypatch):
+def candidates(fake_gpu, cublaslt, monkeypatch):
     """Both sides compute on the CPU, and take the times above."""
     scaled_mm = fp8_torch.scaled_mm
 
@@ -54,13 +55,21 @@ def contenders(fake_gpu, monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm", peer)
 
 
-def run_dense(referee):
-    return dense.run(referee, "small", SMALL, list(dense.RACES.values()))
+@pytest.fixture
+def run_dense(candidates, checker, rows, capsys):
+    """Runs every suite. Returns the rows of the tables, and what went to stderr."""
+
+    def run():
+        dense.run(checker, {"small": SMALL}, list(dense.SUITES.values()))
+        output = capsys.readouterr()
+        return rows(output.out), output.err
+
+    return run
 
 
 def test_the_timer_reports_each_call_and_shuffles_its_rounds(fake_gpu):
     calls = {name: lambda _, us=us: fake_gpu.spend(us) for name, us in PLAN_US.items()}
-    assert timing.race(calls, calls=4, rounds=60, round_us=1) == pytest.approx(PLAN_US)
+    assert timing.measure(calls, calls=4, rounds=60, round_us=1) == pytest.approx(PLAN_US)
     rounds = zip(*[iter(fake_gpu.replayed)] * len(calls), strict=True)
     assert len(set(rounds)) == 6
 
@@ -72,44 +81,81 @@ def test_shapes_and_their_filter():
     assert shapes.select(shapes.MAIN, "16x*x14336,8192x*") == [(16, 4096, 14336), (8192,) * 3]
 
 
-@pytest.mark.usefixtures("contenders")
-def test_ratios_are_taken_against_the_right_peers(referee, rows):
-    report = rows(run_dense(referee))
+@pytest.mark.parametrize("seed", range(5))
+def test_random_layers_are_new_and_balanced_and_include_narrow_shards(seed):
+    drawn = shapes.random_layers(seed)
+    assert drawn == shapes.random_layers(seed) != shapes.random_layers(seed + 1)
+    assert [len(shapes.select(drawn, kind)) for kind in ("decode", "mid", "large")] == [20] * 3
+    layers = {shape[1:] for shape in drawn}
+    assert len(layers - {shape[1:] for shape in shapes.MAIN}) == 60
+    assert all(n % 16 == k % 16 == 0 for n, k in layers)
+    assert sum(min(layer) <= 1280 for layer in layers) >= 10
+
+
+def test_ratios_are_taken_against_the_right_peers(run_dense, checker, tmp_path):
+    report, _ = run_dense()
     ratios = {(row[0], row[1]): row[2] for row in report}
-    assert ratios["fast", "cuBLASLt's best"] == "1.100"
-    assert ratios["precise", "cuBLASLt's best"] == "1.200"
+    assert ratios["fast", "tuned cuBLASLt"] == "1.050"
+    assert ratios["precise", "tuned cuBLASLt"] == "1.150"
+    assert ratios["fast", "torch's best mode"] == "1.100"
+    assert ratios["precise", "torch's best mode"] == "1.200"
     assert ratios["fast", "torch rowwise, fast"] == "1.500"
-    assert ratios["quantize + precise, overlap off", "torch rowwise, precise"] == "2.000"
+    assert ratios["PyTorch's cast + precise", "tuned cuBLASLt"] == "1.150"
+    assert ratios["quantize + precise, PDL off", "torch rowwise, precise"] == "2.000"
     assert ratios["fast, as planned", "autotuned"] == "0.800"
-    assert [row[1::2] for row in report[-2:]] == [["0.917", "MISSED"], ["1.000", "met"]]
-    referee.finish()
+    assert [row[1:] for row in report[-8:]] == [
+        ["1.050", "at least 1.11", "MISSED"],
+        ["1.050", "at least 1.03", "met"],
+        ["1.050", "at least 0.9", "met"],
+        ["1.150", "at least 1.11", "met"],
+        ["1.150", "at least 1.03", "met"],
+        ["1.150", "at least 0.9", "met"],
+        ["0.917", "at least 0.97", "MISSED"],
+        ["1.000", "at least 0.97", "met"],
+    ]
+    assert "cublaslt_fast,10.50,algorithm 3 of 3" in (tmp_path / "dense-small.csv").read_text()
+    checker.finish()
 
 
-@pytest.mark.usefixtures("contenders")
-def test_a_wrong_result_gets_no_time_and_fails_the_race(referee, rows, monkeypatch, capsys):
+def test_tuned_cublaslt_is_never_slower_than_torch(run_dense, cublaslt):
+    cublaslt.us = {True: 30, False: 30}
+    assert ["fast", "tuned cuBLASLt", "1.100"] in [row[:3] for row in run_dense()[0]]
+
+
+def test_a_wrong_result_gets_no_time_and_fails_the_run(run_dense, checker, monkeypatch):
     def one_wrong_element(*args, right=fp8_torch.scaled_mm, **options):
         result = right(*args, **options)
         result[0, 0] += 8
         return result
 
     monkeypatch.setattr(fp8_torch, "scaled_mm", one_wrong_element)
-    assert ["fast", "cuBLASLt's best", "nan"] in [row[:3] for row in rows(run_dense(referee))]
-    assert "fp8_fast at 1x32x64 planned: ValueError: its result is wrong" in capsys.readouterr().err
-    with pytest.raises(SystemExit, match="faults of fp8_fast, fp8_precise"):
-        referee.finish()
+    report, errors = run_dense()
+    assert ["fast", "tuned cuBLASLt", "nan"] in [row[:3] for row in report]
+    assert "fp8_fast at 1x32x64 planned: ValueError: its result is wrong" in errors
+    with pytest.raises(SystemExit, match="faults in fp8_fast, fp8_precise"):
+        checker.finish()
 
 
-@pytest.mark.usefixtures("contenders")
-def test_the_chart_is_drawn_from_the_csv(referee, tmp_path):
+def test_the_chart_is_drawn_from_the_csv(run_dense, tmp_path):
     chart = pytest.importorskip("chart")
-    run_dense(referee)
+    run_dense()
     chart.main([str(tmp_path / "dense-small.csv")])
     svg = (tmp_path / "dense-small.svg").read_text()
     assert "N = 32, K = 64" in svg
     assert "Fake GPU" in svg
+    assert "tuned cuBLASLt" in svg
 
 
-@pytest.mark.usefixtures("contenders")
+def test_the_chart_reads_a_csv_of_the_first_release(tmp_path):
+    chart = pytest.importorskip("chart")
+    names = ["fp8_fast", *peers.torch_modes("fast")]
+    lines = ["device,m,n,k,contender,us,plan", *(f"Old GPU,1,32,64,{name},9.00," for name in names)]
+    (tmp_path / "old.csv").write_text("\n".join(lines))
+    chart.main([str(tmp_path / "old.csv")])
+    assert "best mode" in (tmp_path / "old.svg").read_text()
+
+
+@pytest.mark.usefixtures("candidates")
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_check_of_bits_fails_when_they_differ(monkeypatch, capsys):
     monkeypatch.setattr(vendor_bits, "TRACED", torch.profiler.ProfilerActivity.CPU)
