@@ -1,0 +1,709 @@
+/* FP8 casts, quantization and GEMMs for NVIDIA Hopper.
+ *
+ * These rules hold for every function. A section, a struct or a function may add its own.
+ *
+ * Values     real = code * scale. The reciprocal of a scale is called the multiplier.
+ * Layouts    Matrices are row-major, with adjacent elements along a row and a stride between rows.
+ *            Scales are packed. Each field of an argument struct states its shape and dtypes.
+ * Memory     Data pointers are device pointers, and scales are read on the device. No call
+ *            allocates device memory or synchronizes unless it says so, so calls can be captured
+ *            in a CUDA graph.
+ * Streams    A `stream` is a cudaStream_t or a CUstream of the device's primary context. NULL is
+ *            the legacy default stream. A function that takes one queues all its work there, and
+ *            the memory that it names must last until that has run. The others queue nothing.
+ * Errors     A call that fails has written nothing, and fp8_last_error() says why.
+ * Threads    Any thread may call any function, with a shared context and shared plans. The thread's
+ *            current CUDA device is left as it was. Streams that run at once need a workspace each.
+ * Structs    Zero an argument struct, set `struct_size` to its sizeof, then fill it in. Zero is
+ *            the default of every optional field. Structs are on the host, and none is used after
+ *            the call returns.
+ */
+#ifndef FP8_H
+#define FP8_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__GNUC__)
+#define FP8_API __attribute__((visibility("default")))
+#else
+#define FP8_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Versions and errors ---------------------------------------------------------------- */
+
+/** Changes only if a program built against an older header would stop working. */
+#define FP8_ABI_VERSION 1
+
+/** The FP8_ABI_VERSION that the library was built with. */
+FP8_API int32_t fp8_abi_version(void);
+
+typedef int32_t fp8_status;
+enum {
+  FP8_SUCCESS = 0,
+  /** A shape, dtype, scale, stride, pointer or option breaks a rule. */
+  FP8_ERROR_INVALID_ARGUMENT = 1,
+  /** The request is well formed, but this GPU or library cannot serve it. */
+  FP8_ERROR_UNSUPPORTED = 2,
+  /** There is no driver, it is too old, or it has no such GPU. */
+  FP8_ERROR_NO_DEVICE = 3,
+  FP8_ERROR_OUT_OF_MEMORY = 4,
+  /** CUDA reported some other failure. */
+  FP8_ERROR_CUDA = 5
+};
+
+/** The message of this thread's latest failure, valid until its next one. Never NULL. */
+FP8_API const char* fp8_last_error(void);
+
+/* ---- Contexts --------------------------------------------------------------------------- */
+
+/** The library's state for one GPU. It holds no device memory of its own. */
+typedef struct fp8_context fp8_context;
+
+enum {
+  /** Do not ask the driver whether each pointer lies in memory that this GPU can reach. */
+  FP8_CONTEXT_TRUST_POINTERS = 1
+};
+
+/** Opens the GPU with ordinal `device`: an Ada, Hopper or Blackwell. `flags` are FP8_CONTEXT_*.
+ *
+ * Pass FP8_ABI_VERSION as `abi_version`. A library of another version answers
+ * FP8_ERROR_UNSUPPORTED and names both, so this signature is the same in every version.
+ */
+FP8_API fp8_status fp8_context_create(int32_t abi_version, int32_t device, uint32_t flags,
+                                      fp8_context** context);
+
+/** Frees a context that no other thread is using, or does nothing given NULL. Work and graphs made
+ * with it stay valid. */
+FP8_API void fp8_context_destroy(fp8_context* context);
+
+/** Loads every kernel now, so that no later call or capture pays for it. May synchronize. */
+FP8_API fp8_status fp8_context_warm_up(fp8_context* context);
+
+/** What the planner knows about a GPU. */
+typedef struct fp8_device_info {
+  size_t struct_size;
+  char name[64];
+  int32_t sm_count;
+  int32_t sm_clock_khz;
+  /** The most shared memory that one block can have. */
+  int64_t shared_memory_bytes;
+  int64_t l2_bytes;
+  /** The peak bandwidth of device memory, in bytes a second. */
+  int64_t memory_bandwidth;
+  /** Entry i: how many clusters of i + 1 blocks run at once, at one block to an SM. */
+  int32_t resident_clusters[8];
+} fp8_device_info;
+
+/** Fills `info`, whose `struct_size` the caller has set. */
+FP8_API fp8_status fp8_context_device_info(const fp8_context* context, fp8_device_info* info);
+
+/* ---- Matrices and scales ---------------------------------------------------------------- */
+
+typedef int32_t fp8_dtype;
+enum {
+  FP8_DTYPE_F32 = 1,
+  FP8_DTYPE_F16 = 2,
+  FP8_DTYPE_BF16 = 3,
+  FP8_DTYPE_E4M3 = 4,
+  FP8_DTYPE_E5M2 = 5,
+  FP8_DTYPE_E4M3FNUZ = 6,
+  FP8_DTYPE_E5M2FNUZ = 7
+};
+
+/** A row-major matrix. A vector is a matrix of one row. `data` may be NULL if it is empty. */
+typedef struct fp8_matrix {
+  void* data;
+  int64_t rows;
+  int64_t cols;
+  /** Elements from the start of one row to the next: at least `cols`. */
+  int64_t stride;
+  fp8_dtype dtype;
+} fp8_matrix;
+
+/** A block extent that spans its whole axis. */
+#define FP8_WHOLE_AXIS 0
+
+/** Packed row-major f32 scales, one for each block of a matrix.
+ *
+ * The block is stated, and `rows` and `cols` must agree with it: ceil(size / extent), or 1 along
+ * a whole axis. Per tensor is {WHOLE, WHOLE}, per row {1, WHOLE}, per column {WHOLE, 1}.
+ */
+typedef struct fp8_scales {
+  float* data;
+  int64_t rows;
+  int64_t cols;
+  int64_t block_rows;
+  int64_t block_cols;
+} fp8_scales;
+
+/* ---- Casts and quantization ---------------------------------------------------------------
+ *
+ * Layout      Any width and stride, and no alignment beyond the element's. Rows that start at
+ *             multiples of 8 elements and 16 bytes, and hold a multiple of 8, are the fastest.
+ * Optional    A matrix is absent if its `dtype` is 0.
+ * Overlap     An output overlaps no input and no other output, unless it says so.
+ * Blocks      Scales cover the tensor {WHOLE, WHOLE}, rows {1, WHOLE}, columns {WHOLE, 1}, groups
+ *             {1, 128} or {128, 1}, or blocks {128, 128}. Those at the edges may be ragged.
+ * Arithmetic  Each step is one f32 operation, rounded to nearest even, with subnormals kept.
+ * amax        The largest magnitude: NaN if any value is NaN, and 0 if there are no values.
+ * NaN         Encodes as 0x7F, or 0x80 in the FNUZ formats. Its sign and payload are not kept.
+ * Workspace   Aligned to 16 bytes. Its contents on entry do not matter. A size query needs no GPU
+ *             and ignores every pointer, and its answer also serves any smaller number of rows.
+ */
+
+typedef int32_t fp8_overflow;
+enum {
+  /** Magnitudes beyond the largest, infinities too, become the largest. NaN stays NaN. */
+  FP8_OVERFLOW_SATURATE = 0,
+  /** What rounds to beyond the largest becomes an infinity in E5M2, and NaN in the others. */
+  FP8_OVERFLOW_NON_FINITE = 1
+};
+
+typedef struct fp8_cast_args {
+  size_t struct_size;
+  /** Of one shape. At most one is FP8. */
+  fp8_matrix in;
+  fp8_matrix out;
+  /** For a cast to FP8. A cast to f16 or bf16 overflows to infinity. */
+  fp8_overflow overflow;
+} fp8_cast_args;
+
+/** Converts to or from FP8 with no scale, or between f32, f16 and bf16, rounding once. */
+FP8_API fp8_status fp8_cast(fp8_context* context, const fp8_cast_args* args, void* stream);
+
+typedef struct fp8_amax_args {
+  size_t struct_size;
+  /** f32, f16 or bf16. */
+  fp8_matrix in;
+  /** f32, f16 or bf16, packed, and shaped like the scales of such blocks. It is overwritten. */
+  fp8_matrix out;
+  int64_t block_rows;
+  int64_t block_cols;
+  /** Scratch memory of fp8_amax_workspace_size() bytes. */
+  void* workspace;
+  size_t workspace_bytes;
+} fp8_amax_args;
+
+/** Finds the amax of each block. FP8_SCALING_GIVEN_AMAX takes it from there. */
+FP8_API fp8_status fp8_amax(fp8_context* context, const fp8_amax_args* args, void* stream);
+
+/** The scratch memory that fp8_amax() needs for these arguments. */
+FP8_API fp8_status fp8_amax_workspace_size(const fp8_amax_args* args, size_t* bytes);
+
+/** How an amax becomes a multiplier. With `largest` the format's largest finite value:
+ *
+ *     m = largest / max(min(amax, max_amax), 1e-12f)
+ *     m = max(min(m * 2^-margin, max_multiplier), FLT_MIN)
+ *     m = m rounded down to a power of two, if `power_of_two`
+ *
+ * An amax that is NaN or infinite gives NaN, whatever the limits.
+ */
+typedef struct fp8_scale_rule {
+  /** Optional limits: finite, and at least FLT_MIN. */
+  float max_amax;
+  float max_multiplier;
+  /** Powers of two of headroom, from 0 to 64. */
+  int32_t margin;
+  int32_t power_of_two;
+} fp8_scale_rule;
+
+typedef int32_t fp8_scaling;
+enum {
+  /** m = rule(the block's amax); code = saturate(value * m); scale = 1 / m. So a NaN or an
+   * infinity makes the scale and every code of its own block NaN. */
+  FP8_SCALING_DYNAMIC = 0,
+  /** The same, with m = rule(given). */
+  FP8_SCALING_GIVEN_AMAX = 1,
+  /** code = saturate(value * given); scale = 1 / given. */
+  FP8_SCALING_GIVEN_MULTIPLIER = 2,
+  /** code = saturate(value / given); scale = given. */
+  FP8_SCALING_GIVEN_SCALE = 3
+};
+
+/** One quantized result, and how to scale it. */
+typedef struct fp8_quantize_output {
+  /** Any FP8 format. */
+  fp8_matrix codes;
+  /** The blocks of `codes`, and where their scales go. `data` may be NULL if a multiplier or a
+   * scale is given. */
+  fp8_scales scales;
+  fp8_scaling scaling;
+  /** One f32 for each block, laid out like `scales`. NULL under FP8_SCALING_DYNAMIC. */
+  const float* given;
+  /** Ignored if a multiplier or a scale is given. */
+  fp8_scale_rule rule;
+} fp8_quantize_output;
+
+/** What turns a row x of the input into the values to quantize. They stay in f32.
+ *
+ * The norms sum in a fixed but unspecified order, and they and SiLU use fast approximations, so
+ * their values are good to about 1e-5 and not to the bit.
+ */
+typedef int32_t fp8_producer;
+enum {
+  /** x, or x * in_scale if the input is FP8. */
+  FP8_PRODUCER_NONE = 0,
+  /** (x - mean(x)) / sqrt(variance(x) + epsilon) * weight + bias */
+  FP8_PRODUCER_LAYER_NORM = 1,
+  /** x / sqrt(mean(x^2) + epsilon) * weight */
+  FP8_PRODUCER_RMS_NORM = 2,
+  /** x / (1 + exp(-x)) * up */
+  FP8_PRODUCER_SILU_MUL = 3,
+  /** Row i of the values is row indices[i] of the input, or zeros if there is no such row. */
+  FP8_PRODUCER_GATHER = 4
+};
+
+/** A field that the producer does not use must be absent. A producer other than NONE needs an
+ * input that is not FP8, no `transposed`, and scales for the tensor, rows or {1, 128} groups. */
+typedef struct fp8_quantize_args {
+  size_t struct_size;
+  /** f32, f16 or bf16; or any FP8 format with `in_scales`, to requantize. */
+  fp8_matrix in;
+  fp8_scales in_scales;
+  /** At least one of these has codes. Those of `out` have the input's shape, or for a gather any
+   * number of rows. Those of `transposed` are cols x rows, and its blocks and scales are stated for
+   * that shape. */
+  fp8_quantize_output out;
+  fp8_quantize_output transposed;
+  /** Optional: 1 x 1, in f32, f16 or bf16. Overwritten with the amax of all the values, taken
+   * after the producer and before any multiplier. */
+  fp8_matrix amax;
+  fp8_producer producer;
+  /** For the norms: finite and positive, or 0 for 1e-5. */
+  float epsilon;
+  /** Optional, for the norms (`bias` for LayerNorm alone): 1 x cols, in f32, f16 or bf16. */
+  fp8_matrix weight;
+  fp8_matrix bias;
+  /** Optional, for RMSNorm, with the input's shape and dtype: x = in + residual, rounded to that
+   * dtype. `residual_out`, also optional, receives that x, and may be `residual` itself. */
+  fp8_matrix residual;
+  fp8_matrix residual_out;
+  /** For SiLU-multiply, with the input's shape and dtype. */
+  fp8_matrix up;
+  /** For a gather: one for each row of `out.codes`, read on the device. */
+  const int32_t* indices;
+  /** Scratch memory of fp8_quantize_workspace_size() bytes. It takes none unless `amax` is
+   * present or a dynamic scale spans the tensor, a column, or a row beside `transposed`. */
+  void* workspace;
+  size_t workspace_bytes;
+} fp8_quantize_args;
+
+/** Produces values, scales them and casts them to FP8, in one orientation or both.
+ *
+ * The scales of an empty matrix are still written, where it has any.
+ */
+FP8_API fp8_status fp8_quantize(fp8_context* context, const fp8_quantize_args* args, void* stream);
+
+/** The scratch memory that fp8_quantize() needs for these arguments. */
+FP8_API fp8_status fp8_quantize_workspace_size(const fp8_quantize_args* args, size_t* bytes);
+
+typedef struct fp8_dequantize_args {
+  size_t struct_size;
+  /** Any FP8 format. */
+  fp8_matrix codes;
+  fp8_scales scales;
+  /** f32, f16 or bf16, of the same shape. */
+  fp8_matrix out;
+} fp8_dequantize_args;
+
+/** out = code * scale in f32, then rounded to the output's dtype. */
+FP8_API fp8_status fp8_dequantize(fp8_context* context, const fp8_dequantize_args* args,
+                                  void* stream);
+
+typedef struct fp8_count_codes_args {
+  size_t struct_size;
+  /** Any FP8 format. */
+  fp8_matrix codes;
+  /** Two counts, overwritten: the codes that are +-0, then those that are +-largest. */
+  uint64_t* counts;
+} fp8_count_codes_args;
+
+/** Counts the codes at each end of the format's range, to show underflow and saturation. */
+FP8_API fp8_status fp8_count_codes(fp8_context* context, const fp8_count_codes_args* args,
+                                   void* stream);
+
+typedef int32_t fp8_amax_choice;
+enum { FP8_AMAX_CHOICE_MAX = 0, FP8_AMAX_CHOICE_MOST_RECENT = 1 };
+
+/** The delayed-scaling state of any number of tensors. Each vector has one f32 for each. */
+typedef struct fp8_update_scales_args {
+  size_t struct_size;
+  /** f32, a row for each tensor, newest first, at least one column. Start it at zero. */
+  fp8_matrix history;
+  /** This step's amax, as fp8_quantize() wrote it. */
+  const float* amax;
+  /** What to give to the next fp8_quantize(). Start it at one. */
+  float* multipliers;
+  /** Optional: set to 1 / multiplier whenever the multiplier is set. */
+  float* scales;
+  /** Optional: one flag, set to 1 if any amax is NaN or infinite. Only the caller clears it. */
+  uint32_t* non_finite;
+  /** The FP8 format that the multipliers are for. */
+  fp8_dtype dtype;
+  fp8_amax_choice choice;
+  fp8_scale_rule rule;
+} fp8_update_scales_args;
+
+/** Ends a step of delayed scaling.
+ *
+ * Each history moves one place to the right and takes |amax| at the front. The multiplier becomes
+ * rule(the history's amax), or rule(|amax|) for MOST_RECENT. An amax that is zero, NaN or infinite
+ * leaves its tensor's history, multiplier and scale as they were.
+ */
+FP8_API fp8_status fp8_update_scales(fp8_context* context, const fp8_update_scales_args* args,
+                                     void* stream);
+
+/* ---- Moving and summing rows --------------------------------------------------------------
+ *
+ * Layout and overlap are as for casts. Indices are read on the device, and one that is out of
+ * range is skipped, so -1 can mark padding.
+ */
+
+typedef struct fp8_column_sums_args {
+  size_t struct_size;
+  /** f32, f16 or bf16. */
+  fp8_matrix in;
+  /** 1 x cols, in f32, f16 or bf16. */
+  fp8_matrix out;
+  /** Non-zero to add the sums to what `out` holds, in f32, and round once. */
+  int32_t add_to_output;
+  /** Scratch memory of fp8_column_sums_workspace_size() bytes, aligned to 16. */
+  void* workspace;
+  size_t workspace_bytes;
+} fp8_column_sums_args;
+
+/** Sums the rows in f32, in an order that depends on the shape alone. No rows give zeros. */
+FP8_API fp8_status fp8_column_sums(fp8_context* context, const fp8_column_sums_args* args,
+                                   void* stream);
+
+/** At most 512 KiB. It reads only the shape of `in`, needs no GPU, and also serves fewer rows. */
+FP8_API fp8_status fp8_column_sums_workspace_size(const fp8_column_sums_args* args, size_t* bytes);
+
+typedef struct fp8_combine_rows_args {
+  size_t struct_size;
+  /** R x N, in f32, f16 or bf16. */
+  fp8_matrix rows;
+  /** T x J, in f32, f16 or bf16. */
+  fp8_matrix weights;
+  /** T x J, with `indices_stride` elements from the start of one row to the next. */
+  const int32_t* indices;
+  int64_t indices_stride;
+  /** T x N, in f32, f16 or bf16. */
+  fp8_matrix out;
+  /** Non-zero to start each sum from what `out` holds. */
+  int32_t add_to_output;
+} fp8_combine_rows_args;
+
+/** out[t] = the sum over j of weights[t][j] * rows[indices[t][j]].
+ *
+ * Each term is one fused multiply-add in f32, in the order of j.
+ */
+FP8_API fp8_status fp8_combine_rows(fp8_context* context, const fp8_combine_rows_args* args,
+                                    void* stream);
+
+typedef struct fp8_copy_args {
+  size_t struct_size;
+  /** Of one dtype, which may be any. */
+  fp8_matrix in;
+  fp8_matrix out;
+} fp8_copy_args;
+
+/** Copies bit for bit, between matrices of one shape. */
+FP8_API fp8_status fp8_copy(fp8_context* context, const fp8_copy_args* args, void* stream);
+
+/** Transposes bit for bit. For a scaled matrix, transpose the scales too, and swap their block. */
+FP8_API fp8_status fp8_transpose(fp8_context* context, const fp8_copy_args* args, void* stream);
+
+typedef struct fp8_write_rows_args {
+  size_t struct_size;
+  /** Any dtype. It has a row for each index, or a single row for them all. */
+  fp8_matrix in;
+  /** The dtype and the columns of `in`. */
+  fp8_matrix out;
+  /** The row of `out` that each row goes to. One that is named twice receives a mix of the two. */
+  const int32_t* indices;
+  int64_t index_count;
+} fp8_write_rows_args;
+
+/** out[indices[i]] = in[i], bit for bit, such as new keys into their slots of a cache. */
+FP8_API fp8_status fp8_write_rows(fp8_context* context, const fp8_write_rows_args* args,
+                                  void* stream);
+
+/* ---- GEMM ------------------------------------------------------------------------------- */
+
+typedef int32_t fp8_accumulation;
+enum {
+  /** Partial sums move to f32 every 128 values of K. */
+  FP8_ACCUMULATION_PRECISE = 0,
+  /** Sums stay in the tensor cores' narrower accumulator. The error grows with K. */
+  FP8_ACCUMULATION_FAST = 1
+};
+
+enum {
+  /** Accept a K that is not a multiple of 16, as if it were padded with zeros. */
+  FP8_GEMM_PAD_K = 1,
+  /** Add the result to what `out` holds, in f32, and round once. Not for FP8 output. */
+  FP8_GEMM_ADD_TO_OUTPUT = 2,
+  /** Use only plans under which a row's bits depend neither on M nor on its position. */
+  FP8_GEMM_BATCH_INVARIANT = 4,
+  /** Do not start before the stream's previous kernel has ended. Results are the same. */
+  FP8_GEMM_NO_OVERLAP = 8
+};
+
+/** A kernel and a way to spread it over the GPU.
+ *
+ * Plans are constants of the library: they are never freed, and belong to no context. A plan
+ * serves every shape, given the dtypes, scales, accumulation and sparsity that it was made for.
+ */
+typedef struct fp8_gemm_plan fp8_gemm_plan;
+
+/** Many GEMMs in one launch. The matrices of fp8_gemm_args describe the first.
+ *
+ * Batched    Neither `offsets` nor `counts` is given. Every GEMM has M rows.
+ * Slots      GEMM i computes only its first counts[i] rows, clamped to between 0 and M.
+ * Packed     `a`, `a_scales` and `out` hold the rows of all the GEMMs, and their strides here are
+ *            0. GEMM i ends at row offsets[i], and starts where the one before it ends. An offset
+ *            is clamped to between that start and M, so one that falls makes its GEMM empty.
+ *
+ * Rows of `out` that belong to no GEMM are left as they were. The kernel reads `offsets` and
+ * `counts` more than once, and may hang if another stream writes them while it runs.
+ */
+typedef struct fp8_gemm_batch {
+  size_t struct_size;
+  int64_t count;
+  /** Elements from one GEMM's matrix to the next one's. An input with a stride of 0 is shared.
+   * Those of `a` and `b` span a multiple of 16 bytes. No two outputs overlap. */
+  int64_t a_stride;
+  int64_t b_stride;
+  int64_t a_scales_stride;
+  int64_t b_scales_stride;
+  int64_t bias_stride;
+  int64_t out_stride;
+  /** At most one of these: `count` values, which the kernel reads on the device. */
+  const int32_t* offsets;
+  const int32_t* counts;
+  /** Optional, beside either: the rows of an average GEMM. It only guides the planner. */
+  int64_t expected_rows;
+} fp8_gemm_batch;
+
+/** out[M,N] = (a[M,K] * b[N,K]^T) * (a_scale * b_scale) + bias */
+typedef struct fp8_gemm_args {
+  size_t struct_size;
+  /** E4M3 or E5M2. Each row starts at a multiple of 16 bytes. For a weight-only GEMM, `a` is f16
+   * or bf16 and `a_scales` is all zeros; `b` is then decoded in registers, and sums are in f32. */
+  fp8_matrix a;
+  fp8_matrix b;
+  /** Per tensor or per row, independently. Or `a` in groups {1, 128}, and `b` in such groups or
+   * in blocks {128, 128}: then each 128 values of K are scaled as they move to f32, whatever
+   * `accumulation` says. */
+  fp8_scales a_scales;
+  fp8_scales b_scales;
+  /** Optional: 1 x N, in f32, f16 or bf16. */
+  fp8_matrix bias;
+  /** f32, f16, bf16, E4M3 or E5M2, at any stride. It overlaps no input. */
+  fp8_matrix out;
+  /** Optional, for FP8 output: one f32 that multiplies the result before it saturates. */
+  const float* out_multiplier;
+  /** Optional: receives the largest magnitude of the result, before the multiplier. */
+  float* out_amax;
+  fp8_accumulation accumulation;
+  /** FP8_GEMM_* flags. */
+  uint32_t flags;
+  /** Optional: the most SMs to occupy. A limit also turns launch overlap off. */
+  int32_t sm_limit;
+  /** Optional: overrides the planner's choice. */
+  const fp8_gemm_plan* plan;
+  /** Scratch memory of fp8_gemm_workspace_size() bytes. */
+  void* workspace;
+  size_t workspace_bytes;
+  /** Optional: makes this a batched or a grouped GEMM. */
+  const fp8_gemm_batch* batch;
+} fp8_gemm_args;
+
+/** Multiplies on the tensor cores of a Hopper. */
+FP8_API fp8_status fp8_gemm(fp8_context* context, const fp8_gemm_args* args, void* stream);
+
+/** Fails, naming the value, if fp8_gemm() would clamp any of the `offsets` or `counts` of
+ * `args->batch`. Multiplies nothing. Synchronizes, and is refused during a capture. */
+FP8_API fp8_status fp8_gemm_check_groups(fp8_context* context, const fp8_gemm_args* args,
+                                         void* stream);
+
+/** Decodes, then multiplies in f32, slowly. It takes any K, alignment and FP8 operand format,
+ * and ignores `accumulation`, `sm_limit` and `plan`. */
+FP8_API fp8_status fp8_gemm_reference(fp8_context* context, const fp8_gemm_args* args,
+                                      void* stream);
+
+/** Which scales a GEMM has. */
+typedef int32_t fp8_gemm_scaling;
+enum {
+  /** Each operand has one for the tensor, one for each row, or none. */
+  FP8_GEMM_SCALING_ROWS = 0,
+  /** `a` in groups {1, 128}, and `b` in blocks {128, 128}. */
+  FP8_GEMM_SCALING_BLOCKS = 1,
+  /** Both in groups {1, 128}. */
+  FP8_GEMM_SCALING_GROUPS = 2
+};
+
+/** All that the choice of a plan depends on. The fields mean what they do in fp8_gemm_args. */
+typedef struct fp8_gemm_problem {
+  size_t struct_size;
+  int64_t m;
+  int64_t n;
+  int64_t k;
+  fp8_dtype a_dtype;
+  fp8_dtype b_dtype;
+  fp8_dtype out_dtype;
+  fp8_accumulation accumulation;
+  uint32_t flags;
+  int32_t sm_limit;
+  /** Non-zero for fp8_sparse_gemm(). */
+  int32_t sparse;
+  fp8_gemm_scaling scaling;
+  /** The `count` of a batch, or 0 without one. */
+  int64_t batches;
+  /** Non-zero for a batch with `offsets` or `counts`. `m` is then the rows of an average GEMM. */
+  int32_t grouped;
+} fp8_gemm_problem;
+
+/** A workspace size that serves every plan and every M up to `problem->m`: at most 32 MiB.
+ *
+ * Today's kernels need none, so it is 0.
+ */
+FP8_API fp8_status fp8_gemm_workspace_size(const fp8_gemm_problem* problem, size_t* bytes);
+
+/** Lists the plans that serve a problem, by rising estimated time. Needs no GPU.
+ *
+ * The first is the one that a GEMM uses by default. Writes the first `capacity` to `plans`, and
+ * how many there are in all to `count`.
+ */
+FP8_API fp8_status fp8_gemm_list_plans(const fp8_device_info* device,
+                                       const fp8_gemm_problem* problem, const fp8_gemm_plan** plans,
+                                       size_t capacity, size_t* count);
+
+/** A plan's unique name, or "" given NULL. Names may change between versions of the library. */
+FP8_API const char* fp8_gemm_plan_name(const fp8_gemm_plan* plan);
+
+/** The plan with this name. */
+FP8_API fp8_status fp8_gemm_find_plan(const char* name, const fp8_gemm_plan** plan);
+
+/* ---- The 2:4 pattern -------------------------------------------------------------------- */
+
+/* A group is four adjacent columns of a row, from a multiple of four. A matrix is 2:4 sparse if no
+ * group has more than two non-zeros. -0 is zero, and NaN is not. */
+
+/** The scratch memory, aligned to 16, that a call needs if it checks the pattern. Such a call
+ * synchronizes its stream, and is refused during a capture. */
+#define FP8_SPARSE_WORKSPACE_BYTES 16
+
+typedef struct fp8_sparse_prune_args {
+  size_t struct_size;
+  /** Any dtype. The columns are a multiple of 4. */
+  fp8_matrix in;
+  /** Optional: f32, f16 or bf16, shaped like `in`. By default, the magnitudes of `in`. */
+  fp8_matrix scores;
+  /** The shape and dtype of `in`. It overlaps no input. */
+  fp8_matrix out;
+} fp8_sparse_prune_args;
+
+/** Keeps the two values of each group that score highest, and zeroes the others.
+ *
+ * NaN scores above everything. A tie goes to the lower column.
+ */
+FP8_API fp8_status fp8_sparse_prune(fp8_context* context, const fp8_sparse_prune_args* args,
+                                    void* stream);
+
+typedef struct fp8_sparse_check_args {
+  size_t struct_size;
+  /** Any dtype. The columns are a multiple of 4. */
+  fp8_matrix in;
+  void* workspace;
+  size_t workspace_bytes;
+} fp8_sparse_check_args;
+
+/** Finds the first group that has more than two non-zeros. Synchronizes.
+ *
+ * `row` and `col` are on the host. They receive where the group starts, or -1 if there is none.
+ */
+FP8_API fp8_status fp8_sparse_check(fp8_context* context, const fp8_sparse_check_args* args,
+                                    int64_t* row, int64_t* col, void* stream);
+
+/* ---- Packed 2:4 matrices ---------------------------------------------------------------- */
+
+/* The packed layout is private to one version of the library. Store the portable form, or the
+ * pruned matrix. A packed matrix is E4M3 or E5M2, and its columns are a multiple of 32. */
+
+/** The bytes that a rows x cols matrix takes in the packed layout. Needs no GPU. */
+FP8_API fp8_status fp8_sparse_packed_size(int64_t rows, int64_t cols, size_t* bytes);
+
+typedef struct fp8_sparse_packing_args {
+  size_t struct_size;
+  /** The codes, at any stride. */
+  fp8_matrix dense;
+  /** Exactly fp8_sparse_packed_size() bytes, aligned to 16. */
+  void* packed;
+  size_t packed_bytes;
+  /** Only fp8_sparse_compress() needs one. */
+  void* workspace;
+  size_t workspace_bytes;
+} fp8_sparse_packing_args;
+
+/** Packs `dense`. A group with more than two non-zeros is an error that names it. Synchronizes. */
+FP8_API fp8_status fp8_sparse_compress(fp8_context* context, const fp8_sparse_packing_args* args,
+                                       void* stream);
+
+/** fp8_sparse_prune() by magnitude, then fp8_sparse_compress(), in one pass that can be captured.
+ */
+FP8_API fp8_status fp8_sparse_prune_and_compress(fp8_context* context,
+                                                 const fp8_sparse_packing_args* args, void* stream);
+
+/** Unpacks into `dense`. */
+FP8_API fp8_status fp8_sparse_decompress(fp8_context* context, const fp8_sparse_packing_args* args,
+                                         void* stream);
+
+/** An N x K matrix in the packed layout and in the portable form. */
+typedef struct fp8_sparse_portable_args {
+  size_t struct_size;
+  /** N x K/2: the two kept codes of each group, in order. */
+  fp8_matrix values;
+  /** N x K/8 bytes: a bit for each column, the lowest first. Each group has two set. */
+  uint8_t* bitmask;
+  int64_t bitmask_rows;
+  int64_t bitmask_cols;
+  int64_t bitmask_stride;
+  /** Exactly fp8_sparse_packed_size() bytes, aligned to 16. */
+  void* packed;
+  size_t packed_bytes;
+  /** Only fp8_sparse_from_portable() needs one. */
+  void* workspace;
+  size_t workspace_bytes;
+} fp8_sparse_portable_args;
+
+/** Writes `packed`. A group without exactly two bits is an error that names it. Synchronizes. */
+FP8_API fp8_status fp8_sparse_from_portable(fp8_context* context,
+                                            const fp8_sparse_portable_args* args, void* stream);
+
+/** Writes `values` and `bitmask`. */
+FP8_API fp8_status fp8_sparse_to_portable(fp8_context* context,
+                                          const fp8_sparse_portable_args* args, void* stream);
+
+/* ---- 2:4 sparse GEMM -------------------------------------------------------------------- */
+
+/** fp8_gemm() with a packed 2:4 sparse `b`. K is a multiple of 32, `a` is FP8, the scales are per
+ * tensor or per row, and there is no `batch`.
+ *
+ * `args->b.data` points to packed bytes that this library wrote, and `packed_bytes` is their
+ * count. The other fields of `b` describe the matrix that was packed, and its stride is ignored.
+ */
+FP8_API fp8_status fp8_sparse_gemm(fp8_context* context, const fp8_gemm_args* args,
+                                   size_t packed_bytes, void* stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* FP8_H */
