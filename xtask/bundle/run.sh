@@ -9,10 +9,11 @@ usage: run.sh COMMAND
   test [FILTER...]      The Rust tests, on the CPU and the GPU. `test gpu` runs the GPU's alone.
   sanitize [FILTER...]  The small GPU tests, under compute-sanitizer.
   demo [OPTIONS]        The demo, on the bundle's layers too if it has any.
-  c-example             The C and C++ examples, on the static and the shared library.
-  install               Installs fp8_torch's wheel into the folder `site`, as the next two do.
+  c-example             The C and C++ examples, on the static and the shared library, and the
+                        program that was built on the released header.
+  install               Installs the bundle's wheels into the folder `site`, as the next two do.
   python [OPTIONS]      The tests of fp8_torch. Options go to pytest.
-  bench [RACE] [...]    The races against the peers. `bench --help` lists them.
+  bench [NAME] [...]    The benchmarks against the peers. `bench --help` lists them.
   program NAME [...]    A Rust benchmark or example. With no name, lists them.
 
   FP8_TIMEOUT       Seconds that a command may take (300). Reruns get as long again.
@@ -30,7 +31,7 @@ export FP8_RESULTS=${FP8_RESULTS:-results}
 export PYTHONPATH=$here/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
 # Rust programs look for cuBLASLt and cuDNN among Python's packages, after any CUDA toolkit. Naming
-# the interpreter's wheels makes the tests and the races use the same libraries.
+# the interpreter's wheels makes the tests and the benchmarks use the same libraries.
 packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))' 2>/dev/null)
 for library in "$packages"/nvidia/{cu13,cublas}/lib/libcublasLt.so.*; do
   [[ -f $library ]] && export FP8_CUBLASLT_PATH=${FP8_CUBLASLT_PATH:-$library}
@@ -109,12 +110,16 @@ install_wheels() (
 ) 9<"$here/wheels"
 
 bench() {
-  install_wheels && limited "$python" "$here/races" "$@"
+  install_wheels && limited "$python" "$here/benchmarks" "$@"
 }
 
 python_tests() {
   install_wheels && cd "$here/python-tests" &&
     limited "$python" -m pytest -q -p no:cacheprovider "$@"
+}
+
+c_programs() {
+  limited "$here/c/bin/gemm" && limited "$here/c/bin/decode" && limited "$here/c/bin/released" --gpu
 }
 
 program() {
@@ -134,7 +139,7 @@ shift
 case $command in
   test) run_tests "$@" ;;
   sanitize | demo | bench | program) "$command" "$@" ;;
-  c-example) limited "$here/c/bin/gemm" && limited "$here/c/bin/decode" ;;
+  c-example) c_programs ;;
   install) install_wheels ;;
   python) python_tests "$@" ;;
   help | --help | -h) usage ;;

@@ -11,13 +11,13 @@ use crate::{LICENCES, c_examples, python};
 
 const NAME: &str = "fp8-bundle";
 const MAX_BYTES: u64 = 40_000_000;
-const TORCHAO: &str = "torchao==0.17.0";
-/// Every program holds its own copy of the kernels. A window this wide stores them once.
+const PEERS: &str = "bench/requirements-peers.txt";
+/// Every program holds its own copy of the kernels. A dictionary this large stores them once.
 const COMPRESSOR: &str = "xz --threads=1 --lzma2=preset=0,dict=64MiB";
 
 pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
     let weights: Option<PathBuf> = args.opt_value_from_str("--weights")?;
-    let torchao = args.contains("--torchao");
+    let (peers, torchao) = (args.contains("--peers"), args.contains("--torchao"));
     let profile = args
         .opt_value_from_str("--profile")?
         .unwrap_or_else(|| "release".to_owned());
@@ -49,16 +49,10 @@ pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
         .quiet()
         .run()?;
     }
-    if torchao {
-        let python = python::interpreter();
-        let platform = format!("--platform=manylinux_2_28_{}", std::env::consts::ARCH);
-        cmd!(
-            sh,
-            "{python} -m pip download --quiet --no-deps --only-binary=:all: {platform}"
-        )
-        .args(["--python-version=3.12", TORCHAO, "--dest"])
-        .arg(dir.join("wheels"))
-        .run()?;
+    if peers {
+        add_wheels(sh, &["--requirement", PEERS], &dir)?;
+    } else if torchao {
+        add_wheels(sh, &["torchao", "--constraint", PEERS], &dir)?;
     }
     pack(sh, &workspace.target_dir)
 }
@@ -83,7 +77,21 @@ fn add_programs(sh: &Shell, workspace: &Workspace, build: &Build, dir: &Path) ->
 fn add_python(sh: &Shell, build: &Build, dir: &Path) -> Result<()> {
     python::write_wheel(sh, build, &dir.join("wheels"))?;
     python::copy_files(sh, "fp8-python/tests", &dir.join("python-tests"))?;
-    python::copy_files(sh, "bench", &dir.join("races"))
+    python::copy_files(sh, "bench", &dir.join("benchmarks"))
+}
+
+/// Downloads for the GPU machine, whose Python and C library need not be this machine's.
+fn add_wheels(sh: &Shell, requirements: &[&str], dir: &Path) -> Result<()> {
+    let (python, arch) = (python::interpreter(), std::env::consts::ARCH);
+    // pip takes each tag literally, and does not imply the older ones.
+    let platforms =
+        ["manylinux_2_28", "manylinux2014"].map(|tag| format!("--platform={tag}_{arch}"));
+    cmd!(sh, "{python} -m pip download --quiet --dest {dir}/wheels")
+        .args(["--no-deps", "--only-binary=:all:", "--python-version=3.12"])
+        .args(platforms)
+        .args(requirements)
+        .run()?;
+    Ok(())
 }
 
 fn pack(sh: &Shell, target_dir: &Path) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Asks the driver whether the tests have a GPU to run on.
+//! Asks the driver which GPU this machine has.
 
 use std::ffi::{c_int, c_uint};
 
@@ -10,6 +10,16 @@ const HOPPER: c_int = 9;
 
 /// Succeeds if the first visible GPU is a Hopper, and otherwise says what is missing.
 pub fn find_hopper() -> Result<()> {
+    let major = compute_capability_major()?;
+    ensure!(
+        major == HOPPER,
+        "GPU 0 has compute capability {major}, and a Hopper has {HOPPER}"
+    );
+    Ok(())
+}
+
+/// That of the first visible GPU. Fails if there is none.
+pub fn compute_capability_major() -> Result<c_int> {
     // SAFETY: NVIDIA's driver is made to be loaded at run time.
     let driver = unsafe { Library::new("libcuda.so.1") };
     // The driver starts threads, so it must never be unloaded.
@@ -29,9 +39,5 @@ pub fn find_hopper() -> Result<()> {
             && attribute(&mut major, COMPUTE_CAPABILITY_MAJOR, device) == 0
     };
     ensure!(found, "the driver finds no GPU");
-    ensure!(
-        major == HOPPER,
-        "GPU 0 has compute capability {major}, and a Hopper has {HOPPER}"
-    );
-    Ok(())
+    Ok(major)
 }

@@ -6,6 +6,7 @@ mod bundle;
 mod c_examples;
 mod cargo;
 mod dist;
+mod environment;
 mod gpu;
 mod python;
 mod test;
@@ -25,16 +26,20 @@ use cargo::Build;
 const USAGE: &str = "\
 usage: cargo xtask COMMAND
 
-  demo [--weights FILE.safetensors] [--sparse]
+  demo [--weights FILE.safetensors] [--sparse] [--cuda]
       Quantize and multiply a layer, or each linear layer of a model. --help lists more.
-  test [--gpu | --no-cuda] [FILTER]
+      --cuda builds the CUDA kernels even if there is no GPU.
+  test [--gpu | --no-cuda] [--no-install] [FILTER]
       Run all the tests that this machine can. --gpu fails if it has no Hopper GPU.
-      --no-cuda builds with Rust alone.
-  bench [RACE] [OPTIONS]
-      Race against the peers, or draw the chart. --help lists the races.
-  bundle [--weights FILE.safetensors] [--torchao] [--profile NAME]
+      --no-cuda builds with Rust alone. --no-install fetches neither PyTorch nor candle.
+  python
+      Print the path of the tests' Python interpreter, after installing it if need be.
+  bench [BENCHMARK] [OPTIONS]
+      Time the library against its peers, or draw the chart. --help lists the benchmarks.
+  bundle [--weights FILE.safetensors] [--peers | --torchao] [--profile NAME]
       Write target/fp8-bundle.tar.xz, which runs on a GPU machine with no Rust and no network.
-      --weights adds a few layers of a model, and --torchao the peer of the sparse race.
+      --weights adds a few layers of a model, --peers the wheels of all the benchmarks' peers,
+      and --torchao that of torchao alone.
   dist [--prefix DIR]
       Write the C package to DIR, by default target/dist.
   wheel [--out DIR] [--profile NAME]
@@ -42,7 +47,8 @@ usage: cargo xtask COMMAND
   bindgen [--check]
       Regenerate fp8-sys/src/bindings.rs from fp8.h. Needs libclang.
 
-PYTHON names the interpreter that has PyTorch. The default is python3.
+PYTHON names an interpreter that has PyTorch. Without it, `test` installs one into the user's
+cache, and the other commands use python3.
 ";
 
 /// Whether the `cuda` feature can be built here.
@@ -70,8 +76,14 @@ fn run(mut args: Arguments) -> Result<()> {
             .context("xtask lies in the workspace")?,
     );
     match args.subcommand()?.as_deref() {
-        Some("demo") => demo(&sh, args.finish()),
+        Some("demo") => demo(&sh, args),
         Some("test") => test::run(&sh, args),
+        Some("python") => {
+            finish(args)?;
+            let python = environment::interpreter(&sh, gpu::find_hopper().is_ok())?;
+            println!("{}", python.display());
+            Ok(())
+        }
         Some("bench") => bench(&sh, args.finish()),
         Some("bundle") => bundle::run(&sh, args),
         Some("dist") => dist::run(&sh, args),
@@ -97,6 +109,10 @@ fn finish(args: Arguments) -> Result<()> {
     }
 }
 
+fn is_installed(sh: &Shell, program: &str) -> bool {
+    cmd!(sh, "{program} --version").output().is_ok()
+}
+
 /// Runs a program where the user is, so that relative paths work, and exits as it does.
 fn hand_over(command: xshell::Cmd) -> Result<()> {
     let mut command = std::process::Command::from(command);
@@ -110,20 +126,27 @@ fn hand_over(command: xshell::Cmd) -> Result<()> {
     )
 }
 
-fn demo(sh: &Shell, args: Vec<OsString>) -> Result<()> {
-    let build = Build::new(sh, "release", CUDA_BUILDS, &["--bin", "fp8-demo"])?;
-    let demo = &build.artifact("fp8-demo")?.path;
+fn demo(sh: &Shell, mut args: Arguments) -> Result<()> {
+    let cuda = args.contains("--cuda") || (CUDA_BUILDS && gpu::compute_capability_major().is_ok());
+    if CUDA_BUILDS && !cuda {
+        eprintln!(
+            "There is no GPU, so the CUDA kernels are not built. \
+             To build them anyway, which takes minutes: cargo xtask demo --cuda"
+        );
+    }
+    let build = Build::new(sh, "release", cuda, &["--bin", "fp8-demo"])?;
+    let (demo, args) = (&build.artifact("fp8-demo")?.path, args.finish());
     hand_over(cmd!(sh, "{demo} {args...}"))
 }
 
 fn bench(sh: &Shell, args: Vec<OsString>) -> Result<()> {
     let (python, scripts) = (python::interpreter(), sh.current_dir().join("bench"));
-    let is_race = !args
+    let needs_gpu = !args
         .iter()
         .any(|arg| arg == "chart" || arg == "--help" || arg == "-h");
     let mut command = cmd!(sh, "{python} {scripts} {args...}");
-    if is_race {
-        gpu::find_hopper().context("the races need a Hopper GPU")?;
+    if needs_gpu {
+        gpu::find_hopper().context("the benchmarks need a Hopper GPU")?;
         let build = Build::new(sh, "release", true, &["--lib"])?;
         command = command.env("PYTHONPATH", python::search_path(sh, &build)?);
     }

@@ -1,7 +1,7 @@
 //! Lays out the package `fp8_torch` from a cargo build, and packs it as a wheel.
 //!
 //! `maturin build` would compile the crates again under settings of its own, so maturin only writes
-//! the metadata here. The tests and the races need none of these tools.
+//! the metadata here. The tests and the benchmarks need none of these tools.
 
 use std::env;
 use std::ffi::OsString;
