@@ -42,7 +42,7 @@ void quantize(fp8_context* context, const fp8_quantize_args& args, cudaStream_t 
   const Job job = read_quantize(args, r);
   const Region scratch =
       check_workspace(args.workspace, args.workspace_bytes, workspace_bytes(job));
-  // A residual that is updated in place counts as an output alone.
+  // A residual that is updated in place is checked for overlap only as an output.
   if (r.second.start == r.residual_out.start && r.second.pitch == r.residual_out.pitch) {
     r.second = {};
   }
@@ -60,7 +60,7 @@ void quantize(fp8_context* context, const fp8_quantize_args& args, cudaStream_t 
 void dequantize(fp8_context* context, const fp8_dequantize_args& args, cudaStream_t stream) {
   const Shape shape = shape_of(args.codes);
   const Region codes = check_fp8_matrix("codes", args.codes);
-  const Blocks blocks =
+  const ScaleBlocks blocks =
       read_blocks("scales", {args.scales.block_rows, args.scales.block_cols}, shape);
   const Region scales = check_scales("scales", args.scales, "codes", shape);
   const Region out = check_high_precision_matrix("out", args.out);

@@ -22,14 +22,12 @@ constexpr const char* kProducerNames[] = {"FP8_PRODUCER_NONE", "FP8_PRODUCER_LAY
                                           "FP8_PRODUCER_RMS_NORM", "FP8_PRODUCER_SILU_MUL",
                                           "FP8_PRODUCER_GATHER"};
 
-// A matrix with data but no dtype is a mistake, not an absence: its checks will say so.
+// A matrix with data but no dtype counts as given, so that its checks report the mistake.
 bool is_given(const fp8_matrix& matrix) { return is_present(matrix) || matrix.data; }
 
 Shape block_of(const fp8_scales& scales) { return {scales.block_rows, scales.block_cols}; }
 
-Extent extent_of(int64_t size) {
-  return size == FP8_WHOLE_AXIS ? kWhole : size == 1 ? kOne : kGrouped;
-}
+Extent extent_of(int64_t size) { return size == FP8_WHOLE_AXIS ? kWhole : size == 1 ? kOne : k128; }
 
 int64_t count_blocks(int64_t size, int64_t extent) {
   return extent == FP8_WHOLE_AXIS ? 1 : ceil_div(size, extent);
@@ -109,7 +107,7 @@ Source read_source(const fp8_quantize_args& args, QuantizeRegions& regions) {
             "; only FP8 input has scales");
   }
   const bool is_silu = args.producer == FP8_PRODUCER_SILU_MUL;
-  source.producer = is_given(args.residual) ? kAddRmsNorm : args.producer;
+  source.fused_op = is_given(args.residual) ? kAddRmsNorm : args.producer;
   source.epsilon = args.epsilon == 0 ? kDefaultEpsilon : args.epsilon;
   source.elements = std::max<int64_t>(in.cols, 1);
   source.per_element = 1 / source.elements;
@@ -125,15 +123,15 @@ Source read_source(const fp8_quantize_args& args, QuantizeRegions& regions) {
   return source;
 }
 
-Target read_target(const fp8_quantize_args& args, Shape values, int side,
+Target read_target(const fp8_quantize_args& args, Shape values, int which,
                    QuantizeRegions& regions) {
-  const bool transposed = side == 1;
+  const bool transposed = which == 1;
   const fp8_quantize_output& output = transposed ? args.transposed : args.out;
-  const OutputNames& names = kOutputNames[side];
+  const OutputNames& names = kOutputNames[which];
   if (!is_given(output.codes)) return {};
 
   const Shape shape = transposed ? Shape{values.cols, values.rows} : values;
-  regions.codes[side] = check_fp8_matrix(names.codes, output.codes);
+  regions.codes[which] = check_fp8_matrix(names.codes, output.codes);
   check_shape(names.codes, output.codes, shape, transposed ? "like `in` transposed" : "like `in`");
   require(output.scaling >= FP8_SCALING_DYNAMIC && output.scaling <= FP8_SCALING_GIVEN_SCALE, "`",
           names.scaling, "` is ", output.scaling, ", which is no FP8_SCALING_* value");
@@ -143,15 +141,15 @@ Target read_target(const fp8_quantize_args& args, Shape values, int side,
   target.scales = output.scales.data;
   target.scaling = output.scaling;
   target.given = output.given;
-  target.parts = output.given ? 1 : 0;
-  require(args.producer == FP8_PRODUCER_NONE || !target.blocks.runs_down(),
+  target.partials = output.given ? 1 : 0;
+  require(args.producer == FP8_PRODUCER_NONE || !target.blocks.is_columnwise(),
           kProducerNames[args.producer],
-          " needs scales for the tensor, rows or 1×128 groups, but `", names.scales,
+          " needs scales for the tensor, rows or 1×128 blocks, but `", names.scales,
           "` has blocks of ", block_of(output.scales));
 
   if (target.uses_rule()) target.rule = read_rule(names.rule, output.rule, output.codes.dtype);
   if (target.uses_rule() || output.scales.data) {
-    regions.scales[side] = check_scales(names.scales, output.scales, names.codes, shape);
+    regions.scales[which] = check_scales(names.scales, output.scales, names.codes, shape);
   }
   if (target.is_dynamic()) {
     require(!output.given, "`", names.given, "` is set, but `", names.scaling,
@@ -159,7 +157,7 @@ Target read_target(const fp8_quantize_args& args, Shape values, int side,
   } else {
     fp8_scales given = output.scales;
     given.data = const_cast<float*>(output.given);
-    regions.given[side] = check_scales(names.given, given, names.codes, shape);
+    regions.given[which] = check_scales(names.given, given, names.codes, shape);
   }
   return target;
 }
@@ -178,10 +176,10 @@ void check_shape(const char* name, const fp8_matrix& matrix, Shape expected, con
           expected, " ", reason, ", but it is ", shape_of(matrix));
 }
 
-Blocks read_blocks(const char* name, Shape block, Shape shape, bool transposed) {
+ScaleBlocks read_blocks(const char* name, Shape block, Shape shape, bool transposed) {
   constexpr int64_t kAll = FP8_WHOLE_AXIS;
-  constexpr Shape kKnown[] = {{kAll, kAll}, {1, kAll},   {kAll, 1},
-                              {1, kGroup},  {kGroup, 1}, {kGroup, kGroup}};
+  constexpr Shape kKnown[] = {{kAll, kAll},     {1, kAll},        {kAll, 1},
+                              {1, kScaleBlock}, {kScaleBlock, 1}, {kScaleBlock, kScaleBlock}};
   const auto matches = [&](Shape known) {
     return known.rows == block.rows && known.cols == block.cols;
   };
@@ -189,7 +187,7 @@ Blocks read_blocks(const char* name, Shape block, Shape shape, bool transposed) 
           "` is ", block, ", but it must be the tensor, a row, a column, 1×128, 128×1 or 128×128");
   const Extent rows = extent_of(block.rows), cols = extent_of(block.cols);
   const int64_t across = count_blocks(shape.cols, block.cols);
-  return transposed ? Blocks{cols, rows, 1, across} : Blocks{rows, cols, across, 1};
+  return transposed ? ScaleBlocks{cols, rows, 1, across} : ScaleBlocks{rows, cols, across, 1};
 }
 
 Rule read_rule(const char* name, const fp8_scale_rule& rule, fp8_dtype format) {
@@ -204,8 +202,8 @@ Job read_quantize(const fp8_quantize_args& args, QuantizeRegions& regions) {
   Job job{read_source(args, regions)};
   require(is_given(args.out.codes) || is_given(args.transposed.codes),
           "neither `out` nor `transposed` has codes");
-  for (int side = 0; side < 2; ++side) {
-    job.targets[side] = read_target(args, shape_of(job.source.in), side, regions);
+  for (int which = 0; which < 2; ++which) {
+    job.targets[which] = read_target(args, shape_of(job.source.in), which, regions);
   }
   regions.amax = check_vector("amax", args.amax, 1, "to hold one value");
   job.amax = args.amax;
@@ -215,7 +213,7 @@ Job read_quantize(const fp8_quantize_args& args, QuantizeRegions& regions) {
 Job read_amax(const fp8_amax_args& args, Region& in, Region& out) {
   in = check_high_precision_matrix("in", args.in);
   out = check_high_precision_matrix("out", args.out);
-  const Blocks blocks = read_blocks("out", {args.block_rows, args.block_cols}, shape_of(args.in));
+  const auto blocks = read_blocks("out", {args.block_rows, args.block_cols}, shape_of(args.in));
   const Shape grid{count_blocks(args.in.rows, args.block_rows),
                    count_blocks(args.in.cols, args.block_cols)};
   check_shape("out", args.out, grid, "to hold one value for each block of `in`");

@@ -8,9 +8,9 @@ namespace fp8::quantize {
 
 void check_shape(const char* name, const fp8_matrix& matrix, Shape expected, const char* reason);
 
-// The blocks of scales of a matrix of this shape. If it is `transposed`, the result still goes by
-// the rows and columns of the input.
-Blocks read_blocks(const char* name, Shape block, Shape shape, bool transposed = false);
+// Checks the scale block of a matrix of this shape. The result is indexed by the input's rows and
+// columns, even if the matrix is a `transposed` output.
+ScaleBlocks read_blocks(const char* name, Shape block, Shape shape, bool transposed = false);
 
 Rule read_rule(const char* name, const fp8_scale_rule& rule, fp8_dtype format);
 
@@ -22,7 +22,7 @@ struct QuantizeRegions {
 Job read_quantize(const fp8_quantize_args& args, QuantizeRegions& regions);
 Job read_amax(const fp8_amax_args& args, Region& in, Region& out);
 
-// For the size queries, which ignore pointers: makes each one that is checked pass its checks.
+// For the workspace size queries, which ignore pointers: replaces each with one that is valid.
 void disregard_pointers(fp8_quantize_args& args);
 void disregard_pointers(fp8_amax_args& args);
 

@@ -1,4 +1,4 @@
-// Picks one kernel for one pass over a matrix, and spreads it over the GPU.
+// Chooses the kernel and the grid for one pass over a matrix, and launches it.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -7,21 +7,21 @@
 
 namespace fp8::quantize {
 
-// Optional room for the amax of each block of threads. It also limits how many there are.
+// An optional buffer for one partial amax from each thread block. `capacity` limits the grid.
 struct BlockAmaxes {
   float* data = nullptr;
   int64_t capacity = INT32_MAX;
 };
 
-// The functions that return a number return how many blocks of threads they started.
+// `rows` and `tiles` return the number of thread blocks that they launched.
 class Launcher {
  public:
   explicit Launcher(cudaStream_t stream) : stream_(stream) {}
 
   int rows(const Source& source, const Target& target, BlockAmaxes amaxes);
   int tiles(const Source& source, const Target (&targets)[2], BlockAmaxes amaxes);
-  void fold(const Fold& first, const Fold& second = {});
-  void settle_empty(const Target& target, int64_t count);
+  void reduce(const Reduction& first, const Reduction& second = {});
+  void empty_scales(const Target& target, int64_t count);
 
   void dequantize(const Source& source, const fp8_matrix& out);
   void count_codes(const fp8_matrix& codes, uint64_t* counts, int sm_count);
@@ -29,7 +29,7 @@ class Launcher {
 
  private:
   // Successive passes run in opposite directions, so each starts on what is still in L2.
-  bool turn_around() { return passes_++ % 2 == 1; }
+  bool next_pass_is_reversed() { return passes_++ % 2 == 1; }
 
   cudaStream_t stream_;
   int passes_ = 0;

@@ -1,15 +1,16 @@
-// What the launcher tells the kernels of casts and quantization.
+// The parameters of the cast and quantization kernels.
+// A "scale block" is the values that share a scale, and a "thread block" is CUDA's.
 #pragma once
 
 #include "common/basics.h"
 
 namespace fp8::quantize {
 
-// A thread handles a chunk of 8 neighbours at once: 16 bytes of f16, or 8 bytes of codes.
+// A chunk is the unit of vector access: 8 adjacent elements, so 16 bytes of f16 or 8 of FP8.
 constexpr int kChunk = 8;
-// The extent of a group or a block of scales, and the side of a tile.
-constexpr int kGroup = 128;
-constexpr int kChunksPerGroup = kGroup / kChunk;
+// The long side of a 1×128, 128×1 or 128×128 scale block, and the side of the tile kernel's tile.
+constexpr int kScaleBlock = 128, kTileSize = kScaleBlock;
+constexpr int kChunksPer128 = kScaleBlock / kChunk;
 constexpr int kMaxThreads = 1024;
 
 FP8_HOST_DEVICE constexpr bool is_present(const fp8_matrix& matrix) { return matrix.dtype != 0; }
@@ -18,29 +19,30 @@ FP8_HOST_DEVICE constexpr float largest_of(fp8_dtype format) {
   return format == FP8_DTYPE_E4M3 ? 448.0f : format == FP8_DTYPE_E4M3FNUZ ? 240.0f : 57344.0f;
 }
 
-// RMSNorm with a residual, which the kernels treat as a producer of its own.
+// A fused op is what the C API calls a producer. RMSNorm with a residual add is compiled as an op
+// of its own.
 constexpr fp8_producer kAddRmsNorm = FP8_PRODUCER_GATHER + 1;
 
-FP8_HOST_DEVICE constexpr bool is_norm(fp8_producer producer) {
-  return producer == FP8_PRODUCER_LAYER_NORM || producer == FP8_PRODUCER_RMS_NORM ||
-         producer == kAddRmsNorm;
+FP8_HOST_DEVICE constexpr bool is_norm(fp8_producer fused_op) {
+  return fused_op == FP8_PRODUCER_LAYER_NORM || fused_op == FP8_PRODUCER_RMS_NORM ||
+         fused_op == kAddRmsNorm;
 }
 
-FP8_HOST_DEVICE constexpr bool has_second(fp8_producer producer) {
-  return producer == FP8_PRODUCER_SILU_MUL || producer == kAddRmsNorm;
+FP8_HOST_DEVICE constexpr bool has_second_input(fp8_producer fused_op) {
+  return fused_op == FP8_PRODUCER_SILU_MUL || fused_op == kAddRmsNorm;
 }
 
-// How far a block reaches along an axis, as the shift that takes an index to its block.
-enum Extent : int32_t { kOne = 0, kGrouped = 7, kWhole = 63 };
+// A scale block's extent along one axis, as the right shift from an element's index to its block's.
+enum Extent : int32_t { kOne = 0, k128 = 7, kWhole = 63 };
 
-// Finds the scale of an element of the input, whichever way round the output is.
-struct Blocks {
+// Maps the input's row and column to the index of their scale, also for a transposed output.
+struct ScaleBlocks {
   Extent rows = kWhole, cols = kWhole;
   int64_t row_stride = 0, col_stride = 0;
 
   FP8_HOST_DEVICE bool is_tensor() const { return rows == kWhole && cols == kWhole; }
-  // Columns, and groups or blocks of 128 rows.
-  bool runs_down() const { return rows == kGrouped || cols == kOne; }
+  // True for scales per column, and for 128×1 and 128×128 blocks.
+  bool is_columnwise() const { return rows == k128 || cols == kOne; }
   FP8_HOST_DEVICE int64_t index(int64_t row, int64_t col) const {
     return (row >> rows) * row_stride + (col >> cols) * col_stride;
   }
@@ -61,13 +63,13 @@ struct Amaxes {
   fp8_dtype dtype = FP8_DTYPE_F32;
 };
 
-// Where the values come from.
+// The input, and the op that is fused in front of the cast.
 struct Source {
   fp8_matrix in{};
-  // For FP8 input. Null stands for scales of one.
+  // For FP8 input. Null means that every scale is one.
   const float* scales = nullptr;
-  Blocks blocks{};
-  fp8_producer producer = FP8_PRODUCER_NONE;
+  ScaleBlocks blocks{};
+  fp8_producer fused_op = FP8_PRODUCER_NONE;
   // For the norms. `elements` is the length of a row, and `per_element` its reciprocal.
   float epsilon = 0, elements = 0, per_element = 0;
   // The residual of RMSNorm, or `up` of SiLU-multiply.
@@ -78,18 +80,19 @@ struct Source {
   int64_t stored_rows = 0;
 };
 
-// Where the values go. Codes, scales and amaxes are each optional.
+// One output. Its codes, scales and amaxes are each optional.
 struct Target {
   fp8_matrix codes{};
-  Blocks blocks{};
+  ScaleBlocks blocks{};
   float* scales = nullptr;
   Amaxes amaxes{};
-  // A kernel is told to be dynamic only if it sees each block whole.
+  // A kernel gets FP8_SCALING_DYNAMIC only if each scale block lies within one thread block's data.
   fp8_scaling scaling = FP8_SCALING_GIVEN_MULTIPLIER;
-  // No parts stand for a multiplier of one. Only an amax has several, `part_stride` apart.
+  // `given` has `partials` values for each scale block, `partial_stride` apart. Zero of them means
+  // a multiplier of one. More than one means partial amaxes, which the kernel reduces.
   const float* given = nullptr;
-  int32_t parts = 0;
-  int64_t part_stride = 0;
+  int32_t partials = 0;
+  int64_t partial_stride = 0;
   Rule rule{};
   bool saturates = true;
 
@@ -101,43 +104,45 @@ struct Target {
   FP8_HOST_DEVICE bool divides() const { return scaling == FP8_SCALING_GIVEN_SCALE; }
 };
 
-// The first `turns` items also prefetch for a later one, whose inputs lie this many elements on.
-struct Lookahead {
-  uint32_t turns = 0;
+// The first `items` work items each prefetch a later item's inputs into L2. `first` and `second`
+// are the distances to those in `Source::in` and `Source::second`, in elements.
+struct PrefetchDistance {
+  uint32_t items = 0;
   int64_t first = 0, second = 0;
 };
 
-// The row kernels give a segment of one row to a team of blockDim.x threads: 16, or whole warps.
-// A block's item is one segment of blockDim.y rows. A team of several warps is alone in its block.
+// The row kernels cut each row into segments. blockDim.x threads, either 16 or a multiple of 32,
+// share one segment. A thread block's work item is the same segment of blockDim.y rows, and
+// blockDim.y is 1 if a row spans several warps.
 struct RowParams {
   int64_t segment_cols, last_segment_cols;
   uint32_t segments, items;
-  // The first blocks, which may start before the previous kernel ends, prefetch their input.
-  uint32_t early_blocks;
-  // Starts with the last item, which an earlier pass has just left in L2.
-  bool backward;
-  Lookahead ahead;
-  // Optional: receives the amax of what each block of threads saw.
+  // Under PDL the first wave may start before the previous kernel ends, so it prefetches its input.
+  uint32_t first_wave_blocks;
+  // Starts with the last work item, which the previous pass has just left in L2.
+  bool reversed;
+  PrefetchDistance ahead;
+  // Optional: receives one partial amax for each thread block.
   float* block_amaxes;
   Source source;
   Target target;
 };
 
 constexpr int kTileThreads = 256;
-// A matrix of this many rows or fewer gets short tiles, which spread it over more threads.
+// A matrix of at most this many rows gets tiles of this height, so that more threads have work.
 constexpr int kShortTileRows = 32;
 
 struct TileParams {
-  // Tiles are taken in runs: across the matrix, or else down it.
-  uint32_t tiles, tiles_in_run;
-  bool goes_down;
-  // Optional: a block also prefetches the tile that comes this many turns later.
-  uint32_t turns_ahead;
-  uint32_t early_blocks;
-  bool backward;
+  // The raster order: `raster_length` tiles across the matrix, or down it if `raster_down`.
+  uint32_t tiles, raster_length;
+  bool raster_down;
+  // Optional: a thread block also prefetches the tile that is this much later in the raster order.
+  uint32_t tiles_ahead;
+  uint32_t first_wave_blocks;
+  bool reversed;
   float* block_amaxes;
   Source source;
-  // The codes of the second are transposed.
+  // The codes of targets[1] are transposed.
   Target targets[2];
 };
 
@@ -147,18 +152,18 @@ struct ColumnParams {
   bool transposes;
 };
 
-// Folds `parts` rows of `count` partial amaxes into one row.
-struct Fold {
+// Reduces `partials` rows of `count` partial amaxes to one row.
+struct Reduction {
   const float* in = nullptr;
-  int64_t parts = 0, count = 0;
+  int64_t partials = 0, count = 0;
   Amaxes out;
 };
 
-struct FoldParams {
-  Fold folds[2];
+struct ReduceParams {
+  Reduction reductions[2];
 };
 
-// The scales of a matrix with no elements.
+// For writing the `count` scales of a matrix that has no elements.
 struct EmptyParams {
   Target target;
   int64_t count;

@@ -7,13 +7,13 @@ namespace fp8::quantize {
 
 struct Job {
   Source source;
-  // The codes of the second are transposed.
+  // The codes of targets[1] are transposed.
   Target targets[2]{};
   // Optional: receives the amax of all the values.
   fp8_matrix amax{};
 };
 
-// Depends on no pointer or stride, and never falls as the rows grow.
+// Depends on no pointer or stride, and never decreases as the number of rows grows.
 size_t workspace_bytes(const Job& job);
 
 void run(Job job, void* workspace, cudaStream_t stream);

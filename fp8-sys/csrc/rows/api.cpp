@@ -67,12 +67,12 @@ void run(fp8_context* context, const fp8_copy_args& args, cudaStream_t stream,
          Orientation orientation) {
   const Region in = check_matrix("in", args.in), out = check_matrix("out", args.out);
   check_same_dtype(args.in, args.out);
-  const bool turns = orientation == Orientation::kTransposed;
-  check_out_shape(args.out, turns ? Shape{args.in.cols, args.in.rows} : shape_of(args.in));
+  const bool transposes = orientation == Orientation::kTransposed;
+  check_out_shape(args.out, transposes ? Shape{args.in.cols, args.in.rows} : shape_of(args.in));
   check_disjoint({out}, {in});
 
   const DeviceScope scope(context, stream, {in, out});
-  if (turns) return transpose(args.in, args.out, stream);
+  if (transposes) return transpose(args.in, args.out, stream);
   copy(args.in, args.out, stream);
 }
 

@@ -1,4 +1,4 @@
-// What the launcher and the kernels of this folder agree on.
+// The parameters and launch shapes of the kernels that convert, move and sum rows.
 #pragma once
 
 #include "common/basics.h"
@@ -6,55 +6,57 @@
 namespace fp8::rows {
 
 constexpr int kThreads = 256;
-// The widest access that a thread can make.
+// The largest vector load or store.
 constexpr int kVectorBytes = 16;
-// The loads that a thread has in flight, which is what keeps memory busy.
+// The loads that each thread keeps in flight, to saturate memory bandwidth.
 constexpr int kLoadsInFlight = 4;
 
 template <class Params>
 using Kernel = void (*)(Params);
 
-// How a kernel that does arithmetic reads f32, f16 or bf16: a piece of a row at a time.
-enum class Piece { kOneFloat, kOneHalf, kFourFloats, kEightHalves };
-constexpr Piece kPieces[] = {Piece::kOneFloat, Piece::kOneHalf, Piece::kFourFloats,
-                             Piece::kEightHalves};
+// A chunk is the part of a row that a thread loads at once: one value or one 16-byte vector. "Half"
+// stands for both f16 and bf16.
+enum class ChunkType { kOneFloat, kOneHalf, kFourFloats, kEightHalves };
+constexpr ChunkType kChunkTypes[] = {ChunkType::kOneFloat, ChunkType::kOneHalf,
+                                     ChunkType::kFourFloats, ChunkType::kEightHalves};
 
-FP8_HOST_DEVICE constexpr int values_in(Piece piece) {
-  return piece == Piece::kEightHalves ? 8 : piece == Piece::kFourFloats ? 4 : 1;
+FP8_HOST_DEVICE constexpr int values_in(ChunkType type) {
+  return type == ChunkType::kEightHalves ? 8 : type == ChunkType::kFourFloats ? 4 : 1;
 }
 
-// Work that is cut into `per_row` pieces in each row.
-struct Pieces {
+// A matrix cut into `count` chunks or tiles, with `per_row` of them in each row.
+struct Partition {
   int64_t count, per_row;
 };
 
 struct ConvertParams {
   fp8_matrix in, out;
-  Pieces pieces;
+  Partition chunks;
 };
-Kernel<ConvertParams> convert_kernel(Piece piece);
+Kernel<ConvertParams> convert_kernel(ChunkType type);
 
 struct CombineParams {
   fp8_combine_rows_args args;
-  Pieces pieces;
+  Partition chunks;
 };
-Kernel<CombineParams> combine_kernel(Piece piece);
+Kernel<CombineParams> combine_kernel(ChunkType type);
 
-// A block of kSumLanes × kSumRows threads sums a slab of rows, in a strip of kSumLanes pieces.
-constexpr int kSumLanes = 16, kSumRows = kThreads / kSumLanes;
+// The rows are divided into splits. A thread block sums one split, over kSumDimX chunks of
+// columns.
+constexpr int kSumDimX = 16, kSumDimY = kThreads / kSumDimX;
 
-// `out` has a row for each slab.
+// `out` has a row for each split.
 struct SumParams {
   fp8_matrix in, out;
-  int64_t slab_rows;
+  int64_t split_rows;
   bool adds;
 };
-Kernel<SumParams> sum_kernel(Piece piece);
+Kernel<SumParams> sum_kernel(ChunkType type);
 
-// Here a piece is kVectorBytes, or what is left of the row.
+// Here a chunk is kVectorBytes, or fewer at the end of a row.
 struct CopyParams {
   fp8_write_rows_args args;
-  Pieces pieces;
+  Partition chunks;
 };
 Kernel<CopyParams> copy_kernel();
 
@@ -63,7 +65,7 @@ constexpr int kTileBytes = 128;
 
 struct TransposeParams {
   fp8_matrix in, out;
-  Pieces tiles;
+  Partition tiles;
 };
 Kernel<TransposeParams> transpose_kernel(int element_bytes);
 

@@ -1,5 +1,5 @@
-// The kernels that convert, move and sum rows. Their arguments have been checked, and an empty
-// output launches nothing.
+// Launches the kernels that convert, move and sum rows. The arguments have been checked, and an
+// empty output launches nothing.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -13,7 +13,7 @@ void convert(const fp8_matrix& in, const fp8_matrix& out, cudaStream_t stream);
 
 void copy(const fp8_matrix& in, const fp8_matrix& out, cudaStream_t stream);
 
-// Without `indices`, each row goes to the row of the same number.
+// Without `indices`, row i of the input goes to row i of the output.
 void write_rows(const fp8_write_rows_args& args, cudaStream_t stream);
 void transpose(const fp8_matrix& in, const fp8_matrix& out, cudaStream_t stream);
 void combine(const fp8_combine_rows_args& args, cudaStream_t stream);

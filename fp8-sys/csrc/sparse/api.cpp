@@ -90,8 +90,9 @@ std::ostream& operator<<(std::ostream& stream, Group group) {
   return stream << "row " << group.row << ", columns " << group.col << " to " << group.col + 3;
 }
 
-// Runs a search of `matrix`, whose rows stand for `cols` columns, and waits for its answer.
-std::optional<Group> search(decltype(launch_find_crowded_group) launch, const fp8_matrix& matrix,
+// Searches `matrix` for the first group that breaks the pattern, and synchronizes for the result.
+// `cols` is the dense matrix's width, which differs from a bitmask's.
+std::optional<Group> search(decltype(launch_find_dense_group) launch, const fp8_matrix& matrix,
                             int64_t cols, void* workspace, cudaStream_t stream) {
   refuse_capture(stream);
   uint64_t first = kNoViolation;
@@ -144,8 +145,7 @@ fp8_status fp8_sparse_check(fp8_context* context, const fp8_sparse_check_args* g
     check_disjoint({workspace}, {in});
     const auto stream = static_cast<cudaStream_t>(raw);
     const DeviceScope scope(context, stream, {in, workspace});
-    const auto bad =
-        search(launch_find_crowded_group, args.in, args.in.cols, args.workspace, stream);
+    const auto bad = search(launch_find_dense_group, args.in, args.in.cols, args.workspace, stream);
     *row = bad ? bad->row : -1;
     *col = bad ? bad->col : -1;
   });
@@ -167,8 +167,8 @@ fp8_status fp8_sparse_compress(fp8_context* context, const fp8_sparse_packing_ar
     check_disjoint({packed, workspace}, {dense});
     const auto stream = static_cast<cudaStream_t>(raw);
     const DeviceScope scope(context, stream, {dense, packed, workspace});
-    if (const auto bad = search(launch_find_crowded_group, args.dense, args.dense.cols,
-                                args.workspace, stream)) {
+    if (const auto bad =
+            search(launch_find_dense_group, args.dense, args.dense.cols, args.workspace, stream)) {
       fail(FP8_ERROR_INVALID_ARGUMENT, "`dense` must have at most two non-zeros in each group of ",
            "four, but it has more in ", *bad, "; prune it first");
     }
@@ -206,7 +206,7 @@ fp8_status fp8_sparse_from_portable(fp8_context* context, const fp8_sparse_porta
     check_disjoint({packed, workspace}, {values, bitmask});
     const auto stream = static_cast<cudaStream_t>(raw);
     const DeviceScope scope(context, stream, {values, bitmask, packed, workspace});
-    if (const auto bad = search(launch_find_uneven_bits, matrix.bitmask, 2 * args.values.cols,
+    if (const auto bad = search(launch_find_invalid_mask, matrix.bitmask, 2 * args.values.cols,
                                 args.workspace, stream)) {
       fail(FP8_ERROR_INVALID_ARGUMENT, "`bitmask` must have two bits set in each group of four, ",
            "but it does not for ", *bad);

@@ -1,4 +1,6 @@
-// Conversions between the three forms of a 2:4 matrix. A block takes a panel, and a thread a span.
+// Converts a 2:4 matrix between the packed layout (layout.h) and the dense or the portable form.
+//
+// A thread block converts one panel of 64 × 128, and each thread one span: 32 columns of a row.
 #include "common/byte_rows.cuh"
 #include "common/launch.h"
 #include "common/pdl.cuh"
@@ -12,17 +14,17 @@ constexpr int kSpanGroups = kSpanCols / kGroupCols;
 constexpr int kRowSpans = kPanelCols / kSpanCols;
 constexpr int kThreads = kPanelRows * kRowSpans;
 
-// Two codes and a nibble for each group.
+// Two codes and four bits of metadata for each group of four.
 struct Span {
   Words<kSpanGroups / 2> values;
-  Words<1> positions;
+  Words<1> metadata;
 };
 
 // Even zeros need valid metadata: positions 0 and 1.
-constexpr uint32_t kPaddingPositions = 0x44444444;
+constexpr uint32_t kPaddingMetadata = 0x44444444;
 
 // Where a span starts in the matrix.
-struct Place {
+struct Coord {
   int64_t row, col;
 };
 
@@ -30,29 +32,29 @@ struct Dense {
   static constexpr bool kIsPadded = false;
   Rows codes;
 
-  FP8_DEVICE Span load(Place place) const {
-    const auto groups = codes.load<Words<kSpanGroups>>(place.row, place.col);
+  FP8_DEVICE Span load(Coord coord) const {
+    const auto groups = codes.load<Words<kSpanGroups>>(coord.row, coord.col);
     Span span{};
 #pragma unroll
     for (int i = 0; i < kSpanGroups; ++i) {
       const uint32_t group = groups.at[i];
-      const Pair kept = highest_two<uint32_t>([&](int at) { return group >> 8 * at & 0x7F; });
+      const Pair kept = top_two<uint32_t>([&](int at) { return group >> 8 * at & 0x7F; });
       // Selector 4 is a byte of the second operand, which is zero.
       span.values.put<16>(i, __byte_perm(group, 0, 0x4400 | kept.high << 4 | kept.low));
-      span.positions.put<4>(i, kept.nibble());
+      span.metadata.put<4>(i, kept.nibble());
     }
     return span;
   }
 
-  FP8_DEVICE void store(Place place, const Span& span) const {
+  FP8_DEVICE void store(Coord coord, const Span& span) const {
     Words<kSpanGroups> groups;
 #pragma unroll
     for (int i = 0; i < kSpanGroups; ++i) {
-      const Pair kept = Pair::from_nibble(span.positions.get<4>(i));
+      const Pair kept = Pair::from_nibble(span.metadata.get<4>(i));
       groups.at[i] = span.values.get<8>(2 * i) << 8 * kept.low | span.values.get<8>(2 * i + 1)
                                                                      << 8 * kept.high;
     }
-    codes.store(place.row, place.col, groups);
+    codes.store(coord.row, coord.col, groups);
   }
 };
 
@@ -63,37 +65,37 @@ struct Portable {
   explicit Portable(const PortableMatrix& matrix)
       : values(matrix.values), bitmask(matrix.bitmask) {}
 
-  FP8_DEVICE Span load(Place place) const {
-    Span span{values.load<decltype(Span::values)>(place.row, place.col / 2), {}};
-    const auto masks = bitmask.load<Words<1>>(place.row, place.col / 8);
+  FP8_DEVICE Span load(Coord coord) const {
+    Span span{values.load<decltype(Span::values)>(coord.row, coord.col / 2), {}};
+    const auto masks = bitmask.load<Words<1>>(coord.row, coord.col / 8);
 #pragma unroll
     for (int i = 0; i < kSpanGroups; ++i) {
-      span.positions.put<4>(i, Pair::from_mask(masks.get<4>(i)).nibble());
+      span.metadata.put<4>(i, Pair::from_mask(masks.get<4>(i)).nibble());
     }
     return span;
   }
 
-  FP8_DEVICE void store(Place place, const Span& span) const {
+  FP8_DEVICE void store(Coord coord, const Span& span) const {
     Words<1> masks{};
 #pragma unroll
     for (int i = 0; i < kSpanGroups; ++i) {
-      masks.put<4>(i, Pair::from_nibble(span.positions.get<4>(i)).mask());
+      masks.put<4>(i, Pair::from_nibble(span.metadata.get<4>(i)).mask());
     }
-    values.store(place.row, place.col / 2, span.values);
-    bitmask.store(place.row, place.col / 8, masks);
+    values.store(coord.row, coord.col / 2, span.values);
+    bitmask.store(coord.row, coord.col / 8, masks);
   }
 };
 
-// Blocks are numbered as panels are stored, so a thread finds its span without its place.
+// blockIdx.x is the panel's index in memory, so these accesses need no coordinates.
 struct Packed {
   static constexpr bool kIsPadded = true;
   void* panels;
 
-  FP8_DEVICE Span load(Place) const { return {values(), positions()}; }
+  FP8_DEVICE Span load(Coord) const { return {values(), metadata()}; }
 
-  FP8_DEVICE void store(Place, const Span& span) const {
+  FP8_DEVICE void store(Coord, const Span& span) const {
     values() = span.values;
-    positions() = span.positions;
+    metadata() = span.metadata;
   }
 
   FP8_DEVICE uint8_t* panel() const {
@@ -103,31 +105,31 @@ struct Packed {
     const int offset = values_offset(threadIdx.x / kRowSpans, threadIdx.x % kRowSpans);
     return *reinterpret_cast<decltype(Span::values)*>(panel() + offset);
   }
-  FP8_DEVICE Words<1>& positions() const {
+  FP8_DEVICE Words<1>& metadata() const {
     const int offset = metadata_offset(threadIdx.x / kRowSpans, threadIdx.x % kRowSpans);
     return *reinterpret_cast<Words<1>*>(panel() + offset);
   }
 };
 
 template <class From, class To>
-struct Conversion {
+struct ConvertJob {
   From from;
   To to;
   int64_t rows, cols;
-  uint32_t panels_in_a_row;
+  uint32_t panels_per_row;
 };
 
 template <class From, class To>
-__global__ void __launch_bounds__(kThreads) convert(const Conversion<From, To> job) {
-  const Place place{
-      int64_t{blockIdx.x / job.panels_in_a_row} * kPanelRows + threadIdx.x / kRowSpans,
-      int64_t{blockIdx.x % job.panels_in_a_row} * kPanelCols + threadIdx.x % kRowSpans * kSpanCols};
+__global__ void __launch_bounds__(kThreads) convert(const ConvertJob<From, To> job) {
+  const Coord coord{
+      int64_t{blockIdx.x / job.panels_per_row} * kPanelRows + threadIdx.x / kRowSpans,
+      int64_t{blockIdx.x % job.panels_per_row} * kPanelCols + threadIdx.x % kRowSpans * kSpanCols};
   wait_for_previous_kernel();
   release_next_kernel();
-  if (place.row < job.rows && place.col < job.cols) {
-    job.to.store(place, job.from.load(place));
+  if (coord.row < job.rows && coord.col < job.cols) {
+    job.to.store(coord, job.from.load(coord));
   } else if (To::kIsPadded) {
-    job.to.store(place, Span{{}, {{kPaddingPositions}}});
+    job.to.store(coord, Span{{}, {{kPaddingMetadata}}});
   }
 }
 
@@ -135,7 +137,7 @@ template <class From, class To>
 void launch(From from, To to, int64_t rows, int64_t cols, cudaStream_t stream) {
   const auto panels = uint32_t(packed_bytes(rows, cols) / kPanelBytes);
   if (panels == 0) return;
-  const Conversion<From, To> job{from, to, rows, cols, uint32_t(ceil_div(cols, kPanelCols))};
+  const ConvertJob<From, To> job{from, to, rows, cols, uint32_t(ceil_div(cols, kPanelCols))};
   launch_kernel(convert<From, To>, {panels, kThreads, stream}, job);
 }
 

@@ -9,22 +9,22 @@ namespace fp8::sparse {
 struct Pair {
   uint32_t low, high;
 
-  // As the tensor cores' metadata states them.
+  // As the four bits of sparse MMA metadata.
   FP8_DEVICE uint32_t nibble() const { return low | high << 2; }
   FP8_DEVICE static Pair from_nibble(uint32_t nibble) { return {nibble & 3, nibble >> 2}; }
 
-  // With a bit for each position.
+  // As a mask with one bit for each position.
   FP8_DEVICE uint32_t mask() const { return 1u << low | 1u << high; }
   FP8_DEVICE static Pair from_mask(uint32_t mask) {
     return {uint32_t(__ffs(mask) - 1), uint32_t(31 - __clz(mask))};
   }
 };
 
-// The positions of the two highest ranks. A tie goes to the lower position.
+// The positions of the two highest of rank(0) to rank(3). A tie goes to the lower position.
 //
-// Each key carries its position below its rank, so `Key` has two bits more than any rank.
+// Each sort key has the position in its two low bits, so `Key` needs two bits more than a rank.
 template <class Key, class Rank>
-FP8_DEVICE Pair highest_two(Rank rank) {
+FP8_DEVICE Pair top_two(Rank rank) {
   const auto key = [&](int position) { return Key(rank(position)) << 2 | Key(3 - position); };
   const Key a = key(0), b = key(1), c = key(2), d = key(3);
   const Key left = max(a, b), right = max(c, d);

@@ -1,4 +1,4 @@
-// The kernels that prune, check and convert 2:4 matrices. Their arguments have been checked.
+// Launches the kernels that prune, check and convert 2:4 matrices. The arguments have been checked.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -9,7 +9,8 @@ namespace fp8::sparse {
 
 constexpr int kGroupCols = 4;
 
-// What a search leaves if it finds nothing. Otherwise it leaves `row * cols + col` of a group.
+// A search's result if the pattern holds. Otherwise it is `row * cols + col` of the first bad
+// group.
 constexpr uint64_t kNoViolation = ~uint64_t{0};
 
 // `bitmask` is a matrix of bytes.
@@ -21,11 +22,12 @@ struct PortableMatrix {
 void launch_prune(const fp8_matrix& in, const fp8_matrix& scores, const fp8_matrix& out,
                   cudaStream_t stream);
 
-// Each lowers `*first` to the first group that breaks its rule.
-void launch_find_crowded_group(const fp8_matrix& in, uint64_t* first, cudaStream_t stream);
-void launch_find_uneven_bits(const fp8_matrix& bitmask, uint64_t* first, cudaStream_t stream);
+// Each lowers `*first`, atomically, to the first group of four that has more than two non-zeros, or
+// whose mask does not have exactly two bits set.
+void launch_find_dense_group(const fp8_matrix& in, uint64_t* first, cudaStream_t stream);
+void launch_find_invalid_mask(const fp8_matrix& bitmask, uint64_t* first, cudaStream_t stream);
 
-// Keeps the two largest of each group, which drops nothing from a 2:4 matrix.
+// Keeps the two largest magnitudes of each group, so a 2:4 matrix loses nothing.
 void launch_pack(const fp8_matrix& dense, void* packed, cudaStream_t stream);
 void launch_pack(const PortableMatrix& portable, void* packed, cudaStream_t stream);
 void launch_unpack(void* packed, const fp8_matrix& dense, cudaStream_t stream);

@@ -1,4 +1,6 @@
-// Pruning, and the search for a group that breaks the pattern. A thread takes 16 bytes of a row.
+// Prunes a matrix to 2:4, or finds the first group of four that breaks that pattern.
+//
+// Each thread takes one 16-byte chunk of a row at a time, in a grid-stride loop.
 #include <algorithm>
 
 #include "common/byte_rows.cuh"
@@ -12,21 +14,21 @@ namespace {
 
 using Chunk = Words<4>;
 constexpr int kThreads = 256;
-// Left to itself, the compiler spills to fit more.
-constexpr int kBlocksOnAnSm = 4;
+// Without this launch bound, ptxas spills registers to reach a higher occupancy.
+constexpr int kBlocksPerSm = 4;
 constexpr int64_t kMaxBlocks = 1 << 16;
 
-// A matrix of elements of any width, which for a bitmask is one bit.
+// A matrix whose elements have any number of bits: one, for a bitmask.
 struct Input {
   Rows bytes;
-  int64_t rows, cols, chunks_in_a_row;
+  int64_t rows, cols, chunks_per_row;
   bool fnuz;
 
   Input(const fp8_matrix& matrix, int64_t cols)
       : bytes(matrix),
         rows(matrix.rows),
         cols(cols),
-        chunks_in_a_row(ceil_div(matrix.cols * size_of(matrix.dtype), Chunk::kBytes)),
+        chunks_per_row(ceil_div(matrix.cols * size_of(matrix.dtype), Chunk::kBytes)),
         fnuz(is_fnuz(matrix.dtype)) {}
 
   // Calls `visit(row, col, chunk)` for each of this thread's chunks.
@@ -35,14 +37,14 @@ struct Input {
     wait_for_previous_kernel();
     release_next_kernel();
     for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-         index < rows * chunks_in_a_row; index += int64_t{gridDim.x} * kThreads) {
-      const int64_t row = index / chunks_in_a_row, offset = index % chunks_in_a_row * Chunk::kBytes;
+         index < rows * chunks_per_row; index += int64_t{gridDim.x} * kThreads) {
+      const int64_t row = index / chunks_per_row, offset = index % chunks_per_row * Chunk::kBytes;
       visit(row, offset * 8 / kBits, bytes.load<Chunk>(row, offset));
     }
   }
 
-  // Orders as the magnitudes do, with NaN on top, and is 0 only for a zero. In the FNUZ formats,
-  // the sign bit alone is NaN.
+  // An integer that sorts as the magnitudes do, with NaN highest, and is 0 only for ±0. In the FNUZ
+  // formats, the code with only the sign bit set is NaN.
   template <int kBits>
   FP8_DEVICE uint32_t magnitude(uint32_t bits) const {
     constexpr uint32_t kSign = 1u << (kBits - 1);
@@ -50,27 +52,27 @@ struct Input {
   }
 };
 
-// Orders as the scores do, with NaN on top.
+// An integer that sorts as the scores do, with NaN highest.
 FP8_DEVICE uint32_t score_rank(float score) {
   constexpr uint32_t kZeroRank = 1u << 31;
   if (isnan(score)) return ~0u;
   return score < 0 ? kZeroRank - magnitude_bits(score) : kZeroRank + magnitude_bits(score);
 }
 
-struct Pruning {
+struct PruneJob {
   Input in;
   fp8_matrix scores;
   Rows out;
 };
 
 template <int kBits>
-__global__ void __launch_bounds__(kThreads, kBlocksOnAnSm) prune(const Pruning job) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) prune(const PruneJob job) {
   job.in.for_each_chunk<kBits>([&](int64_t row, int64_t col, const Chunk& chunk) {
     Chunk pruned{};
 #pragma unroll
     for (int first = 0; first < Chunk::kBytes * 8 / kBits; first += kGroupCols) {
       if (col + first >= job.in.cols) continue;
-      const Pair kept = highest_two<uint64_t>([&](int at) {
+      const Pair kept = top_two<uint64_t>([&](int at) {
         if (!job.scores.data) return job.in.magnitude<kBits>(chunk.get<kBits>(first + at));
         const int64_t index = row * job.scores.stride + col + first + at;
         return score_rank(load_as_float(job.scores.data, index, job.scores.dtype));
@@ -84,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksOnAnSm) prune(const Pruning j
   });
 }
 
-struct Search {
+struct SearchJob {
   Input in;
   uint64_t* first;
 };
@@ -105,7 +107,7 @@ FP8_DEVICE bool breaks_pattern(const Input& in, const Chunk& chunk, int first) {
 }
 
 template <int kBits>
-__global__ void __launch_bounds__(kThreads) find_violation(const Search job) {
+__global__ void __launch_bounds__(kThreads) find_violation(const SearchJob job) {
   job.in.for_each_chunk<kBits>([&](int64_t row, int64_t col, const Chunk& chunk) {
     int found = -1;
 #pragma unroll
@@ -113,21 +115,21 @@ __global__ void __launch_bounds__(kThreads) find_violation(const Search job) {
       if (breaks_pattern<kBits>(job.in, chunk, first)) found = first;
     }
     if (found < 0 || col + found >= job.in.cols) return;
-    // In a dense matrix every thread gets here. A look first spares nearly all of them the atomic.
+    // In a dense matrix every thread gets here. Reading first lets nearly all skip the atomic.
     const uint64_t index = row * job.in.cols + col + found;
     auto* first = reinterpret_cast<unsigned long long*>(job.first);
     if (index < __ldcg(first)) atomicMin(first, index);
   });
 }
 
-// By the size of an element: 1, 2 or 4 bytes.
-void (*const kPruneKernels[])(Pruning) = {prune<8>, prune<16>, prune<32>};
-void (*const kSearchKernels[])(Search) = {find_violation<8>, find_violation<16>,
-                                          find_violation<32>};
+// Indexed by half the size of an element: for 1, 2 and 4 bytes.
+void (*const kPruneKernels[])(PruneJob) = {prune<8>, prune<16>, prune<32>};
+void (*const kSearchKernels[])(SearchJob) = {find_violation<8>, find_violation<16>,
+                                             find_violation<32>};
 
 template <class Job>
 void launch(void (*kernel)(Job), const Job& job, cudaStream_t stream) {
-  const int64_t blocks = ceil_div(job.in.rows * job.in.chunks_in_a_row, kThreads);
+  const int64_t blocks = ceil_div(job.in.rows * job.in.chunks_per_row, kThreads);
   if (blocks == 0) return;
   launch_kernel(kernel, {uint32_t(std::min(blocks, kMaxBlocks)), kThreads, stream}, job);
 }
@@ -139,12 +141,12 @@ void launch_prune(const fp8_matrix& in, const fp8_matrix& scores, const fp8_matr
   launch(kPruneKernels[size_of(in.dtype) / 2], {Input(in, in.cols), scores, Rows(out)}, stream);
 }
 
-void launch_find_crowded_group(const fp8_matrix& in, uint64_t* first, cudaStream_t stream) {
+void launch_find_dense_group(const fp8_matrix& in, uint64_t* first, cudaStream_t stream) {
   launch(kSearchKernels[size_of(in.dtype) / 2], {Input(in, in.cols), first}, stream);
 }
 
-void launch_find_uneven_bits(const fp8_matrix& bitmask, uint64_t* first, cudaStream_t stream) {
-  launch(find_violation<1>, Search{Input(bitmask, 8 * bitmask.cols), first}, stream);
+void launch_find_invalid_mask(const fp8_matrix& bitmask, uint64_t* first, cudaStream_t stream) {
+  launch(find_violation<1>, SearchJob{Input(bitmask, 8 * bitmask.cols), first}, stream);
 }
 
 void load_pattern_kernels() {

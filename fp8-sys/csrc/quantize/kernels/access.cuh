@@ -1,7 +1,8 @@
-// The two ways to move chunks through global memory: whole aligned vectors, or anything at all.
+// Two policies for moving chunks to and from global memory: VectorAccess for aligned vectors, and
+// GeneralAccess for any dtype, alignment and width.
 //
-// Reading takes two steps, so that a thread can `fetch` all its chunks before it waits to `unpack`
-// the first.
+// A load has two steps, so that a thread can issue `fetch` for all its chunks before it stalls to
+// `unpack` the first.
 #pragma once
 
 #include <type_traits>
@@ -13,19 +14,19 @@
 namespace fp8::quantize {
 
 // Where a chunk starts, and how many of its elements lie in the matrix. The rest read as zero.
-struct Place {
+struct Coord {
   int64_t row, col;
   int count;
 };
 
 template <class Element>
-FP8_DEVICE Element* address_of(const fp8_matrix& matrix, Place place) {
-  return static_cast<Element*>(matrix.data) + place.row * matrix.stride + place.col;
+FP8_DEVICE Element* address_of(const fp8_matrix& matrix, Coord coord) {
+  return static_cast<Element*>(matrix.data) + coord.row * matrix.stride + coord.col;
 }
 
 // For chunks that are aligned, and either full or wholly outside the matrix.
 template <fp8_dtype kDtype>
-struct Vector {
+struct VectorAccess {
   static constexpr fp8_dtype kElement = kDtype;
   static constexpr int kBytes = size_of(kDtype);
   static constexpr bool kRagged = false;
@@ -38,9 +39,9 @@ struct Vector {
 
   static FP8_DEVICE fp8_dtype dtype_of(const fp8_matrix&) { return kDtype; }
 
-  static FP8_DEVICE Raw fetch(const fp8_matrix& matrix, Place place) {
+  static FP8_DEVICE Raw fetch(const fp8_matrix& matrix, Coord coord) {
     Raw raw{};
-    load_if<kWords>(place.count, address_of<Element>(matrix, place), raw.words);
+    load_if<kWords>(coord.count, address_of<Element>(matrix, coord), raw.words);
     return raw;
   }
 
@@ -60,7 +61,7 @@ struct Vector {
     return chunk;
   }
 
-  // Calls visit(decode), where decode(raw) unpacks with no further branch.
+  // Calls visit(decode), where decode(raw) unpacks a chunk. This hoists the branch on the format.
   template <class Visit>
   static FP8_DEVICE void with_decoder(const fp8_matrix& matrix, Visit visit) {
     if constexpr (kBytes == 1) {
@@ -76,7 +77,7 @@ struct Vector {
   }
 
   // Rounds to f32, f16 or bf16.
-  static FP8_DEVICE void store(const fp8_matrix& matrix, Place place, const Chunk& chunk) {
+  static FP8_DEVICE void store(const fp8_matrix& matrix, Coord coord, const Chunk& chunk) {
     Raw raw;
     FP8_UNROLL for (int i = 0; i < kWords; ++i) {
       if constexpr (kBytes == 4) {
@@ -85,10 +86,10 @@ struct Vector {
         raw.words[i] = pack_halves(chunk[2 * i], chunk[2 * i + 1], kDtype);
       }
     }
-    store_if<kWords>(place.count, address_of<Element>(matrix, place), raw.words);
+    store_if<kWords>(coord.count, address_of<Element>(matrix, coord), raw.words);
   }
 
-  // Calls visit(encode), where encode(chunk) gives its codes with no further branch.
+  // Calls visit(encode), where encode(chunk) casts to FP8. This hoists the branch on the format.
   template <class Visit>
   static FP8_DEVICE void with_encoder(const Target& target, Visit visit) {
     if (target.codes.dtype == FP8_DTYPE_E4M3) {
@@ -98,49 +99,49 @@ struct Vector {
     }
   }
 
-  static FP8_DEVICE void store_codes(const fp8_matrix& matrix, Place place, Codes codes) {
+  static FP8_DEVICE void store_codes(const fp8_matrix& matrix, Coord coord, Codes codes) {
     const uint32_t words[] = {codes.x, codes.y};
-    store_if<2>(place.count, address_of<uint8_t>(matrix, place), words);
+    store_if<2>(coord.count, address_of<uint8_t>(matrix, coord), words);
   }
 };
 
-// For any dtype, alignment, count and cast. It still uses vectors where it can.
-struct General {
+// For any dtype, alignment, count and overflow mode. Full, aligned chunks still use vectors.
+struct GeneralAccess {
   static constexpr bool kRagged = true;
   using Raw = Chunk;
 
   static FP8_DEVICE fp8_dtype dtype_of(const fp8_matrix& matrix) { return matrix.dtype; }
 
   template <fp8_dtype kDtype>
-  static FP8_DEVICE typename Vector<kDtype>::Raw gather(const fp8_matrix& matrix, Place place) {
-    using Whole = Vector<kDtype>;
-    const auto* elements = address_of<typename Whole::Element>(matrix, place);
-    if (place.count == kChunk && is_aligned(elements, Whole::kAlignment)) {
-      return Whole::fetch(matrix, place);
+  static FP8_DEVICE auto fetch_raw(const fp8_matrix& matrix, Coord coord) {
+    using Aligned = VectorAccess<kDtype>;
+    const auto* elements = address_of<typename Aligned::Element>(matrix, coord);
+    if (coord.count == kChunk && is_aligned(elements, Aligned::kAlignment)) {
+      return Aligned::fetch(matrix, coord);
     }
-    typename Whole::Raw raw{};
+    typename Aligned::Raw raw{};
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
       uint32_t bits = 0;
-      if constexpr (Whole::kBytes == 4) {
-        if (i < place.count) bits = __float_as_uint(elements[i]);
+      if constexpr (Aligned::kBytes == 4) {
+        if (i < coord.count) bits = __float_as_uint(elements[i]);
       } else {
-        if (i < place.count) bits = elements[i];
+        if (i < coord.count) bits = elements[i];
       }
-      raw.words[i * Whole::kBytes / 4] |= bits << i * Whole::kBytes % 4 * 8;
+      raw.words[i * Aligned::kBytes / 4] |= bits << i * Aligned::kBytes % 4 * 8;
     }
     return raw;
   }
 
   template <fp8_dtype kDtype>
-  static FP8_DEVICE Chunk load(const fp8_matrix& matrix, Place place) {
-    return Vector<kDtype>::unpack(gather<kDtype>(matrix, place), matrix);
+  static FP8_DEVICE Chunk load(const fp8_matrix& matrix, Coord coord) {
+    return VectorAccess<kDtype>::unpack(fetch_raw<kDtype>(matrix, coord), matrix);
   }
 
-  static __device__ __noinline__ Chunk fetch(fp8_matrix matrix, Place place) {
-    if (matrix.dtype == FP8_DTYPE_BF16) return load<FP8_DTYPE_BF16>(matrix, place);
-    if (matrix.dtype == FP8_DTYPE_F16) return load<FP8_DTYPE_F16>(matrix, place);
-    if (matrix.dtype == FP8_DTYPE_F32) return load<FP8_DTYPE_F32>(matrix, place);
-    return load<kAnyFp8>(matrix, place);
+  static __device__ __noinline__ Chunk fetch(fp8_matrix matrix, Coord coord) {
+    if (matrix.dtype == FP8_DTYPE_BF16) return load<FP8_DTYPE_BF16>(matrix, coord);
+    if (matrix.dtype == FP8_DTYPE_F16) return load<FP8_DTYPE_F16>(matrix, coord);
+    if (matrix.dtype == FP8_DTYPE_F32) return load<FP8_DTYPE_F32>(matrix, coord);
+    return load<kAnyFp8>(matrix, coord);
   }
 
   static FP8_DEVICE Chunk unpack(const Raw& raw, const fp8_matrix&) { return raw; }
@@ -150,10 +151,10 @@ struct General {
     visit([](const Raw& raw) { return raw; });
   }
 
-  static FP8_DEVICE void store(const fp8_matrix& matrix, Place place, const Chunk& chunk) {
-    const int64_t first = place.row * matrix.stride + place.col;
+  static FP8_DEVICE void store(const fp8_matrix& matrix, Coord coord, const Chunk& chunk) {
+    const int64_t first = coord.row * matrix.stride + coord.col;
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-      if (i < place.count) store_from_float(matrix.data, first + i, matrix.dtype, chunk[i]);
+      if (i < coord.count) store_from_float(matrix.data, first + i, matrix.dtype, chunk[i]);
     }
   }
 
@@ -168,67 +169,67 @@ struct General {
     visit([&](const Chunk& chunk) { return encode(chunk, target.codes.dtype, target.saturates); });
   }
 
-  static FP8_DEVICE void store_codes(const fp8_matrix& matrix, Place place, Codes codes) {
-    uint8_t* bytes = address_of<uint8_t>(matrix, place);
-    if (place.count == kChunk && is_aligned(bytes, sizeof(Codes))) {
+  static FP8_DEVICE void store_codes(const fp8_matrix& matrix, Coord coord, Codes codes) {
+    uint8_t* bytes = address_of<uint8_t>(matrix, coord);
+    if (coord.count == kChunk && is_aligned(bytes, sizeof(Codes))) {
       *reinterpret_cast<Codes*>(bytes) = codes;
       return;
     }
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-      if (i < place.count) bytes[i] = code_at(codes, i);
+      if (i < coord.count) bytes[i] = code_at(codes, i);
     }
   }
 };
 
-// The place of a chunk that starts `remaining` elements before the end of its row.
+// The coordinates of a chunk that starts `remaining` elements before the end of its row.
 template <class Access, class Count>
-FP8_DEVICE Place place_at(int64_t row, int64_t col, Count remaining) {
+FP8_DEVICE Coord make_coord(int64_t row, int64_t col, Count remaining) {
   if (Access::kRagged && remaining > 0 && remaining < kChunk) return {row, col, int(remaining)};
   return {row, col, remaining > 0 ? kChunk : 0};
 }
 
-// Whether element i of a chunk that is not wholly outside the matrix lies inside it.
+// Whether element i lies in the matrix, given that the chunk's first element does.
 template <class Access>
-FP8_DEVICE bool holds(Place place, int i) {
-  return !Access::kRagged || i < place.count;
+FP8_DEVICE bool in_bounds(Coord coord, int i) {
+  return !Access::kRagged || i < coord.count;
 }
 
-// Calls visit(access) with the way to reach another matrix of f32, f16 or bf16.
+// Calls visit(access) with the policy for another matrix, whose dtype is f32, f16 or bf16.
 template <class Access, class Visit>
-FP8_DEVICE void with_wide_access(const fp8_matrix& matrix, Visit visit) {
+FP8_DEVICE void with_high_precision_access(const fp8_matrix& matrix, Visit visit) {
   if constexpr (Access::kRagged) {
-    visit(General{});
+    visit(GeneralAccess{});
   } else if (matrix.dtype == FP8_DTYPE_F32) {
-    visit(Vector<FP8_DTYPE_F32>{});
+    visit(VectorAccess<FP8_DTYPE_F32>{});
   } else if (matrix.dtype == FP8_DTYPE_F16) {
-    visit(Vector<FP8_DTYPE_F16>{});
+    visit(VectorAccess<FP8_DTYPE_F16>{});
   } else {
-    visit(Vector<FP8_DTYPE_BF16>{});
+    visit(VectorAccess<FP8_DTYPE_BF16>{});
   }
 }
 
-// The values that a thread has at one time: its chunk in each of `kChunks` neighbouring groups of
-// a row. So half a warp covers whole groups, and the distances between addresses are constants.
+// The values in one thread's registers: one chunk from each of `kChunks` adjacent 1×128 blocks of a
+// row. So a half-warp covers whole blocks, and the offsets between chunks are constants.
 template <class AccessType, int kCount>
-struct Batch {
+struct Fragment {
   using Access = AccessType;
   static constexpr int kChunks = kCount;
 
-  FP8_DEVICE Batch(int64_t row, int64_t col, int reach) : row(row), col(col), reach(reach) {}
+  FP8_DEVICE Fragment(int64_t row, int64_t col, int extent) : row(row), col(col), extent(extent) {}
 
-  FP8_DEVICE Place place(int i) const {
-    return place_at<Access>(row, col + i * kGroup, reach - i * kGroup);
+  FP8_DEVICE Coord coord(int i) const {
+    return make_coord<Access>(row, col + i * kScaleBlock, extent - i * kScaleBlock);
   }
 
-  // Calls visit(chunk, place) for each.
+  // Calls visit(chunk, coord) for each chunk.
   template <class Visit>
   FP8_DEVICE void for_each(Visit visit) {
-    FP8_UNROLL for (int i = 0; i < kChunks; ++i) visit(chunks[i], place(i));
+    FP8_UNROLL for (int i = 0; i < kChunks; ++i) visit(chunks[i], coord(i));
   }
 
   int64_t row, col;
   // The columns from `col` to the end of the segment.
-  int reach;
+  int extent;
   Chunk chunks[kChunks];
 };
 

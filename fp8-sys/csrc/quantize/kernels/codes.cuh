@@ -11,7 +11,7 @@
 namespace fp8::quantize {
 
 constexpr uint32_t kInfinityBits = 0x7F800000;
-// The fields of four codes in one word.
+// Masks for four codes packed in one word.
 constexpr uint32_t kSigns = 0x80808080, kMagnitudes = ~kSigns;
 
 struct Chunk {
@@ -21,17 +21,17 @@ struct Chunk {
   FP8_DEVICE float operator[](int i) const { return values[i]; }
 };
 
-// The codes of a chunk, first in the low bits.
+// The 8 codes of a chunk, with the first in the low byte of `x`.
 using Codes = uint2;
 
 // Code i, in the low byte.
 FP8_DEVICE uint32_t code_at(Codes codes, int i) { return (i < 4 ? codes.x : codes.y) >> i % 4 * 8; }
 
-// The hardware's cast, which saturates to E4M3 or E5M2.
+// The hardware's cast, cvt.rn.satfinite, to E4M3 or E5M2.
 template <fp8_dtype kFormat>
 FP8_DEVICE Codes encode_natively(const Chunk& chunk) {
   const auto four = [&](int i) {
-    // Joined like this, the second cast merges the first at no cost.
+    // With this mov, ptxas folds the packing into the second cvt.
     uint32_t word;
     asm("mov.b32 %0, {%1, %2};"
         : "=r"(word)
@@ -42,7 +42,7 @@ FP8_DEVICE Codes encode_natively(const Chunk& chunk) {
   return {four(0), four(4)};
 }
 
-// Any cast, with integer arithmetic.
+// The cast in software, for any format and overflow mode. It rounds to nearest even.
 FP8_DEVICE uint32_t encode_by_bits(float value, fp8_dtype format, bool saturates) {
   const bool fnuz = is_fnuz(format);
   const int mantissa_bits = format == FP8_DTYPE_E4M3 || format == FP8_DTYPE_E4M3FNUZ ? 3 : 2;
@@ -55,7 +55,7 @@ FP8_DEVICE uint32_t encode_by_bits(float value, fp8_dtype format, bool saturates
   const uint32_t rounded = (bits + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
   uint32_t code = rounded - ((127 - bias) << mantissa_bits);
   if (bits < (128 - bias) << 23) {
-    // A subnormal code counts steps of 2^(1 - bias - mantissa_bits).
+    // A subnormal code is the value in units of 2^(1 - bias - mantissa_bits).
     code = __float2uint_rn(fabsf(value) * __uint_as_float((126 + bias + mantissa_bits) << 23));
   }
 
@@ -75,14 +75,15 @@ FP8_DEVICE Codes encode_by_bits(const Chunk& chunk, fp8_dtype format, bool satur
   return codes;
 }
 
-// Like __byte_perm, but a digit of 8 or more fills its byte with the sign of byte `digit - 8`.
+// prmt with sign replication: a selector digit of 8 or more fills its byte with the sign of byte
+// `digit - 8`. __byte_perm does not offer that.
 FP8_DEVICE uint32_t permute_with_signs(uint32_t word, uint32_t digits) {
   asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(digits));
   return word;
 }
 
-// Two of the four codes in `word`. Laid into the fields of a bf16, a code is right but for its
-// bias, subnormals included.
+// Decodes the low or the high two codes of `word`. Shifted into the fields of a bf16, a code has
+// the right value but for the exponent bias, subnormals included, and one multiply corrects that.
 template <fp8_dtype kFormat>
 FP8_DEVICE float2 decode_fnuz_pair(uint32_t word, bool is_high) {
   constexpr bool kIsE4M3 = kFormat == FP8_DTYPE_E4M3FNUZ;
@@ -122,7 +123,7 @@ FP8_DEVICE Chunk decode_chunk(Codes codes) {
   return chunk;
 }
 
-// Calls visit(format), with the format as a constant.
+// Calls visit(format), with the format as a compile-time constant.
 template <class Visit>
 FP8_DEVICE void with_format(fp8_dtype format, Visit visit) {
   if (format == FP8_DTYPE_E4M3) return visit(std::integral_constant<int, FP8_DTYPE_E4M3>{});

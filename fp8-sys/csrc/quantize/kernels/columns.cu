@@ -1,5 +1,8 @@
-// The column kernel, for matrices of a few rows. A thread holds a whole column, so neither its amax
-// nor its transpose needs another thread, and the time is little more than one trip to memory.
+// The column kernel: quantizes a matrix of at most kShortTileRows rows, with a scale for each
+// column or a given one for the tensor, and optionally transposes it.
+//
+// Each thread keeps one whole column in registers, so neither the amax nor the transpose needs
+// another thread, and the kernel takes little more than one memory latency.
 
 #include "quantize/kernels/access.cuh"
 #include "quantize/kernels/scaling.cuh"
@@ -9,12 +12,12 @@ namespace {
 
 template <fp8_dtype kDtype, int kRows>
 __global__ void quantize_columns(const __grid_constant__ ColumnParams params) {
-  using Element = typename Vector<kDtype>::Element;
+  using Element = typename VectorAccess<kDtype>::Element;
   constexpr int kChunks = kRows / kChunk;
   const Target& target = params.target;
   const int64_t col = uint64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int rows = col < params.in.cols ? params.in.rows : 0;
-  // These scales are a single line, whichever way round the codes are.
+  // These scales form a vector, so their index is the same for a transposed output.
   const bool by_column = target.blocks.cols == kOne;
   const int64_t index = by_column ? col : 0;
   const Element* elements[kRows];
@@ -23,7 +26,7 @@ __global__ void quantize_columns(const __grid_constant__ ColumnParams params) {
         r == 0 ? address_of<Element>(params.in, {0, col}) : elements[r - 1] + params.in.stride;
     prefetch_if(r < rows, elements[r]);
   }
-  wait_then_release();
+  pdl_wait_and_release();
 
   Element raw[kRows] = {};
   FP8_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -35,12 +38,12 @@ __global__ void quantize_columns(const __grid_constant__ ColumnParams params) {
       load_as_float(raw, r, kDtype);
   if (target.is_dynamic()) {
     basis = 0;
-    FP8_UNROLL for (const Chunk& chunk : chunks) basis = join_amax(basis, chunk_amax(chunk));
+    FP8_UNROLL for (const Chunk& chunk : chunks) basis = abs_max(basis, chunk_amax(chunk));
   }
-  const float factor = settle_block(target, basis, index, rows > 0 && (by_column || col == 0));
+  const float factor = finalize_scale(target, basis, index, rows > 0 && (by_column || col == 0));
 
   Codes codes[kChunks];
-  Vector<kDtype>::with_encoder(target, [&](auto encode) {
+  VectorAccess<kDtype>::with_encoder(target, [&](auto encode) {
     FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
       FP8_UNROLL for (float& value : chunks[c].values) value *= factor;
       codes[c] = encode(chunks[c]);
@@ -48,8 +51,8 @@ __global__ void quantize_columns(const __grid_constant__ ColumnParams params) {
   });
   if (params.transposes) {
     FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
-      General::store_codes(target.codes, place_at<General>(col, c * kChunk, rows - c * kChunk),
-                           codes[c]);
+      GeneralAccess::store_codes(
+          target.codes, make_coord<GeneralAccess>(col, c * kChunk, rows - c * kChunk), codes[c]);
     }
     return;
   }

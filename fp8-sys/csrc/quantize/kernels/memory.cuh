@@ -1,19 +1,20 @@
-// Predicated vector accesses. Given an `if`, the compiler repeats the address arithmetic under each
-// condition; given these, it shares it. Being volatile, they also stay below the wait for the
-// previous kernel.
+// Predicated loads, stores and prefetches in inline PTX. With a C++ `if`, the compiler repeats the
+// address arithmetic in each branch, while with these it shares it. They are volatile, so they are
+// never moved above griddepcontrol.wait.
 #pragma once
 
 #include "common/pdl.cuh"
 
 namespace fp8::quantize {
 
-// No kernel here gains by holding the next one back. Calling this again costs nothing.
-FP8_DEVICE void wait_then_release() {
+// Waits for the previous kernel, and at once lets the next one start: none of these kernels gains
+// by delaying it. Repeated calls cost nothing.
+FP8_DEVICE void pdl_wait_and_release() {
   wait_for_previous_kernel();
   release_next_kernel();
 }
 
-// `kWords` is 2, or a multiple of 4. The words are left alone unless `wanted`.
+// `kWords` is 2, or a multiple of 4. The words keep their values unless `wanted`.
 template <int kWords>
 FP8_DEVICE void load_if(bool wanted, const void* address, uint32_t* words) {
   if constexpr (kWords == 2) {

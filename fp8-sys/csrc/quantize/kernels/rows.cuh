@@ -1,123 +1,125 @@
-// One thread's share of a row, held in registers or streamed from memory.
+// One thread's slice of a row: kept in registers (RegisterRow), or read from memory for each step
+// (StreamedRow).
 //
-// Both kinds go through the same steps: construct, combine(), perhaps shift() and normalize(), any
-// number of for_each(), and for_each_last(). A visitor gets a Batch, equally often on every thread
-// of the block, so it may shuffle. The constructors wait for the previous kernel, once all the
-// address arithmetic is out of the way.
+// Both are used in this order: construct, combine(), optionally shift() and normalize(), any number
+// of for_each(), then for_each_last(). A visitor gets a Fragment. Every thread of the block calls
+// it equally often, so it may shuffle. The constructors wait for the previous kernel only after the
+// address arithmetic, so that it overlaps that kernel's end.
 #pragma once
 
-#include "quantize/kernels/producers.cuh"
+#include "quantize/kernels/fused_ops.cuh"
 
 namespace fp8::quantize {
 
 // A thread's first chunk, and the columns from there to the end of its segment.
-struct Share {
+struct Slice {
   int64_t row, col, remaining;
-  // Whether the previous kernel may still be running, so that a prefetch would gain time.
-  bool is_early;
-  bool looks_ahead;
+  // Whether the previous kernel may still be running, so that a prefetch before the wait helps.
+  bool in_first_wave;
+  bool prefetches_ahead;
 };
 
-// Every block has at least one item, and a barrier between any two.
+// A grid-stride loop over work items, with a barrier between two. The grid never exceeds the items.
 template <class Row, class Visit>
-FP8_DEVICE void for_each_share(const RowParams& params, Visit visit) {
+FP8_DEVICE void for_each_slice(const RowParams& params, Visit visit) {
   using Index = typename Row::Index;
   using Distance = std::make_signed_t<Index>;
   const Index rows = params.source.in.rows, segment_cols = params.segment_cols;
-  for (uint32_t turn = blockIdx.x;; turn += gridDim.x) {
-    // Read afresh in each turn. Otherwise all that follows from it is kept in registers throughout.
+  for (uint32_t work_id = blockIdx.x;; work_id += gridDim.x) {
+    // A volatile read in each iteration. Otherwise the compiler hoists all that derives from it out
+    // of the loop, which costs registers.
     uint32_t thread;
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
     const uint32_t offset =
-        thread / kChunksPerGroup * Row::kChunks * kGroup + thread % kChunksPerGroup * kChunk;
-    const uint32_t item = params.backward ? params.items - 1 - turn : turn;
-    const bool whole = Row::kIsAlwaysWhole || params.segments == 1;
-    const uint32_t band = whole ? item : rows == 1 ? 0 : item / params.segments;
-    const uint32_t segment = whole ? 0 : item - band * params.segments;
-    const Index row = Index{band} * blockDim.y + threadIdx.y;
+        thread / kChunksPer128 * Row::kChunks * kScaleBlock + thread % kChunksPer128 * kChunk;
+    const uint32_t item = params.reversed ? params.items - 1 - work_id : work_id;
+    const bool is_whole_row = Row::kIsAlwaysWhole || params.segments == 1;
+    const uint32_t row_block = is_whole_row ? item : rows == 1 ? 0 : item / params.segments;
+    const uint32_t segment = is_whole_row ? 0 : item - row_block * params.segments;
+    const Index row = Index{row_block} * blockDim.y + threadIdx.y;
     const Distance width =
-        whole || segment + 1 == params.segments ? params.last_segment_cols : segment_cols;
-    visit(Share{int64_t(row), int64_t(uint64_t{segment} * segment_cols + offset),
-                row < rows ? width - Distance(offset) : 0, turn < params.early_blocks,
-                turn < params.ahead.turns});
-    if (turn + gridDim.x >= params.items) break;
+        is_whole_row || segment + 1 == params.segments ? params.last_segment_cols : segment_cols;
+    visit(Slice{int64_t(row), int64_t(uint64_t{segment} * segment_cols + offset),
+                row < rows ? width - Distance(offset) : 0, work_id < params.first_wave_blocks,
+                work_id < params.ahead.items});
+    if (work_id + gridDim.x >= params.items) break;
     __syncthreads();
   }
 }
 
-// About one for each SM.
+// About one thread block for each SM: the first on an SM finds nothing in L1.
 constexpr unsigned kBlocksWithColdL1 = 128;
 
-template <fp8_dtype kDtype, fp8_producer kProducer, int kHeld>
-class HeldRow {
+template <fp8_dtype kDtype, fp8_producer kFusedOp, int kChunksPerThread>
+class RegisterRow {
  public:
-  using Access = Vector<kDtype>;
-  // Wide enough for a row's number and a segment's width. Addresses have 64 bits all the same.
+  using Access = VectorAccess<kDtype>;
+  // Enough for a row's index and a segment's width. Addresses still have 64 bits.
   using Index = uint32_t;
-  static constexpr int kChunks = kHeld, kThreads = max_threads(kHeld);
-  static constexpr bool kIsAlwaysWhole = is_norm(kProducer);
+  static constexpr int kChunks = kChunksPerThread, kThreads = max_threads(kChunksPerThread);
+  static constexpr bool kIsAlwaysWhole = is_norm(kFusedOp);
 
-  FP8_DEVICE HeldRow(const RowParams& params, Share share)
-      : source_(params.source), batch_(share.row, share.col, share.remaining) {
-    if (share.is_early) prefetch({});
-    wait_then_release();
-    fetch_inputs<false>(inputs_, source_, kProducer, [&](int i) { return batch_.place(i); });
-    if (is_norm(kProducer) && blockIdx.x < kBlocksWithColdL1) {
+  FP8_DEVICE RegisterRow(const RowParams& params, Slice slice)
+      : source_(params.source), frag_(slice.row, slice.col, slice.remaining) {
+    if (slice.in_first_wave) prefetch({});
+    pdl_wait_and_release();
+    fetch_inputs<false>(inputs_, source_, kFusedOp, [&](int i) { return frag_.coord(i); });
+    if (is_norm(kFusedOp) && blockIdx.x < kBlocksWithColdL1) {
       FP8_UNROLL for (int i = 0; i < kChunks; ++i)
-          prefetch_vectors(source_, kProducer, batch_.place(i));
+          prefetch_weight_and_bias(source_, kFusedOp, frag_.coord(i));
     }
-    if (share.looks_ahead) prefetch(params.ahead);
+    if (slice.prefetches_ahead) prefetch(params.ahead);
   }
 
-  FP8_DEVICE fp8_producer producer() const { return kProducer; }
-  FP8_DEVICE bool is_inside() const { return batch_.reach > 0; }
+  FP8_DEVICE fp8_producer fused_op() const { return kFusedOp; }
+  FP8_DEVICE bool is_inside() const { return frag_.extent > 0; }
 
   FP8_DEVICE void combine() {
-    combine_inputs(batch_, inputs_, source_, kProducer);
-    write_residual(batch_, source_, kProducer);
+    combine_inputs(frag_, inputs_, source_, kFusedOp);
+    write_residual(frag_, source_, kFusedOp);
   }
 
-  FP8_DEVICE void shift(float amount) { subtract(batch_, amount); }
+  FP8_DEVICE void shift(float amount) { subtract(frag_, amount); }
 
-  FP8_DEVICE void normalize(Norm norm) { apply_norm(batch_, norm, source_, kProducer); }
+  FP8_DEVICE void normalize(Norm norm) { apply_norm(frag_, norm, source_, kFusedOp); }
 
   template <class Visit>
   FP8_DEVICE void for_each(Visit visit) {
-    visit(batch_);
+    visit(frag_);
   }
 
   template <class Visit>
   FP8_DEVICE void for_each_last(Visit visit) {
-    visit(batch_);
+    visit(frag_);
   }
 
  private:
-  FP8_DEVICE void prefetch(const Lookahead& ahead) const {
+  FP8_DEVICE void prefetch(const PrefetchDistance& ahead) const {
     FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
-      prefetch_inputs<Access>(source_, kProducer, batch_.place(i), ahead);
+      prefetch_inputs<Access>(source_, kFusedOp, frag_.coord(i), ahead);
     }
   }
 
   const Source& source_;
-  Batch<Access, kChunks> batch_;
+  Fragment<Access, kChunks> frag_;
   Inputs<Access> inputs_[kChunks];
 };
 
-// Reads the row again for each visit. All but the first come from the caches.
+// Reads the row again for each visit. Every read after the first hits in the caches.
 class StreamedRow {
  public:
-  using Access = General;
+  using Access = GeneralAccess;
   using Index = uint64_t;
   static constexpr int kChunks = 1, kThreads = kMaxStreamingThreads;
   static constexpr bool kIsAlwaysWhole = false;
 
-  FP8_DEVICE StreamedRow(const RowParams& params, Share share)
-      : source_(params.source), share_(share), width_(params.segment_cols) {
-    wait_then_release();
+  FP8_DEVICE StreamedRow(const RowParams& params, Slice slice)
+      : source_(params.source), slice_(slice), width_(params.segment_cols) {
+    pdl_wait_and_release();
   }
 
-  FP8_DEVICE fp8_producer producer() const { return source_.producer; }
-  FP8_DEVICE bool is_inside() const { return share_.remaining > 0; }
+  FP8_DEVICE fp8_producer fused_op() const { return source_.fused_op; }
+  FP8_DEVICE bool is_inside() const { return slice_.remaining > 0; }
 
   FP8_DEVICE void combine() {}
 
@@ -131,16 +133,16 @@ class StreamedRow {
   template <class Visit>
   FP8_DEVICE void for_each(Visit visit, bool is_last = false) {
     for (int64_t offset = 0; offset < width_; offset += blockDim.x * kChunk) {
-      const int reach = max(min(share_.remaining - offset, int64_t{kChunk}), int64_t{0});
-      Batch<Access, kChunks> batch(share_.row, share_.col + offset, reach);
+      const int extent = max(min(slice_.remaining - offset, int64_t{kChunk}), int64_t{0});
+      Fragment<Access, kChunks> frag(slice_.row, slice_.col + offset, extent);
       Inputs<Access> inputs[kChunks];
-      fetch_inputs<false>(inputs, source_, producer(), [&](int i) { return batch.place(i); });
-      combine_inputs(batch, inputs, source_, producer());
-      // The residual may be updated in place, so not before the last time that it is read.
-      if (is_last) write_residual(batch, source_, producer());
-      if (shift_ != 0) subtract(batch, shift_);
-      if (normalized_) apply_norm(batch, norm_, source_, producer());
-      visit(batch);
+      fetch_inputs<false>(inputs, source_, fused_op(), [&](int i) { return frag.coord(i); });
+      combine_inputs(frag, inputs, source_, fused_op());
+      // The residual may be updated in place, so it is written only on the last read.
+      if (is_last) write_residual(frag, source_, fused_op());
+      if (shift_ != 0) subtract(frag, shift_);
+      if (normalized_) apply_norm(frag, norm_, source_, fused_op());
+      visit(frag);
     }
   }
 
@@ -151,7 +153,7 @@ class StreamedRow {
 
  private:
   const Source& source_;
-  Share share_;
+  Slice slice_;
   int64_t width_;
   float shift_ = 0;
   Norm norm_{};

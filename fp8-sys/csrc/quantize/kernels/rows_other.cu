@@ -1,23 +1,24 @@
-// The row kernels that read codes, and the general one.
+// The row kernels for FP8 input (requantize and dequantize), and the general, streamed one. Threads
+// map to data as in row_kernel.cuh.
 #include "quantize/kernels/row_kernel.cuh"
 
 namespace fp8::quantize {
 namespace {
 
-using HeldCodes = HeldRow<kAnyFp8, FP8_PRODUCER_NONE, many_chunks(kAnyFp8)>;
-using OneChunkOfCodes = HeldRow<kAnyFp8, FP8_PRODUCER_NONE, 1>;
+using ManyChunksOfCodes = RegisterRow<kAnyFp8, FP8_PRODUCER_NONE, many_chunks(kAnyFp8)>;
+using OneChunkOfCodes = RegisterRow<kAnyFp8, FP8_PRODUCER_NONE, 1>;
 
 // Here the target's `codes` are the f32, f16 or bf16 output.
 template <class Row>
 __global__ void __launch_bounds__(Row::kThreads, 1)
     dequantize_rows(const __grid_constant__ RowParams params) {
   const fp8_matrix& out = params.target.codes;
-  for_each_share<Row>(params, [&](Share share) {
-    Row row(params, share);
+  for_each_slice<Row>(params, [&](Slice slice) {
+    Row row(params, slice);
     row.combine();
-    row.for_each([&](auto& batch) {
-      with_wide_access<typename Row::Access>(out, [&](auto access) {
-        batch.for_each([&](const Chunk& chunk, Place place) { access.store(out, place, chunk); });
+    row.for_each([&](auto& frag) {
+      with_high_precision_access<typename Row::Access>(out, [&](auto access) {
+        frag.for_each([&](const Chunk& chunk, Coord coord) { access.store(out, coord, chunk); });
       });
     });
   });
@@ -25,14 +26,14 @@ __global__ void __launch_bounds__(Row::kThreads, 1)
 
 }  // namespace
 
-template Kernel<RowParams> held_row_kernel<kAnyFp8>(fp8_producer, Holding);
+template Kernel<RowParams> register_row_kernel<kAnyFp8>(fp8_producer, Storage);
 
 Kernel<RowParams> streamed_row_kernel() { return quantize_rows<StreamedRow>; }
 
-Kernel<RowParams> dequantize_kernel(Holding holding) {
-  if (holding == Holding::kStreamed) return dequantize_rows<StreamedRow>;
-  if (holding == Holding::kOneChunk) return dequantize_rows<OneChunkOfCodes>;
-  return dequantize_rows<HeldCodes>;
+Kernel<RowParams> dequantize_kernel(Storage storage) {
+  if (storage == Storage::kStreamed) return dequantize_rows<StreamedRow>;
+  if (storage == Storage::kOneChunk) return dequantize_rows<OneChunkOfCodes>;
+  return dequantize_rows<ManyChunksOfCodes>;
 }
 
 }  // namespace fp8::quantize

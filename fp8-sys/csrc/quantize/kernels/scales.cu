@@ -1,4 +1,5 @@
-// The small kernels that read amaxes rather than values.
+// The small kernels that work on amaxes and scales: the reduction of partial amaxes, the scales of
+// an empty matrix, and the update of delayed scaling.
 
 #include "quantize/kernels.h"
 #include "quantize/kernels/memory.cuh"
@@ -7,42 +8,44 @@
 namespace fp8::quantize {
 namespace {
 
-// blockIdx.y picks the fold. A block serves kFoldWidth amaxes, or all its lanes serve a lone one.
+// blockIdx.y selects the reduction. Each lane of a warp has its own output, and the warps divide
+// the partials. If there is a single output, all threads divide its partials.
 __global__ void __launch_bounds__(kMaxThreads)
-    fold_amaxes(const __grid_constant__ FoldParams params) {
-  __shared__ uint32_t results[kFoldWidth];
-  const Fold& fold = params.folds[blockIdx.y];
-  const bool lone = fold.count == 1;
-  const int lane = threadIdx.x % kFoldWidth;
-  const int first = lone ? threadIdx.x : threadIdx.x / kFoldWidth;
-  const int step = lone ? blockDim.x : blockDim.x / kFoldWidth;
-  if (threadIdx.x < kFoldWidth) results[lane] = 0;
+    reduce_amaxes(const __grid_constant__ ReduceParams params) {
+  __shared__ uint32_t results[kReduceCols];
+  const Reduction& job = params.reductions[blockIdx.y];
+  const bool is_scalar = job.count == 1;
+  const int lane = threadIdx.x % kReduceCols;
+  const int first = is_scalar ? threadIdx.x : threadIdx.x / kReduceCols;
+  const int step = is_scalar ? blockDim.x : blockDim.x / kReduceCols;
+  if (threadIdx.x < kReduceCols) results[lane] = 0;
   __syncthreads();
-  wait_then_release();
+  pdl_wait_and_release();
 
-  const int64_t index = int64_t{blockIdx.x} * kFoldWidth + (lone ? 0 : lane);
-  const bool inside = index < fold.count;
-  float amax = inside ? amax_of_parts(fold.in + index, fold.count, first, step, fold.parts) : 0;
-  if (lone) amax = warp_amax(amax);
-  const bool speaks = inside && (!lone || lane == 0);
-  if (speaks) atomicMax(&results[lane], __float_as_uint(amax));
+  const int64_t index = int64_t{blockIdx.x} * kReduceCols + (is_scalar ? 0 : lane);
+  const bool inside = index < job.count;
+  float amax = inside ? reduce_partials(job.in + index, job.count, first, step, job.partials) : 0;
+  if (is_scalar) amax = warp_amax(amax);
+  const bool contributes = inside && (!is_scalar || lane == 0);
+  if (contributes) atomicMax(&results[lane], __float_as_uint(amax));
   __syncthreads();
-  if (speaks && threadIdx.x < kFoldWidth) {
-    store_from_float(fold.out.data, index, fold.out.dtype, __uint_as_float(results[lane]));
+  if (contributes && threadIdx.x < kReduceCols) {
+    store_from_float(job.out.data, index, job.out.dtype, __uint_as_float(results[lane]));
   }
 }
 
-__global__ void settle_empty_blocks(const __grid_constant__ EmptyParams params) {
-  wait_then_release();
+// One thread for each scale, with a grid stride. The amax of no values is 0.
+__global__ void empty_scales(const __grid_constant__ EmptyParams params) {
+  pdl_wait_and_release();
   const Target& target = params.target;
   const int64_t step = int64_t{gridDim.x} * blockDim.x;
   for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < params.count; i += step) {
-    settle_block(target, target.given ? target.given[i] : 0, i, true);
+    finalize_scale(target, target.given ? target.given[i] : 0, i, true);
   }
 }
 
-// Moves a history one place to the right, and returns the amax of what the thread wrote. It goes
-// from the oldest end, so no stretch is overwritten before it has been read.
+// Shifts a history right by one, inserts `newest`, and returns the amax of what this thread wrote.
+// It starts from the oldest end, so that no entry is overwritten before it has been read.
 FP8_DEVICE float push_amax(float* history, int64_t length, float newest) {
   float amax = 0;
   for (int64_t end = length; end > 0; end -= blockDim.x) {
@@ -50,14 +53,14 @@ FP8_DEVICE float push_amax(float* history, int64_t length, float newest) {
     const float value = i > 0 ? history[i - 1] : newest;
     __syncthreads();
     if (i >= 0) history[i] = value;
-    amax = join_amax(amax, value);
+    amax = abs_max(amax, value);
   }
   return amax;
 }
 
 __global__ void __launch_bounds__(kMaxThreads)
     update_scales(const __grid_constant__ UpdateParams params) {
-  wait_then_release();
+  pdl_wait_and_release();
   const fp8_update_scales_args& args = params.args;
   for (int64_t tensor = blockIdx.x; tensor < args.history.rows; tensor += gridDim.x) {
     const float newest = fabsf(args.amax[tensor]);
@@ -66,7 +69,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (!finite || newest == 0) continue;
 
     float* history = static_cast<float*>(args.history.data) + tensor * args.history.stride;
-    const float largest = team_amax(push_amax(history, args.history.cols, newest));
+    const float largest = row_reduce_amax(push_amax(history, args.history.cols, newest));
     if (threadIdx.x != 0) continue;
     const float amax = args.choice == FP8_AMAX_CHOICE_MAX ? largest : newest;
     const float multiplier = multiplier_for(amax, params.rule);
@@ -77,8 +80,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 }  // namespace
 
-Kernel<FoldParams> fold_kernel() { return fold_amaxes; }
-Kernel<EmptyParams> empty_kernel() { return settle_empty_blocks; }
+Kernel<ReduceParams> reduce_kernel() { return reduce_amaxes; }
+Kernel<EmptyParams> empty_kernel() { return empty_scales; }
 Kernel<UpdateParams> update_kernel() { return update_scales; }
 
 }  // namespace fp8::quantize

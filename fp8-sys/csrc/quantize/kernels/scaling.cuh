@@ -1,10 +1,10 @@
-// From a block's amax, or what the caller gave, to its scale and its scaled values.
+// Computes a scale block's multiplier and scale from its amax, or from what the caller gave.
 #pragma once
 
 #include <cfloat>
 
 #include "quantize/kernels/memory.cuh"
-#include "quantize/kernels/team.cuh"
+#include "quantize/kernels/reduce.cuh"
 
 namespace fp8::quantize {
 
@@ -17,31 +17,34 @@ FP8_DEVICE float multiplier_for(float amax, const Rule& rule) {
   return __uint_as_float(finite ? __float_as_uint(limited) & rule.kept_bits : 0x7FFFFFFF);
 }
 
-// The amax of parts first, first + step and so on below `end`, which are `stride` apart in memory.
+// The amax of partials first, first + step and so on below `end`, which lie `stride` apart.
 template <class Index>
-FP8_DEVICE float amax_of_parts(const float* parts, int64_t stride, int first, int step, Index end) {
+FP8_DEVICE float reduce_partials(const float* partials, int64_t stride, int first, int step,
+                                 Index end) {
   float amax = 0;
   // Several loads at a time, so that they are in flight together.
-  _Pragma("unroll 1") for (Index batch = first; batch < end; batch += kChunk * step) {
-    Chunk some{};
+  _Pragma("unroll 1") for (Index base = first; base < end; base += kChunk * step) {
+    Chunk loaded{};
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-      if (batch + i * step < end) some[i] = parts[(batch + i * step) * stride];
+      if (base + i * step < end) loaded[i] = partials[(base + i * step) * stride];
     }
-    amax = join_amax(amax, chunk_amax(some));
+    amax = abs_max(amax, chunk_amax(loaded));
   }
   return amax;
 }
 
-// What the caller or an earlier pass gave for a block, or 1. Every lane of a warp must call this.
+// The amax, multiplier or scale that the caller or an earlier pass gave for a scale block, or 1 if
+// there is none. Every lane of a warp must call this.
 FP8_DEVICE float read_given(const Target& target, int64_t index, bool is_wanted) {
-  if (target.parts == 0) return 1;
-  if (target.parts == 1) return load_or(1, is_wanted, target.given + index);
-  return warp_amax(amax_of_parts(target.given, 1, lane_id(), kWarpSize, target.parts));
+  if (target.partials == 0) return 1;
+  if (target.partials == 1) return load_or(1, is_wanted, target.given + index);
+  return warp_amax(reduce_partials(target.given, 1, lane_id(), kWarpSize, target.partials));
 }
 
-// Turns a block's amax or given value into the factor of its values. The one thread that `owns`
-// the block also writes its results.
-FP8_DEVICE float settle_block(const Target& target, float basis, int64_t index, bool owns) {
+// Returns the factor of a scale block's values: their multiplier, or their divisor under a given
+// scale. `basis` is the block's amax, or else the given multiplier or scale. The one thread that
+// `owns` the block also stores its scale and its amax.
+FP8_DEVICE float finalize_scale(const Target& target, float basis, int64_t index, bool owns) {
   const float factor = target.uses_rule() ? multiplier_for(basis, target.rule) : basis;
   if (owns) {
     if (target.scales) target.scales[index] = target.divides() ? factor : __frcp_rn(factor);
@@ -50,12 +53,12 @@ FP8_DEVICE float settle_block(const Target& target, float basis, int64_t index, 
   return factor;
 }
 
-// Division that rounds correctly wherever an FP8 code could tell, and shares its reciprocal. It
-// has the steps of the hardware's own sequence, without the branch for each quotient.
+// Divides many values by one divisor, with one reciprocal. It has the steps of div.rn.f32 without
+// that instruction's branch for each quotient, and rounds correctly throughout FP8's range.
 class Divisor {
  public:
-  // Both sides move by a power of two that makes the divisor positive and of moderate size, so that
-  // the remainder of a quotient in FP8's range is exact.
+  // Dividend and divisor are scaled by a signed power of two that makes the divisor positive and of
+  // moderate size, so that the remainder is exact for any quotient in FP8's range.
   explicit FP8_DEVICE Divisor(float divisor) {
     const float size = fabsf(divisor);
     shift_ = copysignf(size < 0x1p-60f ? 0x1p80f : size > 0x1p60f ? 0x1p-80f : 1.0f, divisor);
@@ -68,7 +71,7 @@ class Divisor {
     const float estimate = __fmul_rn(dividend, reciprocal_);
     const float excess = fmaf(estimate, divisor_, -dividend);
     const float quotient = fmaf(-excess, reciprocal_, estimate);
-    // An infinity on either side spoils the correction, but then the estimate is exact.
+    // An infinite operand makes the correction NaN, but then the estimate is already exact.
     return isnan(quotient) ? estimate : quotient;
   }
 

@@ -1,4 +1,10 @@
-// The tile kernel: scales that run down columns, and transposed codes, for one target or two.
+// The tile kernel: quantization with columnwise scales (per column, 128×1 or 128×128), and the
+// fused cast and transpose. It writes one target or two from a single read of the input.
+//
+// A block of 16 × 16 threads keeps a 128 × 128 tile in registers, with 8 rows × 8 columns in each
+// thread, or a short tile of 32 × 128, with 2 × 8 in each. It reduces the tile's amaxes through
+// shared memory, and each thread computes the factor of one row or column for one target. Then
+// every thread casts its own values. Transposed codes pass through shared memory.
 
 #include "quantize/kernels/scaling.cuh"
 #include "quantize/kernels/tile.cuh"
@@ -8,35 +14,35 @@ namespace {
 
 constexpr int kTileWarps = kTileThreads / kWarpSize;
 
-// Within a tile, a target's factors vary along one axis at most. Its lines are the columns if they
-// vary across, and otherwise the rows.
+// Within a tile, a target's factors vary along one axis at most. Its channels are the tile's
+// columns if each has its own factor, and otherwise the tile's rows.
 FP8_DEVICE bool by_column(const Target& target) { return target.blocks.cols == kOne; }
 FP8_DEVICE bool by_row(const Target& target) { return target.blocks.rows == kOne; }
 
-// Whether the scales of neighbouring lines lie apart, as those of 1×128 groups do.
+// Whether the scales of adjacent channels are strided in memory, as those of 1×128 blocks are.
 FP8_DEVICE bool has_scattered_scales(const Target& target) {
-  const Blocks& blocks = target.blocks;
+  const ScaleBlocks& blocks = target.blocks;
   return target.scales && (by_column(target) ? blocks.col_stride : blocks.row_stride) > 1;
 }
 
 struct alignas(16) TileAmaxes {
-  float columns[kTileWarps][kGroup];
-  float rows[kGroup];
+  float columns[kTileWarps][kTileSize];
+  float rows[kTileSize];
   float warps[kTileWarps];
 
-  FP8_DEVICE float of_line(const Target& target, int line) const {
-    if (by_row(target)) return rows[line];
+  FP8_DEVICE float of_channel(const Target& target, int channel) const {
+    if (by_row(target)) return rows[channel];
     float amax = 0;
     FP8_UNROLL for (int warp = 0; warp < kTileWarps; ++warp) {
-      amax = join_amax(amax, by_column(target) ? columns[warp][line] : warps[warp]);
+      amax = abs_max(amax, by_column(target) ? columns[warp][channel] : warps[warp]);
     }
     return amax;
   }
 };
 
-// Fills in the amaxes that dynamic targets need, and returns that of the thread's values.
+// Fills in the amaxes that dynamic targets need, and returns the amax of this warp's values.
 template <class Access, int kRows>
-FP8_DEVICE float measure(Tile<Access, kRows>& tile, const TileParams& params, TileAmaxes& amaxes) {
+FP8_DEVICE float reduce(Tile<Access, kRows>& tile, const TileParams& params, TileAmaxes& amaxes) {
   bool needs_rows = false, needs_columns = false;
   for (const Target& target : params.targets) {
     needs_rows |= target.is_dynamic() && by_row(target);
@@ -46,17 +52,17 @@ FP8_DEVICE float measure(Tile<Access, kRows>& tile, const TileParams& params, Ti
   if (needs_rows) {
     float rows[kRows];
     FP8_UNROLL for (int r = 0; r < kRows; ++r) rows[r] = tile.row_amax(r);
-    const float amax = group_amax(rows);
-    if (thread_across() < kRows) amaxes.rows[thread_down() * kRows + thread_across()] = amax;
+    const float amax = half_warp_amax(rows);
+    if (thread_col() < kRows) amaxes.rows[thread_row() * kRows + thread_col()] = amax;
   }
 
   Chunk columns = tile.column_amaxes();
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   if (needs_columns) {
     FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-      columns[i] = join_amax(fabsf(columns[i]), __shfl_xor_sync(kAllLanes, columns[i], kTileSide));
+      columns[i] = abs_max(fabsf(columns[i]), __shfl_xor_sync(kFullMask, columns[i], kThreadSide));
     }
-    if (lane < kTileSide) {
+    if (lane < kThreadSide) {
       FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
         amaxes.columns[warp][lane * kChunk + i] = columns[i];
       }
@@ -68,18 +74,19 @@ FP8_DEVICE float measure(Tile<Access, kRows>& tile, const TileParams& params, Ti
   return amax;
 }
 
-// The line of the tile whose factor this thread settles. Half the threads serve each target.
-struct Line {
+// The channel whose factor this thread computes. Threads 0 to 127 serve targets[0], and the rest
+// targets[1].
+struct Channel {
   int number;
   int64_t index;
   bool inside, owns_block;
 };
 
-FP8_DEVICE Line find_line(const Target& target, const fp8_matrix& in, Corner corner) {
-  const int number = threadIdx.x % kGroup;
+FP8_DEVICE Channel find_channel(const Target& target, const fp8_matrix& in, Corner corner) {
+  const int number = threadIdx.x % kTileSize;
   const int64_t row = corner.top + (by_column(target) ? 0 : number);
   const int64_t col = corner.left + (by_column(target) ? number : 0);
-  // Short tiles are for short matrices, so a line below one is outside too.
+  // A short tile covers all the matrix's rows, so a channel below it is outside the matrix too.
   const bool inside = row < in.rows && col < in.cols;
   return {number, target.blocks.index(row, col), inside,
           inside && target.blocks.starts_at(row, col)};
@@ -88,9 +95,9 @@ FP8_DEVICE Line find_line(const Target& target, const fp8_matrix& in, Corner cor
 template <class Access, int kRows>
 FP8_DEVICE void encode_tile(Tile<Access, kRows>& tile, const Target& target, const float* factors,
                             Codes (&codes)[kRows]) {
-  const int first = by_column(target) ? thread_across() * kChunk : thread_down() * kRows;
-  Chunk own;
-  FP8_UNROLL for (int i = 0; i < kChunk; ++i) own[i] = factors[first + i];
+  const int first = by_column(target) ? thread_col() * kChunk : thread_row() * kRows;
+  Chunk own_factors;
+  FP8_UNROLL for (int i = 0; i < kChunk; ++i) own_factors[i] = factors[first + i];
   const auto encode_with = [&](auto factor_of) {
     Access::with_encoder(target, [&](auto encode) {
       FP8_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -106,59 +113,59 @@ FP8_DEVICE void encode_tile(Tile<Access, kRows>& tile, const Target& target, con
     });
   };
   if (by_column(target)) {
-    encode_with([&](int, int i) { return own[i]; });
+    encode_with([&](int, int i) { return own_factors[i]; });
   } else {
-    encode_with([&](int r, int) { return own[r]; });
+    encode_with([&](int r, int) { return own_factors[r]; });
   }
 }
 
-FP8_DEVICE Corner corner_at(const TileParams& params, uint32_t turn) {
-  const uint32_t tile = params.backward ? params.tiles - 1 - turn : turn;
-  const int64_t run = tile / params.tiles_in_run, along = tile % params.tiles_in_run;
-  return params.goes_down ? Corner{along * kGroup, run * kGroup}
-                          : Corner{run * kGroup, along * kGroup};
+FP8_DEVICE Corner corner_of(const TileParams& params, uint32_t work_id) {
+  const uint32_t tile = params.reversed ? params.tiles - 1 - work_id : work_id;
+  const int64_t major = tile / params.raster_length, minor = tile % params.raster_length;
+  return params.raster_down ? Corner{minor * kTileSize, major * kTileSize}
+                            : Corner{major * kTileSize, minor * kTileSize};
 }
 
 template <class Access, int kRows>
-FP8_DEVICE void quantize_tile(const TileParams& params, uint32_t turn, BlockAmax total) {
+FP8_DEVICE void quantize_tile(const TileParams& params, uint32_t work_id, BlockAmax total) {
   __shared__ TileAmaxes amaxes;
-  __shared__ __align__(16) float factors[2][kGroup];
+  __shared__ __align__(16) float factors[2][kTileSize];
 
-  const Corner corner = corner_at(params, turn);
+  const Corner corner = corner_of(params, work_id);
   Tile<Access, kRows> tile(params.source, corner);
-  const Target& served = params.targets[threadIdx.x / kGroup];
-  const Line line = find_line(served, params.source.in, corner);
-  if (turn < params.early_blocks) tile.prefetch();
-  wait_then_release();
+  const Target& own = params.targets[threadIdx.x / kTileSize];
+  const Channel channel = find_channel(own, params.source.in, corner);
+  if (work_id < params.first_wave_blocks) tile.prefetch();
+  pdl_wait_and_release();
   tile.fetch();
-  // Writing part of a sector that L2 lacks holds up other traffic, so ask for the sector first.
-  prefetch_if(line.owns_block && has_scattered_scales(served), served.scales + line.index);
-  float basis = served.parts > 1 && !served.blocks.is_tensor()
-                    ? amax_of_parts(served.given + line.index, served.part_stride, 0, 1,
-                                    line.inside ? served.parts : 0)
-                    : read_given(served, line.index, line.inside);
-  if (params.turns_ahead && turn + params.turns_ahead < params.tiles) {
-    Tile<Access, kRows>(params.source, corner_at(params, turn + params.turns_ahead)).prefetch();
+  // A partial write to a sector that misses L2 stalls other traffic, so prefetch the sector first.
+  prefetch_if(channel.owns_block && has_scattered_scales(own), own.scales + channel.index);
+  float basis = own.partials > 1 && !own.blocks.is_tensor()
+                    ? reduce_partials(own.given + channel.index, own.partial_stride, 0, 1,
+                                      channel.inside ? own.partials : 0)
+                    : read_given(own, channel.index, channel.inside);
+  if (params.tiles_ahead && work_id + params.tiles_ahead < params.tiles) {
+    Tile<Access, kRows>(params.source, corner_of(params, work_id + params.tiles_ahead)).prefetch();
   }
 
   if (params.block_amaxes || params.targets[0].is_dynamic() || params.targets[1].is_dynamic()) {
-    total.add(measure(tile, params, amaxes));
+    total.add(reduce(tile, params, amaxes));
   }
-  if (served.is_dynamic() && line.inside) basis = amaxes.of_line(served, line.number);
-  factors[threadIdx.x / kGroup][line.number] =
-      settle_block(served, basis, line.index, line.owns_block);
+  if (own.is_dynamic() && channel.inside) basis = amaxes.of_channel(own, channel.number);
+  factors[threadIdx.x / kTileSize][channel.number] =
+      finalize_scale(own, basis, channel.index, channel.owns_block);
   __syncthreads();
 
-  _Pragma("unroll 1") for (int side = 0; side < 2; ++side) {
-    const Target& target = params.targets[side];
+  _Pragma("unroll 1") for (int which = 0; which < 2; ++which) {
+    const Target& target = params.targets[which];
     if (!is_present(target.codes)) continue;
     Codes codes[kRows];
-    encode_tile(tile, target, factors[side], codes);
-    if (side == 1) {
+    encode_tile(tile, target, factors[which], codes);
+    if (which == 1) {
       store_transposed(codes, target.codes, corner);
     } else {
       FP8_UNROLL for (int r = 0; r < kRows; ++r) {
-        Access::store_codes(target.codes, tile.place(r), codes[r]);
+        Access::store_codes(target.codes, tile.coord(r), codes[r]);
       }
     }
   }
@@ -168,21 +175,21 @@ template <class Access, int kRows, int kBlocksPerSm>
 __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm)
     quantize_tiles(const __grid_constant__ TileParams params) {
   const BlockAmax total(params.block_amaxes);
-  for (uint32_t turn = blockIdx.x;; turn += gridDim.x) {
-    quantize_tile<Access, kRows>(params, turn, total);
-    if (turn + gridDim.x >= params.tiles) break;
+  for (uint32_t work_id = blockIdx.x;; work_id += gridDim.x) {
+    quantize_tile<Access, kRows>(params, work_id, total);
+    if (work_id + gridDim.x >= params.tiles) break;
     __syncthreads();
   }
   total.report();
 }
 
-constexpr int kTallRows = kGroup / kTileSide, kShortRows = kShortTileRows / kTileSide;
+constexpr int kTallRows = kTileSize / kThreadSide, kShortRows = kShortTileRows / kThreadSide;
 
 template <fp8_dtype kDtype>
 Kernel<TileParams> vector_tile_kernel_for(bool is_short) {
   constexpr int kBlocksPerSm = size_of(kDtype) == 2 ? 3 : 2;
-  return is_short ? quantize_tiles<Vector<kDtype>, kShortRows, kBlocksPerSm>
-                  : quantize_tiles<Vector<kDtype>, kTallRows, kBlocksPerSm>;
+  return is_short ? quantize_tiles<VectorAccess<kDtype>, kShortRows, kBlocksPerSm>
+                  : quantize_tiles<VectorAccess<kDtype>, kTallRows, kBlocksPerSm>;
 }
 
 }  // namespace
@@ -194,6 +201,6 @@ Kernel<TileParams> vector_tile_kernel(fp8_dtype dtype, bool is_short) {
   return vector_tile_kernel_for<kAnyFp8>(is_short);
 }
 
-Kernel<TileParams> general_tile_kernel() { return quantize_tiles<General, kTallRows, 1>; }
+Kernel<TileParams> general_tile_kernel() { return quantize_tiles<GeneralAccess, kTallRows, 1>; }
 
 }  // namespace fp8::quantize

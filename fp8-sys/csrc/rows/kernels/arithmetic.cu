@@ -1,29 +1,35 @@
-// The kernels that compute in f32: conversion, the weighted combine, and column sums.
-#include "rows/kernels/pieces.cuh"
+// The kernels that compute in f32.
+//
+//   convert  Casts between f32, f16 and bf16. A thread takes kLoadsInFlight chunks at a time.
+//   combine  Sums gathered rows with weights. A thread computes one chunk of the output.
+//   sum      Sums each column over one split of the rows, which blockIdx.y selects. threadIdx.x
+//            selects a chunk of columns, and threadIdx.y strides down the rows. The threads'
+//            sums are then added through shared memory, in a fixed order.
+#include "rows/kernels/chunks.cuh"
 #include "rows/kernels/values.cuh"
 
 namespace fp8::rows {
 namespace {
 
-template <Piece kPiece>
+template <ChunkType kType>
 __global__ void __launch_bounds__(kThreads) convert(const __grid_constant__ ConvertParams params) {
-  constexpr int kCount = values_in(kPiece);
-  move_pieces(
-      params.pieces,
-      [&](Place place) { return Stored<kPiece>::load(params.in, place.row, place.piece * kCount); },
-      [&](Place place, const Stored<kPiece>& piece) {
-        store_values(params.out, place.row, place.piece * kCount, piece.widen(params.in.dtype));
+  constexpr int kCount = values_in(kType);
+  move_chunks(
+      params.chunks,
+      [&](Coord coord) { return Raw<kType>::load(params.in, coord.row, coord.chunk * kCount); },
+      [&](Coord coord, const Raw<kType>& chunk) {
+        store_values(params.out, coord.row, coord.chunk * kCount, chunk.to_float(params.in.dtype));
       });
 }
 
-// Adds to `sums` the terms of one row of the output, from `first` on, whose loads fly together.
-template <Piece kPiece>
+// Adds kLoadsInFlight terms, from term `first` on, to `sums`. All loads are issued before any FMA.
+template <ChunkType kType>
 FP8_DEVICE void add_terms(const fp8_combine_rows_args& args, int64_t row, int64_t col,
-                          int64_t first, Values<values_in(kPiece)>& sums) {
+                          int64_t first, Values<values_in(kType)>& sums) {
   int32_t sources[kLoadsInFlight];
   float weights[kLoadsInFlight];
-  bool counts[kLoadsInFlight];
-  Stored<kPiece> pieces[kLoadsInFlight] = {};
+  bool valid[kLoadsInFlight];
+  Raw<kType> chunks[kLoadsInFlight] = {};
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight; ++i) {
     const int64_t term = min(first + i, args.weights.cols - 1);
@@ -31,8 +37,8 @@ FP8_DEVICE void add_terms(const fp8_combine_rows_args& args, int64_t row, int64_
   }
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight; ++i) {
-    counts[i] = first + i < args.weights.cols && sources[i] >= 0 && sources[i] < args.rows.rows;
-    if (counts[i]) pieces[i] = Stored<kPiece>::load(args.rows, sources[i], col);
+    valid[i] = first + i < args.weights.cols && sources[i] >= 0 && sources[i] < args.rows.rows;
+    if (valid[i]) chunks[i] = Raw<kType>::load(args.rows, sources[i], col);
   }
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight; ++i) {
@@ -42,24 +48,24 @@ FP8_DEVICE void add_terms(const fp8_combine_rows_args& args, int64_t row, int64_
   }
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight; ++i) {
-    const auto values = pieces[i].widen(args.rows.dtype);
+    const auto values = chunks[i].to_float(args.rows.dtype);
 #pragma unroll
-    for (int v = 0; v < values_in(kPiece); ++v) {
-      if (counts[i]) sums.at[v] = fmaf(weights[i], values.at[v], sums.at[v]);
+    for (int v = 0; v < values_in(kType); ++v) {
+      if (valid[i]) sums.at[v] = fmaf(weights[i], values.at[v], sums.at[v]);
     }
   }
 }
 
-template <Piece kPiece>
+template <ChunkType kType>
 __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ CombineParams params) {
-  constexpr int kCount = values_in(kPiece);
+  constexpr int kCount = values_in(kType);
   const fp8_combine_rows_args& args = params.args;
   wait_for_previous_kernel();
   release_next_kernel();
-  for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < params.pieces.count;
+  for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < params.chunks.count;
        index += int64_t{gridDim.x} * kThreads) {
-    const auto [row, piece] = place_of(index, params.pieces);
-    const int64_t col = piece * kCount;
+    const auto [row, chunk] = coord_of(index, params.chunks);
+    const int64_t col = chunk * kCount;
     Values<kCount> sums{};
     if (args.add_to_output) {
 #pragma unroll
@@ -68,56 +74,56 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ Comb
       }
     }
     for (int64_t first = 0; first < args.weights.cols; first += kLoadsInFlight) {
-      add_terms<kPiece>(args, row, col, first, sums);
+      add_terms<kType>(args, row, col, first, sums);
     }
     store_values(args.out, row, col, sums);
   }
 }
 
-// The sum of every kSumRows-th piece down a column of pieces, from `row` to before `end`.
-template <Piece kPiece>
-FP8_DEVICE Values<values_in(kPiece)> sum_down(const fp8_matrix& in, int64_t row, int64_t end,
-                                              int64_t col) {
-  // With nothing to store, reads alone must fill the bus. Single values take more of them.
-  constexpr int kLoads = (values_in(kPiece) == 1 ? 4 : 2) * kLoadsInFlight;
-  Values<values_in(kPiece)> sums{};
-  for (; row < end; row += kLoads * kSumRows) {
-    Stored<kPiece> pieces[kLoads] = {};
+// Sums the chunks at `col` in every kSumDimY-th row, from `row` up to but excluding `end`.
+template <ChunkType kType>
+FP8_DEVICE Values<values_in(kType)> sum_down(const fp8_matrix& in, int64_t row, int64_t end,
+                                             int64_t col) {
+  // With no stores, loads alone must saturate memory. Scalar loads need more in flight to do so.
+  constexpr int kLoads = (values_in(kType) == 1 ? 4 : 2) * kLoadsInFlight;
+  Values<values_in(kType)> sums{};
+  for (; row < end; row += kLoads * kSumDimY) {
+    Raw<kType> chunks[kLoads] = {};
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      if (row + i * kSumRows < end) pieces[i] = Stored<kPiece>::load(in, row + i * kSumRows, col);
+      if (row + i * kSumDimY < end) chunks[i] = Raw<kType>::load(in, row + i * kSumDimY, col);
     }
 #pragma unroll
-    for (const Stored<kPiece>& piece : pieces) {
-      const auto values = piece.widen(in.dtype);
+    for (const Raw<kType>& chunk : chunks) {
+      const auto values = chunk.to_float(in.dtype);
 #pragma unroll
-      for (int v = 0; v < values_in(kPiece); ++v) sums.at[v] += values.at[v];
+      for (int v = 0; v < values_in(kType); ++v) sums.at[v] += values.at[v];
     }
   }
   return sums;
 }
 
-template <Piece kPiece>
+template <ChunkType kType>
 __global__ void __launch_bounds__(kThreads, 4) sum(const __grid_constant__ SumParams params) {
-  constexpr int kCount = values_in(kPiece), kStripCols = kSumLanes * kCount;
-  __shared__ Values<kCount> partial[kSumRows][kSumLanes];
+  constexpr int kCount = values_in(kType), kBlockCols = kSumDimX * kCount;
+  __shared__ Values<kCount> partial[kSumDimY][kSumDimX];
   const fp8_matrix &in = params.in, &out = params.out;
-  const int64_t top = blockIdx.y * params.slab_rows, end = min(top + params.slab_rows, in.rows);
-  const int thread = threadIdx.y * kSumLanes + threadIdx.x;
+  const int64_t top = blockIdx.y * params.split_rows, end = min(top + params.split_rows, in.rows);
+  const int thread = threadIdx.y * kSumDimX + threadIdx.x;
   wait_for_previous_kernel();
   release_next_kernel();
 
-  for (int64_t left = int64_t{blockIdx.x} * kStripCols; left < in.cols;
-       left += int64_t{gridDim.x} * kStripCols) {
+  for (int64_t left = int64_t{blockIdx.x} * kBlockCols; left < in.cols;
+       left += int64_t{gridDim.x} * kBlockCols) {
     const int64_t col = left + threadIdx.x * kCount;
     if (col < in.cols) {
-      partial[threadIdx.y][threadIdx.x] = sum_down<kPiece>(in, top + threadIdx.y, end, col);
+      partial[threadIdx.y][threadIdx.x] = sum_down<kType>(in, top + threadIdx.y, end, col);
     }
     __syncthreads();
-    if (thread < kStripCols && left + thread < in.cols) {
+    if (thread < kBlockCols && left + thread < in.cols) {
       float total = 0;
 #pragma unroll
-      for (int row = 0; row < kSumRows; ++row) {
+      for (int row = 0; row < kSumDimY; ++row) {
         total += partial[row][thread / kCount].at[thread % kCount];
       }
       const int64_t index = blockIdx.y * out.stride + left + thread;
@@ -128,30 +134,30 @@ __global__ void __launch_bounds__(kThreads, 4) sum(const __grid_constant__ SumPa
   }
 }
 
-template <Piece kPiece>
-using PieceConstant = std::integral_constant<Piece, kPiece>;
+template <ChunkType kType>
+using ChunkTypeConstant = std::integral_constant<ChunkType, kType>;
 
-// Calls `choose` with `piece` as a constant.
+// Calls `choose` with `type` as a compile-time constant.
 template <class Choose>
-auto for_piece(Piece piece, Choose choose) {
-  if (piece == Piece::kOneFloat) return choose(PieceConstant<Piece::kOneFloat>{});
-  if (piece == Piece::kOneHalf) return choose(PieceConstant<Piece::kOneHalf>{});
-  if (piece == Piece::kFourFloats) return choose(PieceConstant<Piece::kFourFloats>{});
-  return choose(PieceConstant<Piece::kEightHalves>{});
+auto with_type(ChunkType type, Choose choose) {
+  if (type == ChunkType::kOneFloat) return choose(ChunkTypeConstant<ChunkType::kOneFloat>{});
+  if (type == ChunkType::kOneHalf) return choose(ChunkTypeConstant<ChunkType::kOneHalf>{});
+  if (type == ChunkType::kFourFloats) return choose(ChunkTypeConstant<ChunkType::kFourFloats>{});
+  return choose(ChunkTypeConstant<ChunkType::kEightHalves>{});
 }
 
 }  // namespace
 
-Kernel<ConvertParams> convert_kernel(Piece piece) {
-  return for_piece(piece, [](auto p) -> Kernel<ConvertParams> { return convert<p.value>; });
+Kernel<ConvertParams> convert_kernel(ChunkType type) {
+  return with_type(type, [](auto p) -> Kernel<ConvertParams> { return convert<p.value>; });
 }
 
-Kernel<CombineParams> combine_kernel(Piece piece) {
-  return for_piece(piece, [](auto p) -> Kernel<CombineParams> { return combine<p.value>; });
+Kernel<CombineParams> combine_kernel(ChunkType type) {
+  return with_type(type, [](auto p) -> Kernel<CombineParams> { return combine<p.value>; });
 }
 
-Kernel<SumParams> sum_kernel(Piece piece) {
-  return for_piece(piece, [](auto p) -> Kernel<SumParams> { return sum<p.value>; });
+Kernel<SumParams> sum_kernel(ChunkType type) {
+  return with_type(type, [](auto p) -> Kernel<SumParams> { return sum<p.value>; });
 }
 
 }  // namespace fp8::rows

@@ -1,6 +1,10 @@
-// The kernels that move bits and do not interpret them: the copy of rows, and the transpose.
+// The kernels that move bits without interpreting them.
+//
+//   copy       Copies or scatters rows. A thread takes kLoadsInFlight 16-byte chunks at a time.
+//   transpose  A thread block takes one square tile at a time, whose rows have 128 bytes. Eight
+//              threads load or store each of those rows, as 16-byte vectors.
 #include "common/byte_rows.cuh"
-#include "rows/kernels/pieces.cuh"
+#include "rows/kernels/chunks.cuh"
 
 namespace fp8::rows {
 namespace {
@@ -8,28 +12,28 @@ namespace {
 using Vector = Words<kVectorBytes / 4>;
 
 __global__ void __launch_bounds__(kThreads) copy(const __grid_constant__ CopyParams params) {
-  struct Parcel {
+  struct Loaded {
     Vector vector;
     int64_t destination;
   };
   const fp8_write_rows_args& args = params.args;
-  // The pitch of a single row counts as 0, which repeats it.
+  // An input of one row has a pitch of 0, which broadcasts it.
   const Rows in(args.in), out(args.out);
-  move_pieces(
-      params.pieces,
-      [&](Place place) {
-        return Parcel{in.load<Vector>(place.row, place.piece * kVectorBytes),
-                      args.indices ? args.indices[place.row] : place.row};
+  move_chunks(
+      params.chunks,
+      [&](Coord coord) {
+        return Loaded{in.load<Vector>(coord.row, coord.chunk * kVectorBytes),
+                      args.indices ? args.indices[coord.row] : coord.row};
       },
-      [&](Place place, const Parcel& parcel) {
-        if (parcel.destination < 0 || parcel.destination >= args.out.rows) return;
-        out.store(parcel.destination, place.piece * kVectorBytes, parcel.vector);
+      [&](Coord coord, const Loaded& loaded) {
+        if (loaded.destination < 0 || loaded.destination >= args.out.rows) return;
+        out.store(loaded.destination, coord.chunk * kVectorBytes, loaded.vector);
       });
 }
 
-// A tile passes through shared memory. There, a thread reads one word from each of a band of
-// rows, which makes a vector of the output for each element in a word. Each band has its vectors
-// in another order, so that the threads of a warp read from different banks.
+// The tile is staged in shared memory. A thread reads the same 32-bit word from kBandRows
+// consecutive rows, and each element of that word yields one 16-byte vector of the output. A row's
+// vectors are XOR-swizzled by the index of its band of rows, which avoids bank conflicts.
 template <int kBytes>
 __global__ void __launch_bounds__(kThreads)
     transpose(const __grid_constant__ TransposeParams params) {
@@ -39,38 +43,38 @@ __global__ void __launch_bounds__(kThreads)
   static_assert(kPassRows == kTileBytes / 4, "a pass of the output covers every word of a row");
   __shared__ Vector tile[kSide][kRowVectors];
   const Rows in(params.in), out(params.out);
-  const int slot = threadIdx.x % kRowVectors, line = threadIdx.x / kRowVectors;
+  const int tx = threadIdx.x % kRowVectors, ty = threadIdx.x / kRowVectors;
   wait_for_previous_kernel();
   release_next_kernel();
 
   for (int64_t index = blockIdx.x; index < params.tiles.count; index += gridDim.x) {
-    const Place place = place_of(index, params.tiles);
-    const int64_t top = place.row * kSide, left = place.piece * kSide;
+    const Coord coord = coord_of(index, params.tiles);
+    const int64_t top = coord.row * kSide, left = coord.chunk * kSide;
     Vector loaded[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      // What lies beyond the last row is never stored, so any row will do for it.
-      const int64_t row = min(top + pass * kPassRows + line, params.in.rows - 1);
-      loaded[pass] = in.load<Vector>(row, left * kBytes + slot * kVectorBytes);
+      // Rows past the edge are never stored, so their loads are clamped to the last row.
+      const int64_t row = min(top + pass * kPassRows + ty, params.in.rows - 1);
+      loaded[pass] = in.load<Vector>(row, left * kBytes + tx * kVectorBytes);
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = pass * kPassRows + line;
-      tile[row][slot ^ (row / kBandRows)] = loaded[pass];
+      const int row = pass * kPassRows + ty;
+      tile[row][tx ^ (row / kBandRows)] = loaded[pass];
     }
     __syncthreads();
 
-    Vector turned[kPerWord] = {};
+    Vector transposed[kPerWord] = {};
 #pragma unroll
     for (int row = 0; row < kBandRows; ++row) {
-      const Words<1> word{{tile[slot * kBandRows + row][(line / 4) ^ slot].at[line % 4]}};
+      const Words<1> word{{tile[tx * kBandRows + row][(ty / 4) ^ tx].at[ty % 4]}};
 #pragma unroll
-      for (int i = 0; i < kPerWord; ++i) turned[i].template put<kBits>(row, word.get<kBits>(i));
+      for (int i = 0; i < kPerWord; ++i) transposed[i].template put<kBits>(row, word.get<kBits>(i));
     }
 #pragma unroll
     for (int i = 0; i < kPerWord; ++i) {
-      const int64_t row = left + line * kPerWord + i;
-      if (row < params.out.rows) out.store(row, top * kBytes + slot * kVectorBytes, turned[i]);
+      const int64_t row = left + ty * kPerWord + i;
+      if (row < params.out.rows) out.store(row, top * kBytes + tx * kVectorBytes, transposed[i]);
     }
     __syncthreads();
   }

@@ -1,4 +1,4 @@
-// Pieces of f32, f16 or bf16 rows, as they are stored and as f32.
+// Loads and stores chunks of f32, f16 or bf16, and converts them to and from f32.
 #pragma once
 
 #include <type_traits>
@@ -14,24 +14,24 @@ struct Values {
 };
 
 template <class Element, int kCount>
-struct alignas(sizeof(Element) * kCount) Packet {
+struct alignas(sizeof(Element) * kCount) AlignedArray {
   Element at[kCount];
 };
 
-// A piece as it is stored. To widen it is a step of its own, since that waits for the load.
-template <Piece kPiece>
-struct Stored {
-  static constexpr int kCount = values_in(kPiece);
-  static constexpr bool kHalves = kPiece == Piece::kOneHalf || kPiece == Piece::kEightHalves;
-  using Bits = std::conditional_t<kPiece == Piece::kOneHalf, Packet<uint16_t, 1>,
-                                  Packet<uint32_t, kHalves ? kCount / 2 : kCount>>;
+// A chunk as it is stored. Conversion is a separate step, because it stalls until the load returns.
+template <ChunkType kType>
+struct Raw {
+  static constexpr int kCount = values_in(kType);
+  static constexpr bool kHalves = kType == ChunkType::kOneHalf || kType == ChunkType::kEightHalves;
+  using Bits = std::conditional_t<kType == ChunkType::kOneHalf, AlignedArray<uint16_t, 1>,
+                                  AlignedArray<uint32_t, kHalves ? kCount / 2 : kCount>>;
 
-  static FP8_DEVICE Stored load(const fp8_matrix& matrix, int64_t row, int64_t col) {
+  static FP8_DEVICE Raw load(const fp8_matrix& matrix, int64_t row, int64_t col) {
     const int64_t offset = (row * matrix.stride + col) * (kHalves ? 2 : 4);
     return {*reinterpret_cast<const Bits*>(static_cast<const char*>(matrix.data) + offset)};
   }
 
-  FP8_DEVICE Values<kCount> widen(fp8_dtype dtype) const {
+  FP8_DEVICE Values<kCount> to_float(fp8_dtype dtype) const {
     Values<kCount> values;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -48,7 +48,7 @@ struct Stored {
   Bits bits;
 };
 
-// Rounds to the matrix's dtype. Several values need a matrix that holds vectors.
+// Rounds to the matrix's dtype. If `kCount` is more than 1, the matrix must be vectorizable.
 template <int kCount>
 FP8_DEVICE void store_values(const fp8_matrix& matrix, int64_t row, int64_t col,
                              const Values<kCount>& values) {
@@ -62,7 +62,7 @@ FP8_DEVICE void store_values(const fp8_matrix& matrix, int64_t row, int64_t col,
       vectors[i / 4] = {values.at[i], values.at[i + 1], values.at[i + 2], values.at[i + 3]};
     }
   } else {
-    Packet<uint32_t, kCount / 2> pairs;
+    AlignedArray<uint32_t, kCount / 2> pairs;
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
       pairs.at[i / 2] = pack_halves(values.at[i], values.at[i + 1], matrix.dtype);
