@@ -10,7 +10,7 @@
 
 enum { M = 100, N = 200, K = 512 };
 
-/* E4M3 keeps three bits of mantissa, which leaves a product about 28 dB above its error. */
+/* With E4M3's three bits of mantissa, a product's signal-to-noise ratio (SQNR) is about 28 dB. */
 static const double MIN_SQNR_DB = 25.0;
 
 static void check(fp8_status status) {
@@ -66,7 +66,7 @@ static fp8_quantize_output quantize_rows(fp8_context* context, const float* valu
   return args.out;
 }
 
-/* How far the unquantized product stands above the error in `y`. */
+/* The SQNR of `y` in dB, against the product of the unquantized values. */
 static double sqnr_db(const float* x, const float* w, const float* y) {
   double signal = 0, noise = 0;
   for (int m = 0; m < M; m++) {

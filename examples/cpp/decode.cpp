@@ -19,7 +19,7 @@ namespace {
 constexpr int64_t kTokens = 8, kInputs = 1024, kOutputs = 512;
 constexpr int kSteps = 4;
 constexpr float kEpsilon = 1e-5f;
-// E4M3 keeps three bits of mantissa, which leaves a product about 28 dB above its error.
+// With E4M3's three bits of mantissa, a product's signal-to-noise ratio (SQNR) is about 28 dB.
 constexpr double kMinSqnrDb = 25;
 
 void check(fp8_status status) {
@@ -34,7 +34,7 @@ void check(cudaError_t status) {
 template <class T, auto destroy>
 using Owned = std::unique_ptr<T, std::integral_constant<decltype(destroy), destroy>>;
 
-// Calls `create` with the address of a handle, and takes charge of that.
+// Calls `create` with the address of a handle, and takes ownership of the handle.
 template <class T, auto destroy, class Create>
 Owned<T, destroy> own(Create create) {
   T* handle = nullptr;
@@ -42,7 +42,7 @@ Owned<T, destroy> own(Create create) {
   return Owned<T, destroy>(handle);
 }
 
-// A packed matrix of f32 or E4M3 on the device.
+// A contiguous matrix of f32 or E4M3 on the device.
 class Matrix {
  public:
   Matrix(int64_t rows, int64_t cols, fp8_dtype dtype)
@@ -73,7 +73,7 @@ class Matrix {
   fp8_matrix view_;
 };
 
-// Rows of values, beside room for their codes and scales.
+// A GEMM operand: its f32 values, and buffers for their E4M3 codes and per-row scales.
 struct Operand {
   explicit Operand(int64_t rows)
       : values(rows, kInputs, FP8_DTYPE_F32),
@@ -119,7 +119,7 @@ std::vector<float> normal(int64_t count, float deviation, std::mt19937& random) 
   return values;
 }
 
-// How far the unquantized result stands above the error in `y`.
+// The SQNR of `y` in dB, against RMSNorm and the product on the unquantized values.
 double sqnr_db(const float* x, const float* w, const float* y) {
   const auto dot = [](const float* a, const float* b) {
     return std::inner_product(a, a + kInputs, b, 0.0);
