@@ -30,7 +30,8 @@ That product uses the pruned weight, so SQNR shows the error of FP8 and the kern
 The last figure is the error of pruning alone: that product against the whole weight's.
 TFLOP/s counts the pruned zeros too.";
 
-/// Two operands in E4M3 leave a product about 28 dB above its error. Below this, something is off.
+/// The product of two E4M3 operands has an SQNR of about 28 dB. Below this bound, something is
+/// wrong.
 const MIN_SQNR_DB: f64 = 25.0;
 const RANDOM_LAYER: [usize; 2] = [4096, 4096];
 const MAX_TOKENS: usize = 1 << 16;

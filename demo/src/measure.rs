@@ -1,4 +1,4 @@
-//! Runs one layer in FP8, times it, and holds it against the unquantized product.
+//! Runs one layer in FP8, times it, and compares it with the unquantized product.
 
 use std::time::Instant;
 
@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use crate::layer::{Layer, normal};
 
-/// The unquantized product is made on the host. The rows are alike, so these few speak for all.
+/// The unquantized product is made on the host. All rows are drawn alike, so a few suffice.
 pub const CHECKED_TOKENS: usize = 128;
 const CALLS_IN_GRAPH: u32 = 50;
 const SPARSE_K_MULTIPLE: usize = 32;
@@ -82,7 +82,8 @@ fn pad_rows(values: &[f32], width: usize, padded: usize) -> Vec<f32> {
     rows
 }
 
-/// Seconds a call. A GPU replays a graph, so that the host's cost of launching is left out.
+/// The seconds that one call takes. A GPU replays a graph, so that the host's cost of launching is
+/// left out.
 fn time(device: &Device, mut call: impl FnMut(&Stream) -> Result<()>) -> Result<f64> {
     let stream = device.default_stream();
     let start = Instant::now();
@@ -127,7 +128,7 @@ fn transpose(values: &[f32], cols: usize) -> Vec<f32> {
         .collect()
 }
 
-/// How far `exact` stands above the error in as many values of `got`.
+/// The ratio of signal to noise of `got`, in dB, over its first `exact.len()` values.
 fn sqnr_db(exact: &[f32], got: impl IntoIterator<Item = f32>) -> f64 {
     let (mut signal, mut noise) = (0.0, 0.0);
     for (&exact, got) in exact.iter().zip(got) {

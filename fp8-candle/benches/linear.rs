@@ -1,4 +1,4 @@
-//! Races `FrozenLinear` against candle's bf16 `Linear`, on the four layers of Llama-70B.
+//! Benchmarks `FrozenLinear` against candle's bf16 `Linear`, on the four layers of Llama-70B.
 //!
 //! Both run as a candle model runs them: eagerly, allocating their results. Ours includes the
 //! quantization of its input. Prints CSV, then the geometric mean.

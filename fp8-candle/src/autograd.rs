@@ -1,7 +1,8 @@
 //! Joins a finished result to candle's autograd.
 //!
-//! The one way into that graph is a custom op, which sees storage and no tensors, and has a method
-//! for each device. So the op here computes nothing: it hands over a result that is already made.
+//! Only a custom op can add a node to that graph. Such an op receives raw storage, not tensors, and
+//! needs a method for each device. So the op here computes nothing: it hands over a finished
+//! result.
 
 use std::sync::Mutex;
 

@@ -1,4 +1,4 @@
-//! A candle device, and this library's opening of the same hardware.
+//! A candle device, and this library's handle to the same hardware.
 
 use candle_core::{Device, DeviceLocation, Error, Result, bail};
 
@@ -11,7 +11,7 @@ use candle_core::{Device, DeviceLocation, Error, Result, bail};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Bridge {
-    // Dropped first, since its last frees are queued behind candle's stream.
+    // Dropped before `candle`, since its last frees wait for work on candle's stream.
     pub(crate) fp8: fp8_ops::Device,
     candle: Device,
 }

@@ -16,6 +16,8 @@ const FORWARD: &str = "FrozenLinear::forward";
 
 /// A linear layer whose weight is FP8. Clones share it.
 ///
+/// On a GPU, the weight and the bias are in this library's memory pool, not in candle's allocator.
+///
 /// The output has the input's dtype. A gradient passes back to the input as if that were not
 /// quantized, so adapters such as LoRA can train around the layer.
 ///
@@ -34,7 +36,7 @@ const FORWARD: &str = "FrozenLinear::forward";
 /// ```
 #[derive(Clone, Debug)]
 pub struct FrozenLinear {
-    // Dropped first, since its free is queued behind the bridge's stream.
+    // Dropped before the bridge, since freeing it waits for work on the bridge's stream.
     layer: Arc<linear::FrozenLinear>,
     bridge: Bridge,
 }
@@ -81,7 +83,7 @@ impl FrozenLinear {
     /// Quantizes a copy of `layer` to E4M3, and waits for that.
     ///
     /// The weight gets a scale for each row, or for each 128×128 block if the activations have one
-    /// for each group of 128.
+    /// for each 1×128 block.
     ///
     /// # Errors
     ///

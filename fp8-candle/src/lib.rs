@@ -8,7 +8,9 @@
 //! | run any other op on candle's tensors | [`Call`] |
 //!
 //! Each needs a [`Bridge`] to candle's device. With the `cuda` feature, candle's tensors go in and
-//! out with no copy, and all work is on candle's stream. On the CPU, FP8 is emulated.
+//! out with no copy, and all work is on candle's stream. Results and workspaces come from
+//! candle's allocator, but a [`FrozenLinear`]'s weight comes from this library's own memory pool.
+//! On the CPU, FP8 is emulated.
 
 mod autograd;
 mod bridge;

@@ -6,7 +6,7 @@ use candle_nn::VarBuilder;
 /// The tensors that only a quantized layer has.
 const SCALES: [&str; 2] = ["weight_scale", "weight_scale_inv"];
 
-/// An unquantized layer. Given FP8 codes, a `VarBuilder` would widen them and ignore their scales.
+/// An unquantized layer. Given FP8 codes, a `VarBuilder` would upcast them and ignore their scales.
 pub fn load(
     op: &str,
     in_features: usize,

@@ -74,7 +74,7 @@ def test_offsets_end_groups_of_any_size(device, blocks):
 
 
 @pytest.mark.parametrize("blocks", [False, True])
-def test_counts_fill_slots_and_no_counts_fill_them_all(device, blocks):
+def test_counts_mask_each_group_and_without_them_every_row_is_used(device, blocks):
     operands, products = grouped_operands(device, [G, M], blocks)
     counts, out = int32([M, 0, 3], device), torch.full((G, M, N), 7.0, device=device)
     scaled_grouped_mm(*operands, counts=counts, expected_rows=8, out=out)

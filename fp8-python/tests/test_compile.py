@@ -29,12 +29,12 @@ def inference(x, w, w_scales, indices, offs):
     tokens, token_scales = fp8_torch.quantize(fp8_torch.Gather(x, indices), granularity="row")
     experts = fp8_torch.scaled_grouped_mm(tokens, w.mT, token_scales, w_scales.mT, offs)
     sparse = fp8_torch.sparse_compress(w[0], w_scales[0], prune=True)
-    wide = x.new_zeros(len(x), 40)
-    fp8_torch.scaled_mm(a, w[0].T, a_scales, w_scales[0].T, out=wide[:, 8:])
+    padded = x.new_zeros(len(x), 40)
+    fp8_torch.scaled_mm(a, w[0].T, a_scales, w_scales[0].T, out=padded[:, 8:])
     return (
         residual,
         seen,
-        wide,
+        padded,
         fp8_torch.scaled_mm(a, w[1].T, a_scales, w_scales[1].T, out_dtype=F32),
         fp8_torch.bmm_fp8(a, w.mT, a_scales, w_scales.mT, BF16),
         fp8_torch.weight_only_mm(x, w[0].T, w_scales[0].T),

@@ -47,9 +47,9 @@ def test_degenerate_shapes(device, m, n, k):
 @pytest.mark.parametrize("block_cols", [1, 128])
 @pytest.mark.parametrize("layout", [lambda s: s, lambda s: s.T.contiguous().T])
 def test_block_scales_in_either_layout(device, k, block_cols, layout):
-    a, b, groups = codes(33, k, device=device), codes(200, k, device=device).T, -(-k // 128)
-    scale_a = layout(scales(33, groups, device=device))
-    scale_b = layout(scales(groups, -(-200 // block_cols), device=device))
+    a, b, blocks = codes(33, k, device=device), codes(200, k, device=device).T, -(-k // 128)
+    scale_a = layout(scales(33, blocks, device=device))
+    scale_b = layout(scales(blocks, -(-200 // block_cols), device=device))
     expected = values(a, scale_a, (1, 128)) @ values(b, scale_b, (128, block_cols))
     assert torch.equal(scaled_mm(a, b, scale_a, scale_b, out_dtype=F32), expected.float())
 
@@ -71,11 +71,11 @@ def test_output_is_fp8_by_default_and_takes_a_multiplier(device):
 
 def test_column_slices_are_used_in_place(device):
     args = operands(device) | {"input": codes(33, 96, device=device)[:, 16:80]}
-    wide = torch.full((33, 60), 7.0, device=device)
-    out, expected = wide[:, 3:51], wide.clone()
+    padded = torch.full((33, 60), 7.0, device=device)
+    out, expected = padded[:, 3:51], padded.clone()
     expected[:, 3:51] = product(**args)
     assert scaled_mm(**args, out=out) is out
-    assert torch.equal(wide, expected)
+    assert torch.equal(padded, expected)
 
 
 @pytest.mark.parametrize(

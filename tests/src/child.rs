@@ -1,4 +1,5 @@
-//! Tests of what a process loads only once, such as the driver. They run again in a child.
+//! Tests of what a process loads only once, such as the driver. Each reruns itself in a child
+//! process.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -31,7 +32,7 @@ pub fn run_in_child(variables: &[(&str, &dyn AsRef<OsStr>)]) {
     );
 }
 
-/// Compiles C `source`, with these macros, to a shared library that is known by its file's name.
+/// Compiles C `source`, with these macros, to a shared library whose soname is its file's name.
 pub fn build_stub(library: &Path, source: &str, macros: &[(&str, u32)]) {
     let (folder, name) = (library.parent().zip(library.file_name())).expect("it names a file");
     let path = folder.join("stub.c");

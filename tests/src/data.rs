@@ -1,4 +1,4 @@
-//! Seeded random data, and its way to and from a device.
+//! Seeded random data, and copies to and from a device.
 
 use std::ops::RangeInclusive;
 

@@ -20,7 +20,7 @@ macro_rules! on_each_device {
     )+};
 }
 
-/// Makes the test `name::gpu` alone from each `fn name(device: &Device)`.
+/// Makes only the test `name::gpu` from each `fn name(device: &Device)`.
 #[macro_export]
 macro_rules! on_gpu {
     ($($name:ident),+ $(,)?) => {$(
@@ -30,7 +30,7 @@ macro_rules! on_gpu {
     )+};
 }
 
-/// Without `cuda` the function is no test, but its body is still compiled.
+/// Without `cuda` the function is not a test, but its body is still compiled.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! gpu_test {

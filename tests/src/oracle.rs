@@ -82,6 +82,14 @@ pub fn product(a: &[f32], b: &[f32], [m, n, k]: [usize; 3]) -> Vec<(f64, f64)> {
         .collect()
 }
 
+/// The cosine of the angle between two vectors.
+pub fn cosine(reference: &[f64], got: &[f32]) -> f64 {
+    let got = || got.iter().map(|&value| f64::from(value));
+    let dot: f64 = reference.iter().zip(got()).map(|(x, y)| x * y).sum();
+    let squares: f64 = reference.iter().map(|x| x * x).sum();
+    dot / (squares * got().map(|y| y * y).sum::<f64>()).sqrt()
+}
+
 /// ‖reference − got‖ / ‖reference‖, in the Frobenius norm.
 pub fn relative_error<R: Copy + Into<f64>, G: Copy + Into<f64>>(reference: &[R], got: &[G]) -> f64 {
     assert_eq!(reference.len(), got.len());

@@ -47,9 +47,9 @@ const TOLERANCE: f32 = 0.02;
 struct Run {
     recipe: &'static str,
     seed: u64,
-    /// That of each step's batch.
+    /// The loss of each step's batch.
     curve: Vec<f32>,
-    /// That of the held-out text, after the last step.
+    /// The loss on the held-out text, after the last step.
     final_loss: f32,
 }
 

@@ -33,26 +33,26 @@ fn by_recipe(runs: &[Run]) -> impl Iterator<Item = (&str, &[Run])> {
     (runs.chunks(SEEDS as usize)).map(move |seeds| (label(seeds[0].recipe), seeds))
 }
 
-/// Prints the final losses, and fails if one strays from the baseline's for the same seed.
+/// Prints the final losses, and fails if one is too far from the baseline's for the same seed.
 pub fn compare(runs: &[Run]) -> Result<()> {
     println!("The loss on held-out text for each seed, and against bf16:");
-    let mut strays = Vec::new();
+    let mut outliers = Vec::new();
     for (recipe, seeds) in by_recipe(runs) {
         print!("{recipe:20}");
         for (run, baseline) in seeds.iter().zip(runs) {
             let change = run.final_loss / baseline.final_loss - 1.0;
             print!("  {:.4} {:+.2}%", run.final_loss, 100.0 * change);
             if change.is_nan() || change.abs() > TOLERANCE {
-                strays.push(format!("{recipe} with seed {}", run.seed));
+                outliers.push(format!("{recipe} with seed {}", run.seed));
             }
         }
         println!();
     }
     let percent = 100.0 * TOLERANCE;
     ensure!(
-        strays.is_empty(),
+        outliers.is_empty(),
         "not within {percent}% of bf16: {}",
-        strays.join(", ")
+        outliers.join(", ")
     );
     Ok(())
 }

@@ -25,7 +25,7 @@ pub fn row_stride(op: &str, name: &str, layout: &Layout) -> Result<usize> {
     if dims.contains(&0) {
         return Ok(cols);
     }
-    // The stride of an axis of one element means nothing. Innermost first.
+    // The stride of an axis of one element does not matter. The axes go innermost first.
     let mut leading = (dims.iter().zip(strides).rev().skip(1))
         .filter(|&(&size, _)| size > 1)
         .peekable();

@@ -2,7 +2,7 @@
 //!
 //! On a GPU, taking an address also tells cudarc's event tracking of an access at that point of the
 //! stream. So a call takes each address twice: before its work, to wait for other streams, and
-//! after it, so that they wait in turn.
+//! after it, so that other streams wait for this work.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -46,13 +46,13 @@ pub fn stream(device: &Device) -> *mut c_void {
 /// On a GPU the memory is not initialized.
 pub unsafe fn allocate(device: &Device, shape: &Shape, dtype: DType) -> Result<Storage> {
     match device {
-        // SAFETY: the caller knows.
+        // SAFETY: the caller initializes it before any read.
         Device::Cuda(gpu) => unsafe { gpu.alloc_uninit(shape, dtype) }.map(Storage::Cuda),
         _ => CpuDevice.zeros_impl(shape, dtype).map(Storage::Cpu),
     }
 }
 
-/// The first element, for reading. It is null, which views refuse, for storage that no op takes.
+/// The first element, for reading. For storage that no op takes it is null, which views refuse.
 pub fn read(storage: &Storage) -> *const c_void {
     match storage {
         Storage::Cpu(cpu) => address!(CpuStorage, cpu, |values| values.as_ptr().cast()),

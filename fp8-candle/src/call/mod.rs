@@ -18,7 +18,7 @@ use crate::Bridge;
 /// let bridge = Bridge::new(&Device::Cpu)?;
 /// let x = Tensor::new(&[1.1f32, 500.0], bridge.device())?;
 ///
-/// // SAFETY: the views meet no other stream, and the cast fills `codes`.
+/// // SAFETY: the views are used on no other stream, and the cast fills `codes`.
 /// let call = unsafe { bridge.call("to_e4m3") };
 /// let input = call.input("x", &x)?;
 /// let mut codes = call.output(x.shape(), DType::F8E4M3)?;
@@ -40,7 +40,7 @@ impl Bridge {
     ///
     /// # Safety
     ///
-    /// candle frees memory behind its own stream, and knows of no other. So on a GPU:
+    /// candle frees memory in the order of its own stream, and waits for no other. So on a GPU:
     ///
     /// - All work on the call's views and workspaces goes on [`Call::stream`], or has finished
     ///   before they are dropped. That rules out the allocating forms of the ops.
@@ -125,7 +125,7 @@ impl Call<'_> {
         op: impl FnOnce(&mut Workspace) -> fp8_ops::Result<()>,
     ) -> Result<()> {
         let device = &self.bridge.fp8;
-        // candle's host memory need not be aligned as a workspace must.
+        // candle's host memory may not have the alignment that a workspace needs.
         if bytes == 0 || device.is_cpu() {
             let workspace = Workspace::new(device, bytes);
             return workspace
@@ -133,7 +133,7 @@ impl Call<'_> {
                 .map_err(Error::wrap);
         }
         let mut scratch = self.output(bytes, DType::U8)?;
-        // SAFETY: `scratch` is freed behind the work that `op` queues.
+        // SAFETY: `scratch` is freed in stream order, after the work that `op` queues.
         let workspace =
             unsafe { Workspace::from_raw_parts(device, scratch.view.as_mut_ptr(), bytes) };
         workspace

@@ -36,7 +36,7 @@ pub fn values(tensor: &Tensor) -> Result<Vec<f32>> {
     Ok(tensor.flatten_all()?.to_vec1()?)
 }
 
-/// How far `reference` stands above the error in `got`, in dB.
+/// The ratio of signal to noise of `got`, in dB.
 pub fn sqnr(reference: &Tensor, got: &Tensor) -> Result<f64> {
     assert_eq!(reference.dims(), got.dims());
     let (mut signal, mut noise) = (0.0, 0.0);

@@ -110,7 +110,7 @@ fn passes_a_gradient_to_its_input(bridge: &Bridge) -> Result<()> {
     Ok(())
 }
 
-/// Nothing waits until the end, and every input is freed at once, so its memory is used again.
+/// Nothing synchronizes before the end, and each input is freed at once, so its memory is reused.
 fn keeps_its_order_among_candles_ops_on_any_thread(bridge: &Bridge) -> Result<()> {
     const STEPS: usize = 60;
     let device = bridge.device();

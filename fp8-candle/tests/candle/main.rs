@@ -1,6 +1,7 @@
 //! Each body runs on the CPU and, with `cuda` and `--ignored`, on a GPU.
 
-/// Makes tests from each `fn name(bridge: &Bridge) -> Result<()>`. candle has two kinds of stream.
+/// Makes tests from each `fn name(bridge: &Bridge) -> Result<()>`. A GPU test runs on both
+/// kinds of stream that candle offers.
 macro_rules! on_each_device {
     ($($name:ident),+ $(,)?) => {$(
         mod $name {

@@ -20,7 +20,7 @@ const ROWS: [usize; 3] = [8, 136, 520];
 const N: usize = 384;
 const K: usize = 2048;
 const EXPERTS: usize = 4;
-/// The devices quantize alike, so only the order of the sums and bf16's rounding set them apart.
+/// Both devices quantize alike, so results differ only by accumulation and by rounding to bf16.
 const MIN_SQNR_DB: f64 = 45.0;
 
 #[derive(Clone, Copy, Debug)]
@@ -75,7 +75,7 @@ impl Op {
 
 /// What all threads read at once.
 pub struct Weights {
-    wide: Tensor,
+    unquantized: Tensor,
     rows: ScaledTensor,
     blocks: ScaledTensor,
     sparse: SparseWeight,
@@ -86,21 +86,21 @@ impl Weights {
     /// The same values on every device.
     pub fn new(device: &Device) -> Result<Self> {
         let values = Random::new(0).normal(EXPERTS * N * K);
-        let wide = upload(device, &values[..N * K], DType::BF16, [N, K]);
+        let unquantized = upload(device, &values[..N * K], DType::BF16, [N, K]);
         let experts = upload(device, &values, DType::BF16, [EXPERTS, N, K]);
         let weights = Self {
-            rows: quantize(&wide, Format::E4M3, Granularity::PerRow)?,
-            blocks: quantize(&wide, Format::E4M3, Granularity::Block128x128)?,
-            sparse: sparsify(&wide, Format::E4M3)?,
+            rows: quantize(&unquantized, Format::E4M3, Granularity::PerRow)?,
+            blocks: quantize(&unquantized, Format::E4M3, Granularity::Block128x128)?,
+            sparse: sparsify(&unquantized, Format::E4M3)?,
             experts: quantize(&experts, Format::E4M3, Granularity::PerRow)?,
-            wide,
+            unquantized,
         };
         device.default_stream().synchronize()?;
         Ok(weights)
     }
 
     pub fn device(&self) -> &Device {
-        self.wide.device()
+        self.unquantized.device()
     }
 }
 
@@ -158,12 +158,13 @@ impl<'a> Job<'a> {
             }
             Op::Linear => {
                 let recipe = Recipe::tensorwise();
-                Forward::new(recipe, x, &weights.wide, y).run(stream, workspace)?;
+                Forward::new(recipe, x, &weights.unquantized, y).run(stream, workspace)?;
                 let (grad_x, grad_weight) = gradients.split_at_mut(1);
                 let out = (GradientsMut::new().input(&mut grad_x[0])).weight(&mut grad_weight[0]);
-                // Any values do as the output's gradient, if both devices have the same ones.
+                // Any values serve as the output's gradient, if both devices have the same ones.
                 let grad_y = x.view().slice_cols(..N)?;
-                (Backward::new(recipe, grad_y, &weights.wide, out).input(x)).run(stream, workspace)
+                (Backward::new(recipe, grad_y, &weights.unquantized, out).input(x))
+                    .run(stream, workspace)
             }
         }
     }
@@ -182,7 +183,7 @@ pub struct Case {
 }
 
 impl Case {
-    /// Runs every case alone, and holds its results against the CPU's.
+    /// Runs every case alone, and compares its results with the CPU's.
     pub fn all(weights: &Weights) -> Result<Vec<Self>> {
         let on_cpu = Weights::new(&Device::cpu())?;
         let cases = Op::ALL.iter().flat_map(|&op| ROWS.map(|rows| (op, rows)));

@@ -1,7 +1,7 @@
 //! Eight threads, each on a stream of its own, run mixed ops and replay graphs on shared weights.
 //!
-//! Every result must have the bits that it had when it ran alone, which were held against the CPU's.
-//! And the process must end with no more device memory than it had after warming up.
+//! Every result must have the same bits as when its op ran alone, and that run is checked against
+//! the CPU. The process must end with no more device memory than it had after warming up.
 //!
 //! usage: stress [--seconds 60] [--cpu]
 
@@ -34,13 +34,13 @@ struct Tally {
 }
 
 /// A job, and its graph if the device has graphs.
-struct Slot<'a> {
+struct Runner<'a> {
     job: Job<'a>,
     graph: Option<Graph>,
     variant: usize,
 }
 
-impl<'a> Slot<'a> {
+impl<'a> Runner<'a> {
     fn new(case: &'a Case, weights: &'a Weights, workspace: &mut Workspace) -> Result<Self> {
         let (mut job, device) = (Job::new(case.op, case.rows, weights)?, weights.device());
         let graph = (!device.is_cpu())
@@ -58,35 +58,35 @@ fn work(cases: &[Case], weights: &Weights, seed: u64, end: Instant) -> Result<Ta
     let (mut random, mut tally) = (Random::new(seed), Tally::default());
     let stream = Stream::new(weights.device())?;
     let mut workspace = Workspace::new(weights.device(), WORKSPACE_BYTES)?;
-    let mut slots = (cases.iter())
-        .map(|case| Slot::new(case, weights, &mut workspace))
+    let mut runners = (cases.iter())
+        .map(|case| Runner::new(case, weights, &mut workspace))
         .collect::<Result<Vec<_>>>()?;
     loop {
         let mut queued = Vec::new();
         for _ in 0..IN_FLIGHT {
             let index = random.size(0..=cases.len() - 1);
-            let (case, slot) = (&cases[index], &mut slots[index]);
+            let (case, runner) = (&cases[index], &mut runners[index]);
             // A new input each time, so that a launch that did nothing leaves a wrong result.
-            slot.variant = (slot.variant + 1) % VARIANTS;
-            slot.job.load(&stream, &case.inputs[slot.variant])?;
-            let replayed = match &slot.graph {
+            runner.variant = (runner.variant + 1) % VARIANTS;
+            runner.job.load(&stream, &case.inputs[runner.variant])?;
+            let replayed = match &runner.graph {
                 Some(graph) if random.coin() => graph.launch(&stream).map(|()| true),
-                _ => slot.job.queue(&stream, &mut workspace).map(|()| false),
+                _ => runner.job.queue(&stream, &mut workspace).map(|()| false),
             }?;
             tally.replays += u64::from(replayed);
             tally.launches += u64::from(!replayed);
             queued.retain(|&(earlier, _)| earlier != index);
             if random.size(1..=RENEWAL) == 1 {
-                *slot = Slot::new(case, weights, &mut workspace)?;
+                *runner = Runner::new(case, weights, &mut workspace)?;
                 tally.renewals += 1;
             } else {
                 queued.push((index, replayed));
             }
         }
         for (index, replayed) in queued {
-            let (case, slot) = (&cases[index], &slots[index]);
+            let (case, runner) = (&cases[index], &runners[index]);
             let how = if replayed { "replayed" } else { "launched" };
-            (case.check(slot.variant, &slot.job)).with_context(|| format!("{case}, {how}"))?;
+            (case.check(runner.variant, &runner.job)).with_context(|| format!("{case}, {how}"))?;
         }
         if Instant::now() >= end {
             return Ok(tally);

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use cudarc::driver::{CudaContext, result as cu, sys};
 use fp8_ops::{DType, Device, Tensor};
 
-/// An odd amount, by which this process finds itself in the driver's list.
+/// An unusual size. This process finds itself in the driver's list by allocating it.
 const MARKER_MIB: u64 = 318;
 /// The driver keeps the high-water mark of its own pools, of events and graphs, in steps of 2 MiB.
 const DRIVER_SLACK_MIB: u64 = 8;
@@ -64,7 +64,7 @@ fn pool_of(device: &Device) -> Result<sys::CUmemoryPool> {
     Ok(pool)
 }
 
-/// In a container, the driver knows a process by another number than the process does.
+/// In a container, the driver lists a process under another PID than the process itself sees.
 fn find_own_pid() -> Result<Option<u64>> {
     let before = processes();
     // SAFETY: the memory is never touched.

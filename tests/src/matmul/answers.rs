@@ -1,4 +1,4 @@
-//! What the oracle says that a GEMM gives.
+//! The expected results of GEMMs, from the oracle.
 
 use fp8_ops::{DType, Device, Granularity, ScaledTensorRef, TensorRef};
 use rayon::prelude::*;
@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::{Data, Mismatch};
 use crate::{download, oracle, upload};
 
-/// How far precise accumulation may stray, as a share of Σ|a||b|.
+/// The largest error of an element under precise accumulation, as a share of Σ|a||b|.
 const ACCUMULATION_ERROR: f64 = 1.5e-3;
 
 /// One matrix and its scales, on the host.

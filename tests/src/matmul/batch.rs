@@ -13,23 +13,23 @@ use crate::{Random, download, upload};
 pub enum Routing {
     /// This many products, of M rows each.
     Batched(usize),
-    /// The end offsets of groups within M rows.
-    Packed(Vec<i32>),
-    /// The counts of groups in slots of M rows.
-    Slots(Vec<i32>),
+    /// The contiguous layout: the end offset of each group within M rows.
+    Contiguous(Vec<i32>),
+    /// The masked layout: how many of each group's M rows are in use.
+    Masked(Vec<i32>),
 }
 
 impl Routing {
-    /// Packed groups of these sizes.
-    pub fn packed(counts: &[i32]) -> Self {
+    /// Groups of these sizes, in the contiguous layout.
+    pub fn contiguous(counts: &[i32]) -> Self {
         let ends = (1..=counts.len()).map(|groups| counts[..groups].iter().sum());
-        Self::Packed(ends.collect())
+        Self::Contiguous(ends.collect())
     }
 
     fn count(&self) -> usize {
         match self {
             Self::Batched(count) => *count,
-            Self::Packed(values) | Self::Slots(values) => values.len(),
+            Self::Contiguous(values) | Self::Masked(values) => values.len(),
         }
     }
 
@@ -38,8 +38,8 @@ impl Routing {
         let is_before = |row: usize, end: i32| (row as i64) < i64::from(end);
         match self {
             Self::Batched(_) => Some(row / m),
-            Self::Packed(ends) => ends.iter().position(|&end| is_before(row, end)),
-            Self::Slots(counts) => is_before(row % m, counts[row / m]).then_some(row / m),
+            Self::Contiguous(ends) => ends.iter().position(|&end| is_before(row, end)),
+            Self::Masked(counts) => is_before(row % m, counts[row / m]).then_some(row / m),
         }
     }
 }
@@ -56,11 +56,11 @@ pub struct BatchSpec {
 }
 
 impl Spec {
-    /// Many such products, which share nothing but the `a` of packed groups.
+    /// Many such products, which share nothing but the `a` of the contiguous layout.
     pub fn routed(self, routing: Routing) -> BatchSpec {
         BatchSpec {
             spec: self,
-            shared: [matches!(routing, Routing::Packed(_)), false, false],
+            shared: [matches!(routing, Routing::Contiguous(_)), false, false],
             routing,
         }
     }
@@ -78,7 +78,7 @@ impl BatchSpec {
         let bias = spec.bias_values(random, shape[0] * shape[1]);
         let groups = match &self.routing {
             Routing::Batched(_) => &[][..],
-            Routing::Packed(values) | Routing::Slots(values) => values,
+            Routing::Contiguous(values) | Routing::Masked(values) => values,
         };
         BatchCase {
             a,
@@ -94,9 +94,9 @@ impl BatchSpec {
 pub struct Stack {
     /// With three axes, or two if the operand is shared.
     pub codes: Tensor,
-    /// With as many axes.
+    /// With the same number of axes as the codes.
     pub scales: Tensor,
-    /// That of each matrix.
+    /// The granularity of each matrix.
     pub granularity: Granularity,
     matrices: Vec<Values>,
 }
@@ -170,14 +170,14 @@ impl BatchCase {
     pub fn groups(&self) -> Option<Groups<'_>> {
         match self.spec.routing {
             Routing::Batched(_) => None,
-            Routing::Packed(_) => Some(Groups::packed(&self.values)),
-            Routing::Slots(_) => Some(Groups::slots(&self.values)),
+            Routing::Contiguous(_) => Some(Groups::packed(&self.values)),
+            Routing::Masked(_) => Some(Groups::slots(&self.values)),
         }
     }
 
     /// Overwrites the offsets or the counts in place.
     pub fn reroute(&mut self, routing: Routing) -> Result<()> {
-        if let Routing::Packed(values) | Routing::Slots(values) = &routing {
+        if let Routing::Contiguous(values) | Routing::Masked(values) = &routing {
             self.values.copy_from_slice(values)?;
         }
         self.spec.routing = routing;
@@ -188,7 +188,7 @@ impl BatchCase {
     pub fn out_sizes(&self) -> [usize; 2] {
         let [m, n, _] = self.spec.spec.sizes;
         match &self.spec.routing {
-            Routing::Packed(_) => [m, n],
+            Routing::Contiguous(_) => [m, n],
             routing => [routing.count() * m, n],
         }
     }
@@ -197,7 +197,7 @@ impl BatchCase {
     pub fn as_output<'a>(&self, rows: TensorMut<'a>) -> Result<BatchMut<'a>> {
         let [m, n, _] = self.spec.spec.sizes;
         match &self.spec.routing {
-            Routing::Packed(_) => Ok(rows.into()),
+            Routing::Contiguous(_) => Ok(rows.into()),
             routing => rows.reshape([routing.count(), m, n]).map(Into::into),
         }
     }
@@ -224,8 +224,8 @@ impl BatchCase {
         let (spec, count) = (&self.spec.spec, self.spec.routing.count());
         match self.spec.routing {
             Routing::Batched(_) => spec.problem([m, n, k], options).batched(count),
-            Routing::Slots(_) => spec.problem([m, n, k], options).grouped(count),
-            Routing::Packed(_) => {
+            Routing::Masked(_) => spec.problem([m, n, k], options).grouped(count),
+            Routing::Contiguous(_) => {
                 let average = m.div_ceil(count.max(1));
                 spec.problem([average, n, k], options).grouped(count)
             }
@@ -250,7 +250,7 @@ impl BatchCase {
         })
     }
 
-    /// Asserts that `got` is as [`Answers::mismatch`] asks.
+    /// Asserts that `got` is within the bounds of [`Answers::mismatch`].
     #[track_caller]
     pub fn assert_right(&self, got: &[f32], options: &MatmulOptions) {
         if let Some(mismatch) = self.answers().mismatch(got, options.out_dtype()) {
@@ -258,7 +258,7 @@ impl BatchCase {
         }
     }
 
-    /// Runs the GEMM within a frame of NaN, and holds it to the oracle and to an untouched frame.
+    /// Runs the GEMM within a frame of NaN. Checks the result, and that the frame is untouched.
     #[track_caller]
     pub fn check(&self, options: &MatmulOptions) {
         let frame = Frame::new(self.out_sizes(), 8, 8);

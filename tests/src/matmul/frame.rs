@@ -4,7 +4,7 @@ use fp8_ops::{DType, Device, Tensor};
 
 use crate::upload;
 
-/// A matrix's place in a larger buffer of NaN, which shows up stray reads and writes.
+/// A matrix's place in a larger buffer of NaN, which exposes reads and writes out of bounds.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame {
     rows: usize,

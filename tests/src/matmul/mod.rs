@@ -55,7 +55,7 @@ pub enum Data {
     Normal,
     /// Codes that are uniform in [0, 1), so that all products share a sign.
     Uniform,
-    /// Codes from −2 to 2, power-of-two scales and a whole bias: every sum is exact.
+    /// Codes from −2 to 2, power-of-two scales and an integer bias: every sum is exact.
     Integers,
 }
 
@@ -262,7 +262,7 @@ impl Case {
         self.answers().rounded(out)
     }
 
-    /// Asserts that `got` is as [`Answers::mismatch`] asks.
+    /// Asserts that `got` is within the bounds of [`Answers::mismatch`].
     #[track_caller]
     pub fn assert_right(&self, got: &[f32], options: &MatmulOptions) {
         if let Some(mismatch) = self.answers().mismatch(got, options.out_dtype()) {

@@ -5,7 +5,7 @@ use fp8_ops::{
     ScaledTensor, batched_mm,
 };
 use fp8_tests::matmul::{Data, FORMAT_PAIRS, Spec, assert_same, with_scales};
-use fp8_tests::{assert_error, download, on_each_device, upload};
+use fp8_tests::{assert_error, download, on_each_device, oracle, upload};
 
 use super::stack::{Scales, Stack};
 use super::{VENDORS, assert_ran_on, check_each, plain};
@@ -16,14 +16,6 @@ on_each_device!(
     no_batches,
     large_count_of_batches,
 );
-
-fn cosine(a: &[f32], b: &[f64]) -> f64 {
-    let pairs = a.iter().map(|&a| f64::from(a)).zip(b);
-    let [ab, aa, bb] = pairs.fold([0.0; 3], |[ab, aa, bb], (a, b)| {
-        [ab + a * b, aa + a * a, bb + b * b]
-    });
-    ab / (aa * bb).sqrt()
-}
 
 fn large_grid_on_every_back_end_tuned_or_not(device: &Device) {
     let pick = |index: usize, bit: usize, sizes: [usize; 2]| sizes[index >> bit & 1];
@@ -65,7 +57,7 @@ fn large_grid_on_every_back_end_tuned_or_not(device: &Device) {
                     );
                     continue;
                 }
-                let similarity = cosine(&stack.check(&options), &unquantized);
+                let similarity = oracle::cosine(&unquantized, &stack.check(&options));
                 assert!(similarity > 0.99, "{similarity} on {backend}: {spec:?}");
                 if !(tuned && backend == Backend::Auto) {
                     assert_ran_on(device, backend);
@@ -106,7 +98,7 @@ fn no_batches(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// More than a grid has blocks along its second or third axis.
+/// More GEMMs than a grid has blocks along its second or third axis.
 fn large_count_of_batches(device: &Device) {
     const COUNT: usize = 70_001;
     let (n, k) = (8, 16);

@@ -1,4 +1,4 @@
-//! Finding the vendors' libraries, which stubs stand in for.
+//! Finding the vendors' libraries, with stubs in their place.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ on_gpu!(everything_else_runs_without_the_libraries);
 const CUBLASLT: &str = "libcublasLt.so.13";
 const CUBLASLT_PATH: &str = "FP8_CUBLASLT_PATH";
 const CUDNN_PATH: &str = "FP8_CUDNN_PATH";
-/// Tells a child what its parent has made.
+/// Tells a child process what to expect of the files that its parent made.
 const EXPECTED: &str = "FP8_TEST_EXPECTED";
 
 fn stub(library: PathBuf, [major, minor]: [u32; 2], complete: bool) -> PathBuf {
@@ -49,7 +49,7 @@ fn names_parse_and_print() {
 }
 
 #[test]
-fn a_library_that_will_not_do_is_an_error_that_says_why() {
+fn an_unusable_library_is_an_error_that_says_why() {
     if in_child() {
         let reason = env::var(EXPECTED).unwrap();
         for (backend, name, variable) in [
@@ -85,7 +85,7 @@ fn a_library_that_will_not_do_is_an_error_that_says_why() {
 }
 
 #[test]
-fn the_nearest_library_that_will_do_is_taken() {
+fn the_first_usable_library_in_the_search_order_is_taken() {
     if in_child() {
         let minor = Backend::CublasLt.library().unwrap().version()[1];
         return assert_eq!(Ok(minor.to_string()), env::var(EXPECTED));
@@ -102,7 +102,7 @@ fn the_nearest_library_that_will_do_is_taken() {
     install("old", [11, 8]);
     fs::write(path("old/libcublasLt.so.12"), "").unwrap();
 
-    // Each round takes away the place that won the one before.
+    // Each round removes the location that the round before it loaded from.
     let places = [
         (CUBLASLT_PATH, path("given"), PathBuf::new()),
         ("LD_PRELOAD", preloaded, PathBuf::new()),

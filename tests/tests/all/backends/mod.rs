@@ -28,7 +28,7 @@ fn plain(sizes: [usize; 3], data: Data) -> Spec {
 
 /// Runs `body` on each item, and fails at the end if any did.
 ///
-/// cuDNN compiles one kernel at a time for a device, so threads open the GPU for themselves.
+/// cuDNN compiles one kernel at a time for a device, so each thread opens its own `Device`.
 fn check_each<T: Send>(device: &Device, items: Vec<T>, body: impl Fn(&Device, T) + Sync) {
     let open = || match device.is_cpu() {
         true => Device::cpu(),
@@ -55,7 +55,7 @@ fn check_each<T: Send>(device: &Device, items: Vec<T>, body: impl Fn(&Device, T)
     assert!(failed == 0, "{failed} of {total} cases failed");
 }
 
-/// Asserts that the thread's latest GEMM ran where `asked` sends it.
+/// Asserts that the thread's latest GEMM ran on the back end that `asked` resolves to.
 #[track_caller]
 fn assert_ran_on(device: &Device, asked: Backend) {
     let expected = match asked {

@@ -150,13 +150,13 @@ fn cublaslt_adds_to_the_output(device: &Device) -> fp8_ops::Result<()> {
         let mut out = upload(device, &[3.0; 24 * 48], dtype, [24, 48]);
         let options = case.options(dtype).backend(Backend::CublasLt);
         case.run_into(&options.add_to_output(true), out.view_mut())?;
-        let sums = Vec::from_iter(case.exact().iter().map(|&value| value as f32 + 3.0));
-        assert_same(&download(&out), &round_to(dtype, &sums), 48, dtype);
+        let expected = Vec::from_iter(case.exact().iter().map(|&value| value as f32 + 3.0));
+        assert_same(&download(&out), &round_to(dtype, &expected), 48, dtype);
     }
     Ok(())
 }
 
-/// With room, cuBLASLt would split this K.
+/// Given enough workspace, cuBLASLt would split this K.
 fn any_workspace_serves_scales_per_tensor(device: &Device) -> fp8_ops::Result<()> {
     let case = plain([8, 64, 8192], Data::Normal).on(device);
     let options = case.options(DType::BF16).backend(Backend::CublasLt);

@@ -83,13 +83,13 @@ fn other_kinds_of_gemm(device: &Device) -> Result<()> {
     let zeros = |shape: &[usize], granularity| {
         ScaledTensor::zeros(device, Format::E4M3, shape, granularity, DType::BF16)
     };
-    let (rows, groups) = (
+    let (rows, blocks) = (
         zeros(&[16, 128], Granularity::PerRow)?,
         zeros(&[16, 128], Granularity::Group1x128)?,
     );
     let experts = zeros(&[2, 16, 128], Granularity::PerRow)?;
     let offsets = Tensor::from_slice(device, &[8_i32, 16], [2])?;
-    let wide = Tensor::zeros(device, DType::BF16, [16, 128])?;
+    let unquantized = Tensor::zeros(device, DType::BF16, [16, 128])?;
     let mut out = Tensor::zeros(device, DType::BF16, [16, 16])?;
     let mut amax = Tensor::zeros(device, DType::F32, [1])?;
     let (stream, workspace) = (device.default_stream(), &mut Workspace::default());
@@ -99,11 +99,11 @@ fn other_kinds_of_gemm(device: &Device) -> Result<()> {
             assert_error(outcome, ErrorKind::Unsupported, &[name, words[0], words[1]]);
         };
         refused(
-            scaled_mm(&groups, &groups, &options).map(drop),
+            scaled_mm(&blocks, &blocks, &options).map(drop),
             ["scaled_mm: ", "per block"],
         );
         refused(
-            weight_only_mm(&wide, &rows, &options).map(drop),
+            weight_only_mm(&unquantized, &rows, &options).map(drop),
             ["weight_only_mm: ", "`a` must be"],
         );
         let grouped = grouped_mm(&rows, &experts, Groups::packed(&offsets), &options);

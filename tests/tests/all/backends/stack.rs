@@ -1,4 +1,4 @@
-//! A batch made of plain cases, each of which knows its own answer.
+//! A batch made of plain cases, each with its own expected result.
 
 use fp8_ops::{
     BatchRef, DType, Device, Granularity, MatmulOptions, Result, ScaledBatch, Tensor, batched_mm,
@@ -53,7 +53,7 @@ impl Stack {
         Ok(download(&out))
     }
 
-    /// Runs the batch, and holds each GEMM to the oracle's bounds.
+    /// Runs the batch, and checks each GEMM against the oracle.
     #[track_caller]
     pub fn check(&self, options: &MatmulOptions) -> Vec<f32> {
         let got = self.run(options).unwrap_or_else(|error| {

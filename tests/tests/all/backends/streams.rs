@@ -67,7 +67,7 @@ fn replay_follows_the_scale(device: &Device, backend: Backend, b: Granularity) -
     Ok(())
 }
 
-/// Each has its own stream and scales, and they race to make the first call.
+/// Each thread has its own stream and scales, and any of them may make the first call.
 fn threads_share_a_device(device: &Device) {
     let work = |seed: u64| -> Result<()> {
         let backend = VENDORS[seed as usize % 2];

@@ -1,4 +1,4 @@
-//! The autotuner's race of the back ends.
+//! The autotuner's choice among the back ends.
 
 use std::fs;
 
@@ -9,14 +9,14 @@ use fp8_tests::on_gpu;
 use super::{VENDORS, plain};
 
 on_gpu!(
-    large_race_is_saved_and_obeyed,
-    only_a_tuner_that_races_vendors_asks_for_their_workspace
+    large_tuning_saves_its_back_end_and_obeys_the_file,
+    only_a_tuner_that_tries_vendors_asks_for_their_workspace
 );
 
 const SIZES: [usize; 3] = [32, 64, 128];
 const KEY: &str = "n=64 k=128 m<=32 a=E4M3 b=E4M3 out=bf16 backends scales=tensor";
 
-fn large_race_is_saved_and_obeyed(device: &Device) {
+fn large_tuning_saves_its_back_end_and_obeys_the_file(device: &Device) {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("plans.json");
     let used_by = |spec: Spec| {
@@ -37,22 +37,22 @@ fn large_race_is_saved_and_obeyed(device: &Device) {
         fs::write(&path, cache.to_string()).unwrap();
         assert_eq!(used_by(spec), vendor);
     }
-    // cuBLASLt has the bucket, but refuses this bias.
+    // The file names cuBLASLt for this bucket, but cuBLASLt refuses this bias.
     let bias = Some(DType::F32);
     assert_eq!(used_by(Spec { bias, ..spec }), Backend::Cutlass);
 }
 
-fn only_a_tuner_that_races_vendors_asks_for_their_workspace(device: &Device) -> Result<()> {
+fn only_a_tuner_that_tries_vendors_asks_for_their_workspace(device: &Device) -> Result<()> {
     let case = plain(SIZES, Data::Integers).on(device);
     let size = |options: MatmulOptions| case.problem(SIZES, &options).workspace_size(device);
     let (options, tuner) = (MatmulOptions::new(DType::BF16), Autotuner::new());
-    let (ours, racing) = (size(options)?, tuner.racing_vendors());
+    let (ours, with_vendors) = (size(options)?, tuner.racing_vendors());
     assert_eq!(size(options.autotuner(&tuner))?, ours);
     assert_eq!(
-        size(options.autotuner(&racing).backend(Backend::Cutlass))?,
+        size(options.autotuner(&with_vendors).backend(Backend::Cutlass))?,
         ours
     );
-    assert!(size(options.autotuner(&racing))? > 32 << 20);
+    assert!(size(options.autotuner(&with_vendors))? > 32 << 20);
     assert!((1 << 20..2 << 20).contains(&size(options.backend(Backend::CublasLt))?));
     Ok(())
 }

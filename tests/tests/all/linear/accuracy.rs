@@ -28,7 +28,7 @@ const RESULTS: [&str; 4] = ["output", "grad_input", "grad_weight", "grad_bias"];
 /// The least SQNR of each result. The bias's gradient loses only two roundings to bf16.
 const FP8_FLOORS: [f64; 4] = [18.0, 17.0, 17.0, 45.0];
 
-/// Runs two steps that accumulate, and holds the results against the oracle's.
+/// Runs two steps that accumulate, and compares the results with the oracle's.
 fn check_two_steps(step: &Step, recipe: Recipe, with_bias: bool, floors: [f64; 4]) -> Result<()> {
     let mut layer = step.layer(recipe, with_bias)?;
     let (_, saved) = layer.forward(&step.x)?;

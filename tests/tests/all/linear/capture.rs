@@ -67,7 +67,7 @@ fn a_training_step_replays_on_new_data(device: &Device) -> Result<()> {
             (Trainer::new(&step, recipe)?, Trainer::new(&step, recipe)?);
         direct.run(&stream, &step)?;
         let graph = device.capture(|stream| captured.run(stream, &step))?;
-        // Only the graph is left to keep these alive.
+        // From here on, only the graph keeps these buffers alive.
         drop((captured.workspace, captured.saved, captured.scales));
         graph.launch(&stream)?;
 

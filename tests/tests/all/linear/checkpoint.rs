@@ -88,7 +88,7 @@ impl Written {
         Ok([self.model.layer("q")?, self.model.layer("k")?].map(|layer| layer.recode_fnuz()))
     }
 
-    /// Runs the two layers fused: whole, and shared out to two ranks along each axis.
+    /// Runs the two layers fused: whole, and sharded between two ranks along each axis.
     fn check(&self, device: &Device, activations: Activations, floor: f64) -> Outcome {
         let [m, n, k] = SIZES;
         let x = upload(device, &Random::new(1).normal(m * k), BF16, [m, k]);

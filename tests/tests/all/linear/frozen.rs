@@ -23,7 +23,7 @@ on_each_device!(
 );
 on_gpu!(an_fnuz_weight_is_refused);
 
-/// Normal values stay under 448 of these.
+/// A static scale under which standard normal values do not saturate.
 pub(super) const CALIBRATED: Activations = Static(5.0 / 448.0);
 
 fn follows_the_oracle(device: &Device, activations: Activations, floor: f64) -> Result<()> {

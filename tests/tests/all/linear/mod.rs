@@ -29,7 +29,7 @@ struct Step {
 }
 
 impl Step {
-    /// `leading` are the axes of the input but its last.
+    /// `leading` are all axes of the input except its last.
     fn new(device: &Device, dtype: DType, leading: &[usize], [n, k]: [usize; 2]) -> Self {
         let mut random = Random::new((leading.iter().sum::<usize>() + 31 * n + 977 * k) as u64);
         let mut normal =

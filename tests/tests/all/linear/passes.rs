@@ -22,11 +22,12 @@ on_each_device!(
     each_gradient_can_be_asked_for_alone,
     column_slices_work_and_their_padding_is_untouched,
     unwritten_gradients_serve_as_scratch_memory,
-    large_operands_take_half_their_room,
+    large_operands_need_workspace_for_only_half_their_codes,
     the_saved_input_takes_a_byte_for_each_value,
 );
 
-/// M, N and K. Between them, each product goes first, and borrows both, one and no operands' room.
+/// M, N and K. The backward pass keeps quantized operands in the gradient that it has not written
+/// yet. Across these shapes, each product runs first, with both, one or neither operand kept there.
 const SHAPES: [[usize; 3]; 6] = [
     [256, 48, 144],
     [48, 256, 144],
@@ -75,7 +76,7 @@ fn by_passes(step: &Step, recipe: Recipe, keep: Option<Keep>) -> Result<[Tensor;
     Ok(results)
 }
 
-/// Compares the first `products` of the three, whatever is saved.
+/// Compares the first `products` of the three products, under each choice of what is saved.
 fn check_bits(device: &Device, recipe: Recipe, casts: [Plain; 6], products: usize) -> Result<()> {
     for [m, n, k] in SHAPES {
         let step = Step::new(device, BF16, &[m], [n, k]);
@@ -104,8 +105,10 @@ fn rowwise_gives_the_bits_of_its_ops(device: &Device) -> Result<()> {
 }
 
 fn blockwise_gives_the_bits_of_its_ops(device: &Device) -> Result<()> {
-    let (groups, blocks) = ((E4M3, Group1x128, false), (E4M3, Block128x128, false));
-    let casts = [groups, blocks, groups, blocks, groups, groups];
+    let (rows_1x128, blocks) = ((E4M3, Group1x128, false), (E4M3, Block128x128, false));
+    let casts = [
+        rows_1x128, blocks, rows_1x128, blocks, rows_1x128, rows_1x128,
+    ];
     check_bits(device, Recipe::blockwise(), casts, 3)
 }
 
@@ -128,11 +131,14 @@ fn a_custom_recipe_gives_the_bits_of_its_ops(device: &Device) -> Result<()> {
     check_bits(device, recipe.build()?, casts, 3)
 }
 
-/// The shapes halve Wᵀ, Gᵀ and Xᵀ in turn, and the halves are uneven.
+/// To save memory, a large operand is quantized in two halves. These shapes split Wᵀ, Gᵀ and Xᵀ in
+/// turn, into halves of unequal size.
 fn large_products_in_halves_give_the_same_bits(device: &Device) -> Result<()> {
-    let (groups, blocks) = ((E4M3, Group1x128, false), (E4M3, Block128x128, false));
+    let (rows_1x128, blocks) = ((E4M3, Group1x128, false), (E4M3, Block128x128, false));
     let tensors = [E4M3, E4M3, E5M2, E4M3, E5M2, E4M3].map(|format| (format, PerTensor, false));
-    let blockwise = [groups, blocks, groups, blocks, groups, groups];
+    let blockwise = [
+        rows_1x128, blocks, rows_1x128, blocks, rows_1x128, rows_1x128,
+    ];
     for ([m, n, k], name, casts) in [
         ([8200, 16, 1100], "tensorwise", tensors),
         ([8200, 16, 1100], "blockwise", blockwise),
@@ -147,7 +153,7 @@ fn large_products_in_halves_give_the_same_bits(device: &Device) -> Result<()> {
             (step.blank_results(), by_hand(&step, casts)?);
         let forward = Forward::new(recipe(name), &step.x, &step.weight, &mut y);
         let saved = run_forward(&stream, forward, Some(Keep::Amax))?;
-        // Asked for alone, neither product has a loan.
+        // With only one gradient asked for, there is no other to use as scratch memory.
         for buffers in [
             GradientsMut::new().input(&mut input),
             GradientsMut::new().weight(&mut weight),
@@ -238,11 +244,13 @@ fn column_slices_work_and_their_padding_is_untouched(device: &Device) -> Result<
     );
     for name in ["tensorwise", "rowwise", "blockwise"] {
         let inputs = [&step.x, &step.weight, &step.grad_output].map(padded);
-        let [x, w, g] = inputs.each_ref().map(|wide| wide.view().slice_cols(LEFT..));
+        let [x, w, g] = inputs
+            .each_ref()
+            .map(|whole| whole.view().slice_cols(LEFT..));
         let (x, w, g) = (x?, w?, g?);
         let mut results = step.blank_results().each_ref().map(padded);
         let [y, input, weight, bias] =
-            (results.each_mut()).map(|wide| wide.view_mut().slice_cols(LEFT..));
+            (results.each_mut()).map(|whole| whole.view_mut().slice_cols(LEFT..));
 
         let forward = Forward::new(recipe(name), x, w, y?).bias(&step.bias);
         run_forward(&stream, forward, None)?;
@@ -294,9 +302,10 @@ fn unwritten_gradients_serve_as_scratch_memory(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn large_operands_take_half_their_room(device: &Device) -> Result<()> {
+fn large_operands_need_workspace_for_only_half_their_codes(device: &Device) -> Result<()> {
     let zeros = |shape| Tensor::zeros(device, BF16, shape);
-    // The first halves a factor beside a whole G. The second halves Gᵀ, once G has left the loan.
+    // In the first shape, the workspace holds all of G and half of the other operand. In the
+    // second, G lies in the unwritten gradient, and the workspace holds half of Gᵀ and all of Xᵀ.
     for ([m, n, k], codes) in [
         ([2048, 2048, 4096], 2048 * 2048 + 2048 * 4096 / 2),
         ([1024, 8192, 1024], 8192 * 1024 / 2 + 1024 * 1024),

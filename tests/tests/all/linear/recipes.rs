@@ -39,7 +39,7 @@ fn an_unknown_name_lists_the_known_ones() {
 fn the_builder_names_the_cast_at_fault() {
     let (new, e4m3) = (Recipe::builder, |blocks| Cast::dynamic(E4M3, blocks));
     let across = "along the contracted axis";
-    let wide_margin = e4m3(PerRow).rule(ScaleRule::new().margin(65));
+    let excessive_margin = e4m3(PerRow).rule(ScaleRule::new().margin(65));
     for (builder, words) in [
         (new().input(e4m3(FirstAxis)), ["`input`", across]),
         (new().weight(e4m3(Group128x1)), ["`weight`", across]),
@@ -59,7 +59,7 @@ fn the_builder_names_the_cast_at_fault() {
             new().input(e4m3(Group1x128)).weight(e4m3(Block128x128)),
             ["`grad_output` is scaled per tensor", "`weight`"],
         ),
-        (new().grad_output(wide_margin), ["`grad_output`", "65"]),
+        (new().grad_output(excessive_margin), ["`grad_output`", "65"]),
         (
             new().grad_output(Cast::delayed(E5M2, 0)),
             ["`grad_output`", "at least 1 step"],

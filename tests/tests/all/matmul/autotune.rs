@@ -32,7 +32,7 @@ on_gpu!(
     large_tuning_is_shared_between_threads,
 );
 
-/// Deep enough for plans that split K.
+/// K is long enough for plans that split K.
 const SIZES: [usize; 3] = [12, 200, 1168];
 const KEY: &str = "n=200 k=1168 m<=16 a=E4M3 b=E4M3 out=f32";
 
@@ -74,7 +74,7 @@ fn problem(case: &Case, options: &MatmulOptions) -> MatmulProblem {
 }
 
 /// A plan whose bits differ from those of the planner's choice, which shows when it has run.
-fn telltale_plan(device: &Device, case: &Case, options: &MatmulOptions) -> Result<Plan> {
+fn distinguishable_plan(device: &Device, case: &Case, options: &MatmulOptions) -> Result<Plan> {
     let planned = case.run(options);
     let mut plans = problem(case, options).plans(device)?.into_iter();
     let plan = plans.find(|&plan| case.run(&options.plan(plan)) != planned);
@@ -109,8 +109,8 @@ fn large_tuning_serves_every_kind_of_gemm(device: &Device) {
     }
     let batches = [
         plain.routed(Routing::Batched(3)),
-        plain.routed(Routing::packed(&[5, 0, 6])),
-        blocks.routed(Routing::Slots(vec![12, 0, 6])),
+        plain.routed(Routing::contiguous(&[5, 0, 6])),
+        blocks.routed(Routing::Masked(vec![12, 0, 6])),
     ];
     for case in batches.map(|spec| spec.on(device)) {
         case.check(&case.options(DType::F32).autotuner(&tuner));
@@ -186,7 +186,7 @@ fn large_tuning_goes_on_without_a_cache(device: &Device) {
     }
 }
 
-/// With 65 rows, plans that do not persist fit the limit. With 96, many of them do not.
+/// With 65 rows, non-persistent plans fit the limit on SMs. With 96, many of them do not.
 fn large_tuning_serves_its_whole_bucket(device: &Device) {
     for sm_limit in [0, 1, 9, 24] {
         let cache = Cache::new();
@@ -254,7 +254,8 @@ fn large_tuning_waits_until_after_a_capture(device: &Device) -> Result<()> {
 
 fn large_tuning_is_reused_from_the_file(device: &Device) -> Result<()> {
     let (cache, case) = (Cache::new(), Spec::new(SIZES, Data::Normal).on(device));
-    // Precise partial sums are so short that f32 adds them exactly, however K is split.
+    // This needs plans whose bits differ. In precise mode they do not: the partial results have so
+    // few bits that f32 adds them exactly, however K is split.
     let options = case.options(DType::F32).accumulation(Accumulation::Fast);
     let (first, key) = (cache.tuner(), format!("{KEY} fast"));
     let problem = problem(&case, &options);
@@ -264,7 +265,7 @@ fn large_tuning_is_reused_from_the_file(device: &Device) -> Result<()> {
     assert_eq!(case.run(&options.plan(chosen.expect("a GPU"))), tuned);
 
     assert!(cache.plans().contains_key(&key));
-    let edited = telltale_plan(device, &case, &options)?;
+    let edited = distinguishable_plan(device, &case, &options)?;
     cache.edit(|json| json["plans"][&key] = edited.name().into());
     let (expected, saved) = (case.run(&options.plan(edited)), cache.json());
     assert_eq!(case.run(&options.autotuner(&cache.tuner())), expected);

@@ -9,7 +9,7 @@ use fp8_tests::matmul::{
     Answers, BLOCK_PAIRS, BatchCase, BatchSpec, Data, FORMAT_PAIRS, Frame, GRANULARITY_PAIRS,
     MODES, Routing, SCALINGS, Spec, Values, assert_same,
 };
-use fp8_tests::{HIGH_PRECISION, Random, assert_error, download, on_each_device, upload};
+use fp8_tests::{HIGH_PRECISION, Random, assert_error, download, on_each_device, oracle, upload};
 
 on_each_device!(
     each_matrix_has_its_own_scales,
@@ -20,7 +20,7 @@ on_each_device!(
     matrices_can_lie_at_any_stride,
     the_options_apply_to_every_product,
     empty_work_is_no_error,
-    a_large_batch_passes_the_limits_of_a_grid,
+    a_large_batch_exceeds_the_limits_of_a_grid,
     batches_must_fit_together,
 );
 
@@ -30,7 +30,7 @@ fn batch(count: usize, sizes: [usize; 3]) -> BatchSpec {
 
 fn each_matrix_has_its_own_scales(device: &Device) -> Result<()> {
     for granularities in GRANULARITY_PAIRS.into_iter().chain(BLOCK_PAIRS) {
-        // With M = N = K, a scale that reaches the wrong axis still lies within bounds.
+        // With M = N = K, a scale applied to the wrong axis gives a wrong result, not an error.
         for sizes in [[1, 17, 16], [48, 48, 48], [70, 136, 272]] {
             let mut spec = batch(3, sizes);
             spec.spec.granularities = granularities;
@@ -69,13 +69,6 @@ fn products(a: &Values, b: &Values, count: usize, [m, n]: [usize; 2]) -> Answers
     })
 }
 
-fn cosine(reference: &[f64], got: &[f32]) -> f64 {
-    let got = || got.iter().map(|&value| f64::from(value));
-    let dot: f64 = reference.iter().zip(got()).map(|(x, y)| x * y).sum();
-    let squares: f64 = reference.iter().map(|x| x * x).sum();
-    dot / (squares * got().map(|y| y * y).sum::<f64>()).sqrt()
-}
-
 fn large_quantized_batches_match_the_unquantized_product(device: &Device) -> Result<()> {
     let random = &mut Random::new(0);
     for corner in 0..16 {
@@ -100,7 +93,7 @@ fn large_quantized_batches_match_the_unquantized_product(device: &Device) -> Res
                 if let Some(mismatch) = answers.mismatch(&got, out) {
                     panic!("{mismatch}\n{context}");
                 }
-                let cosine = cosine(&unquantized, &got);
+                let cosine = oracle::cosine(&unquantized, &got);
                 assert!(cosine > 0.99, "a cosine of {cosine}\n{context}");
             }
         }
@@ -210,7 +203,7 @@ fn matrices_can_lie_at_any_stride(device: &Device) -> Result<()> {
         unsafe { BatchRef::from_raw_parts(first, COUNT, *stride) }
     });
     let operands = [a?, b?];
-    // Bulk stores can take the first of these strides, but not the second.
+    // TMA stores can take the first of these strides, but not the second.
     for gap in [8, 3] {
         let frame = Frame::new([m, n], 0, 8);
         let (expected, stride) = spread(&case.answers().rounded(out_dtype), COUNT, frame, gap);
@@ -269,7 +262,7 @@ fn empty_work_is_no_error(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn a_large_batch_passes_the_limits_of_a_grid(device: &Device) {
+fn a_large_batch_exceeds_the_limits_of_a_grid(device: &Device) {
     let case = batch(70_000, [1, 2, 16]).on(device);
     case.check(&case.options(DType::F32));
     if !device.is_cpu() {

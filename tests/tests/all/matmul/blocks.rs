@@ -10,7 +10,7 @@ use fp8_tests::matmul::{
 use fp8_tests::{HIGH_PRECISION, Random, download, on_each_device, on_gpu, oracle, sqnr, upload};
 
 on_each_device!(
-    each_group_of_k_has_its_own_scale,
+    each_block_of_k_has_its_own_scale,
     edges_may_be_ragged,
     every_pair_of_formats_works_in_both_modes,
     quantized_operands_keep_their_signal,
@@ -30,7 +30,7 @@ fn ones(device: &Device, rows: usize, k: usize) -> Tensor {
     upload(device, &vec![1.0; rows * k], DType::E4M3, [rows, k])
 }
 
-fn each_group_of_k_has_its_own_scale(device: &Device) -> Result<()> {
+fn each_block_of_k_has_its_own_scale(device: &Device) -> Result<()> {
     for [a, b] in BLOCK_PAIRS {
         let a = with_scales(ones(device, 1, 192), &[1.0, 2.0], a);
         let b = with_scales(ones(device, 1, 192), &[1.0, 1.0], b);
@@ -79,8 +79,8 @@ fn quantized_operands_keep_their_signal(device: &Device) -> Result<()> {
     let (mut x, w, bias) = (random.normal(m * k), random.normal(n * k), random.normal(n));
     x[..k].fill(0.0);
     let products = oracle::product(&x, &w, [m, n, k]);
-    let sums = products.iter().zip(bias.iter().cycle());
-    let exact = Vec::from_iter(sums.map(|(&(sum, _), &bias)| sum + f64::from(bias)));
+    let biased = products.iter().zip(bias.iter().cycle());
+    let exact = Vec::from_iter(biased.map(|(&(sum, _), &bias)| sum + f64::from(bias)));
     let bias_tensor = upload(device, &bias, DType::F32, [n]);
     for [a, b] in BLOCK_PAIRS {
         let a = quantize(
@@ -99,11 +99,11 @@ fn quantized_operands_keep_their_signal(device: &Device) -> Result<()> {
 }
 
 fn a_nan_scale_reaches_its_own_block_alone(device: &Device) -> Result<()> {
-    let ([m, n], [groups, blocks]) = ([3, 264], BLOCK_PAIRS[0]);
+    let ([m, n], [a_blocks, b_blocks]) = ([3, 264], BLOCK_PAIRS[0]);
     // The second row of `a`, and the second block of the rows of `b`.
     let scales = [1.0, 1.0, 1.0, f32::NAN, 1.0, 1.0];
-    let a = with_scales(ones(device, m, 256), &scales, groups);
-    let b = with_scales(ones(device, n, 256), &scales, blocks);
+    let a = with_scales(ones(device, m, 256), &scales, a_blocks);
+    let b = with_scales(ones(device, n, 256), &scales, b_blocks);
     let is_spoiled = |index: usize| index / n == 1 || index % n / 128 == 1;
     let expected = (0..m * n).map(|index| if is_spoiled(index) { f32::NAN } else { 256.0 });
     let out = scaled_mm(&a, &b, &MatmulOptions::new(DType::F32))?;
@@ -140,9 +140,9 @@ fn the_epilogue_is_that_of_any_gemm(device: &Device) -> Result<()> {
 }
 
 fn a_replay_reads_the_scales_afresh(device: &Device) -> Result<()> {
-    let [groups, blocks] = BLOCK_PAIRS[0];
-    let mut a = with_scales(ones(device, 1, 192), &[1.0, 2.0], groups);
-    let b = with_scales(ones(device, 1, 192), &[1.0, 1.0], blocks);
+    let [a_blocks, b_blocks] = BLOCK_PAIRS[0];
+    let mut a = with_scales(ones(device, 1, 192), &[1.0, 2.0], a_blocks);
+    let b = with_scales(ones(device, 1, 192), &[1.0, 1.0], b_blocks);
     let mut out = Tensor::zeros(device, DType::F32, [1, 1])?;
     let (options, workspace) = (MatmulOptions::new(DType::F32), &mut Workspace::default());
     let graph = device

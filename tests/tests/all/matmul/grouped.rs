@@ -44,7 +44,10 @@ fn cases(device: &Device, sizes: [usize; 3], routing: &Routing) -> [BatchCase; 3
 }
 
 fn both_layouts(counts: &[i32]) -> [Routing; 2] {
-    [Routing::packed(counts), Routing::Slots(counts.to_vec())]
+    [
+        Routing::contiguous(counts),
+        Routing::Masked(counts.to_vec()),
+    ]
 }
 
 fn run_with(case: &BatchCase, groups: Groups, stream: &Stream, out: &mut Tensor) -> Result<()> {
@@ -94,10 +97,10 @@ fn random_routings_match_the_oracle(device: &Device) {
         let counts = Vec::from_iter((0..experts).map(|_| random.size(0..=most) as i32));
         let (routing, m) = match random.coin() {
             true => (
-                Routing::packed(&counts),
+                Routing::contiguous(&counts),
                 counts.iter().sum::<i32>() as usize + 2,
             ),
-            false => (Routing::Slots(counts), most),
+            false => (Routing::Masked(counts), most),
         };
         let n = random.size(1..=200).next_multiple_of(random.pick(&[1, 8]));
         let spec = Spec {
@@ -147,31 +150,34 @@ fn empty_work_is_no_error(device: &Device) {
 
 /// Offsets and counts for M = 40, and the first of each that is out of range.
 fn out_of_range() -> [(Routing, &'static [&'static str]); 7] {
-    let (packed, slots) = (Routing::Packed, Routing::Slots);
+    let (contiguous, masked) = (Routing::Contiguous, Routing::Masked);
     [
         (
-            packed(vec![20, 10, 30, 35]),
+            contiguous(vec![20, 10, 30, 35]),
             &["`offsets[1]`", "from 20", "is 10"],
         ),
         (
-            packed(vec![-5, 9, 3, 9]),
+            contiguous(vec![-5, 9, 3, 9]),
             &["`offsets[0]`", "from 0", "is -5"],
         ),
         (
-            packed(vec![10, 41, 30, 40]),
+            contiguous(vec![10, 41, 30, 40]),
             &["`offsets[1]`", "M = 40", "is 41"],
         ),
         (
-            packed(vec![7, i32::MIN, i32::MAX, -1]),
+            contiguous(vec![7, i32::MIN, i32::MAX, -1]),
             &["`offsets[1]`", "-2147483648"],
         ),
-        (packed(vec![i32::MAX; 4]), &["`offsets[0]`", "2147483647"]),
         (
-            slots(vec![40, 41, 0, 3]),
+            contiguous(vec![i32::MAX; 4]),
+            &["`offsets[0]`", "2147483647"],
+        ),
+        (
+            masked(vec![40, 41, 0, 3]),
             &["`counts[1]`", "M = 40", "is 41"],
         ),
         (
-            slots(vec![3, -1, i32::MAX, i32::MIN]),
+            masked(vec![3, -1, i32::MAX, i32::MIN]),
             &["`counts[1]`", "is -1"],
         ),
     ]
@@ -229,7 +235,7 @@ fn a_new_output_is_zero_outside_the_groups(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// A tile that strayed into the next group would show here, whichever of the two wrote last.
+/// A tile that wrote into the next group's rows would show here, whichever of the two wrote last.
 fn a_group_adds_to_its_own_rows_once(device: &Device) -> Result<()> {
     for routing in both_layouts(&[3, 1, 70, 0, 9]) {
         for case in cases(device, [90, 72, 144], &routing) {
@@ -284,7 +290,7 @@ fn a_rows_bits_do_not_depend_on_its_group(device: &Device) -> Result<()> {
             bias: None,
             ..Spec::new([m, n, k], Data::Normal)
         };
-        let mut case = spec.routed(Routing::Packed(vec![0, 0])).on(device);
+        let mut case = spec.routed(Routing::Contiguous(vec![0, 0])).on(device);
         let options = MatmulOptions::new(DType::F32).batch_invariant(true);
         let (a, b) = (&case.a, &case.b);
         let scales = b.scales.view().slice_rows(b.scales.rows() / 2..)?;
@@ -295,7 +301,7 @@ fn a_rows_bits_do_not_depend_on_its_group(device: &Device) -> Result<()> {
             &options,
         )?);
         for start in [0, 7, m - 1] {
-            case.reroute(Routing::Packed(vec![start as i32, m as i32]))?;
+            case.reroute(Routing::Contiguous(vec![start as i32, m as i32]))?;
             let mut out = blank(&case);
             case.run_into(&options, out.view_mut())?;
             let (got, expected) = (&download(&out)[start * n..], &plain[start * n..]);
@@ -307,11 +313,15 @@ fn a_rows_bits_do_not_depend_on_its_group(device: &Device) -> Result<()> {
 
 /// The faults that the C API's structs cannot express.
 fn groups_must_fit_their_operands(device: &Device) -> Result<()> {
-    let [packed, slots] = both_layouts(&[1, 2, 1]).map(|routing| case(device, [4, 8, 16], routing));
-    let (matrix, stack, experts) = (packed.a.view(), slots.a.view(), packed.b.view());
+    let [contiguous, masked] =
+        both_layouts(&[1, 2, 1]).map(|routing| case(device, [4, 8, 16], routing));
+    let (matrix, stack, experts) = (contiguous.a.view(), masked.a.view(), contiguous.b.view());
     let short = Tensor::zeros(device, DType::I32, [2])?;
     let unsigned = Tensor::zeros(device, DType::U32, [3])?;
-    let (offsets, counts) = (Groups::packed(&packed.values), Groups::slots(&slots.values));
+    let (offsets, counts) = (
+        Groups::packed(&contiguous.values),
+        Groups::slots(&masked.values),
+    );
     let faults: [(_, _, _, &[&str]); 5] = [
         (
             matrix,
@@ -338,7 +348,7 @@ fn groups_must_fit_their_operands(device: &Device) -> Result<()> {
         );
     }
     if !device.is_cpu() {
-        let on_the_host = packed.values.to_device(&Device::cpu())?;
+        let on_the_host = contiguous.values.to_device(&Device::cpu())?;
         let refused = grouped_mm(matrix, experts, Groups::packed(&on_the_host), &options);
         assert_error(refused, ErrorKind::InvalidArgument, &["`groups`", "cpu"]);
     }
@@ -374,7 +384,7 @@ fn a_replay_follows_the_routing(device: &Device) -> Result<()> {
 }
 
 fn checked_groups_cannot_be_captured(device: &Device) {
-    let case = case(device, [4, 8, 16], Routing::packed(&[1, 3]));
+    let case = case(device, [4, 8, 16], Routing::contiguous(&[1, 3]));
     let (groups, mut out) = (Groups::packed(&case.values).checked(true), blank(&case));
     let refused = device.capture(|stream| run_with(&case, groups, stream, &mut out));
     assert_error(

@@ -22,7 +22,7 @@ on_each_device!(
 /// The margins of NaN, left and right, around `a`, `b` and the output.
 type Margins = [(usize, usize); 3];
 
-/// Runs the case on column slices, and holds it to the oracle and to untouched padding.
+/// Runs the case on column slices. Checks the result, and that the padding is untouched.
 fn check_in_frames(case: &Case, options: &MatmulOptions, margins: Margins) -> Result<()> {
     let (device, [m, n, k]) = (case.a.device(), case.spec.sizes);
     let frame = |shape, (left, right)| Frame::new(shape, left, right);
@@ -31,36 +31,36 @@ fn check_in_frames(case: &Case, options: &MatmulOptions, margins: Margins) -> Re
         frame([n, k], margins[1]),
         frame([m, n], margins[2]),
     ];
-    let widen = |frame: Frame, operand: &ScaledTensor| {
+    let pad = |frame: Frame, operand: &ScaledTensor| {
         frame.upload(device, &download(operand.codes()), operand.format().into())
     };
-    let (wide_a, wide_b) = (widen(frames[0], &case.a), widen(frames[1], &case.b));
-    let mut wide_out = frames[2].blank(device, options.out_dtype());
+    let (padded_a, padded_b) = (pad(frames[0], &case.a), pad(frames[1], &case.b));
+    let mut padded_out = frames[2].blank(device, options.out_dtype());
 
     let a = ScaledTensorRef::from_parts(
-        frames[0].view(&wide_a),
+        frames[0].view(&padded_a),
         case.a.scales(),
         case.a.granularity(),
         DType::F32,
     )?;
     let b = ScaledTensorRef::from_parts(
-        frames[1].view(&wide_b),
+        frames[1].view(&padded_b),
         case.b.scales(),
         case.b.granularity(),
         DType::F32,
     )?;
-    let outcome = multiply_into(a, b, options, frames[2].view_mut(&mut wide_out));
+    let outcome = multiply_into(a, b, options, frames[2].view_mut(&mut padded_out));
     assert!(
         outcome.is_ok(),
         "{outcome:?}\nmargins {margins:?}\n{}",
         case.describe(options)
     );
 
-    let got = download(frames[2].view(&wide_out));
+    let got = download(frames[2].view(&padded_out));
     case.assert_right(&got, options);
     let context = format_args!("the padding changed: margins {margins:?}, {:?}", case.spec);
     assert_same(
-        &download(&wide_out),
+        &download(&padded_out),
         &frames[2].around(&got),
         frames[2].width,
         context,
@@ -104,7 +104,7 @@ fn random_problems_match_the_oracle(device: &Device) -> Result<()> {
             size(&[20, 140, 400]),
             size(&[40, 300, 1024]),
         ];
-        // Half of the widths, and margins, are ones that the fastest stores can take.
+        // Half of the widths, and margins, are aligned as TMA stores need.
         let unit = random.pick(&[1, 8]);
         let spec = Spec {
             sparse: false,

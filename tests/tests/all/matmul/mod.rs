@@ -6,13 +6,13 @@ mod bad_input;
 mod batched;
 mod blocks;
 mod grouped;
+mod launch_cache;
 mod layout;
 mod options;
-mod overlap;
+mod pdl;
 #[cfg(feature = "cuda")]
 mod planner;
 mod plans;
-mod repeats;
 mod values;
 mod weight_only;
 

@@ -97,7 +97,8 @@ fn amax_is_nan_or_zero_when_the_result_is(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// The results need more bits than 16-bit types have, so rounding them before the sum would show.
+/// The results need more bits than 16-bit types have, so rounding them before the addition would
+/// show.
 fn adding_to_the_output_rounds_once(device: &Device) -> Result<()> {
     for [m, n, k] in [[5, 19, 0], [9, 64, 2048], [150, 264, 512], [67, 35, 256]] {
         let case = Spec::new([m, n, k], Data::Integers).on(device);

@@ -18,7 +18,7 @@ const SIZES: [[i64; 3]; 7] = [
     [1 << 20, 16, 64],
 ];
 
-/// A Hopper with this many SMs, in groups of 16 as on the real ones.
+/// A Hopper with this many SMs, in GPCs of 16 as on the real ones.
 fn device(sm_count: i32) -> fp8_device_info {
     fp8_device_info {
         struct_size: size_of::<fp8_device_info>(),
@@ -139,14 +139,15 @@ fn every_kind_of_problem_has_a_plan() {
 }
 
 #[test]
-fn block_scales_and_wide_activations_have_plans_of_their_own() {
+fn block_scales_and_unquantized_activations_have_plans_of_their_own() {
     let plans = |problem| HashSet::<_>::from_iter(names(&device(132), problem));
     let kinds = kinds([16, 4096, 4096]);
-    let [rows, blocks, groups, f16, bf16] = [0, 1, 2, 3, 4].map(|kind| plans(&kinds[kind]));
-    for other in [&blocks, &groups, &f16, &bf16] {
+    let [rows, blocks_128x128, blocks_1x128, f16, bf16] =
+        [0, 1, 2, 3, 4].map(|kind| plans(&kinds[kind]));
+    for other in [&blocks_128x128, &blocks_1x128, &f16, &bf16] {
         assert!(rows.is_disjoint(other));
     }
-    assert!(f16.is_disjoint(&bf16) && f16.is_disjoint(&blocks));
+    assert!(f16.is_disjoint(&bf16) && f16.is_disjoint(&blocks_128x128));
 }
 
 #[test]
@@ -234,7 +235,7 @@ fn the_choice_follows_the_device() {
 }
 
 #[test]
-fn nonsense_is_refused() {
+fn invalid_devices_and_problems_are_refused() {
     let (invalid, good) = (ErrorKind::InvalidArgument, problem(SIZES[1]));
     assert_error(list(&device(0), &good, 1), invalid, &["sm_count", "0"]);
     assert_error(

@@ -48,7 +48,7 @@ fn every_mix_of_formats_scales_and_dtypes(device: &Device) {
     }
 }
 
-/// Up to K = 1024, on data of mixed signs, fast sums keep within the bound of precise ones.
+/// Up to K = 1024, on data of mixed signs, fast accumulation stays within precise mode's bound.
 fn check_both_modes(device: &Device, sizes: [usize; 3]) {
     for bias in [None, Some(DType::BF16)] {
         let case = Spec {
@@ -117,7 +117,7 @@ fn empty_work(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// The bias all but cancels the product, so that any other order of rounding shows.
+/// The bias almost cancels the product, so that any other order of rounding shows.
 fn the_epilogue_rounds_once(device: &Device) -> Result<()> {
     let (a_scale, b_scale, sum) = (0.123_456_7f32, 7.654_321f32, 48.0 * 1.75f32);
     let shift = -(sum * (a_scale * b_scale));

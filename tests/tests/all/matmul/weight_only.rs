@@ -20,7 +20,7 @@ on_each_device!(
     activations_must_be_floating_point,
 );
 
-const HALVES: [DType; 2] = [DType::F16, DType::BF16];
+const SIXTEEN_BIT: [DType; 2] = [DType::F16, DType::BF16];
 
 fn spec(sizes: [usize; 3], data: Data, activations: DType) -> Spec {
     Spec {
@@ -41,7 +41,7 @@ fn any_shape_matches_the_oracle(device: &Device) {
         [257, 72, 144],
     ];
     for sizes in shapes {
-        for dtype in HALVES {
+        for dtype in SIXTEEN_BIT {
             let case = spec(sizes, Data::Integers, dtype).on(device);
             case.check(&case.options(DType::F32).backend(Backend::Reference));
             for out in HIGH_PRECISION.into_iter().chain([DType::E4M3]) {
@@ -52,7 +52,7 @@ fn any_shape_matches_the_oracle(device: &Device) {
 }
 
 fn every_format_and_granularity_works(device: &Device) {
-    for dtype in HALVES {
+    for dtype in SIXTEEN_BIT {
         for &formats in &FORMAT_PAIRS[..2] {
             for &granularities in &GRANULARITY_PAIRS[..2] {
                 let case = Spec {
@@ -77,7 +77,7 @@ fn every_code_is_decoded_exactly(device: &Device) -> Result<()> {
     for format in [Format::E4M3, Format::E5M2] {
         let b = Tensor::from_codes(device, &codes, format, [256, K])?;
         let b = with_scales(b, &[1.0], Granularity::PerTensor);
-        for dtype in HALVES {
+        for dtype in SIXTEEN_BIT {
             let a = upload(device, &[1.0; K], dtype, [1, K]);
             let out = weight_only_mm(&a, &b, &MatmulOptions::new(DType::F32))?;
             let context = format_args!("{dtype} × {format}");

@@ -77,7 +77,7 @@ fn a_chain_of_ops_replays_on_new_data(gpu: &Device) -> Result<()> {
     let (mut chain, mut expected) = (Chain::new(gpu)?, Chain::new(&cpu)?);
     let graph = gpu.capture(|stream| chain.run(stream))?;
     let (stream, random) = (Stream::new(gpu)?, &mut Random::new(23));
-    // The data shrinks, so an amax left over from one replay would win in the next.
+    // The data shrinks, so an amax left over from one replay would be too large in the next.
     for size in [300.0, 1.0, 0.001] {
         let values = Vec::from_iter(
             random

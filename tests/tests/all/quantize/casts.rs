@@ -14,13 +14,13 @@ use super::{FORMATS, assert_each, assert_same, model};
 const OVERFLOWS: [Overflow; 2] = [Saturate, NonSaturating];
 
 on_each_device!(
-    every_short_float_and_code_casts_as_in_ml_dtypes,
+    every_16_bit_float_and_code_casts_as_in_ml_dtypes,
     values_beside_each_tie_round_once,
     overflow_follows_its_mode,
     zeros_and_non_finite_values_have_their_codes,
     small_shapes_cast_both_ways,
     large_shapes_cast_both_ways,
-    no_direct_cast_joins_two_formats,
+    a_cast_between_two_fp8_formats_is_refused,
 );
 on_gpu!(large_sweep_of_every_f32_matches_the_cpu);
 
@@ -45,7 +45,7 @@ impl Tables {
     }
 }
 
-fn every_short_float_and_code_casts_as_in_ml_dtypes(device: &Device) -> Result<()> {
+fn every_16_bit_float_and_code_casts_as_in_ml_dtypes(device: &Device) -> Result<()> {
     let mut tables = Tables(include_bytes!("../../../data/casts.bin"));
     let all_f16: Vec<_> = (0..=u16::MAX).map(f16::from_bits).collect();
     let all_bf16: Vec<_> = (0..=u16::MAX).map(bf16::from_bits).collect();
@@ -81,7 +81,8 @@ fn every_short_float_and_code_casts_as_in_ml_dtypes(device: &Device) -> Result<(
     Ok(())
 }
 
-/// Every tie is a bf16. A cast by way of a shorter type would take the f32 beside it for the tie.
+/// Every tie between two codes is a bf16 value. A cast that first rounded to 16 bits would mistake
+/// the f32 beside a tie for the tie itself.
 fn values_beside_each_tie_round_once(device: &Device) -> Result<()> {
     let around = |high: u32| [0, 1, 0x8000, 0xFFFF].map(|low| f32::from_bits(high << 16 | low));
     let values: Vec<_> = (0..=0xFFFF).flat_map(around).collect();
@@ -192,7 +193,7 @@ fn large_shapes_cast_both_ways(device: &Device) -> Result<()> {
     })
 }
 
-fn no_direct_cast_joins_two_formats(device: &Device) -> Result<()> {
+fn a_cast_between_two_fp8_formats_is_refused(device: &Device) -> Result<()> {
     let codes = Tensor::zeros(device, DType::E4M3Fnuz, [4])?;
     let words = ["cast", "E4M3FNUZ", "E5M2", "requantize"];
     assert_error(

@@ -16,7 +16,7 @@ on_each_device!(
     an_outlier_is_forgotten_after_1024_steps,
     unusable_amax_keeps_the_old_multiplier,
     many_histories_follow_the_model,
-    a_restored_state_carries_on,
+    a_restored_state_continues,
     bad_settings_are_refused,
 );
 on_gpu!(a_captured_step_replays);
@@ -87,7 +87,7 @@ fn unusable_amax_keeps_the_old_multiplier(device: &Device) -> Result<()> {
             "{amax}"
         );
 
-        // A good step neither lowers the flag nor suffers from the bad one.
+        // A good step does not clear the flag, and is not affected by the bad step.
         step(device, &mut scaling, 14.0)?;
         assert_eq!(download(scaling.multipliers()), [32.0], "{amax}");
         assert_eq!(
@@ -137,7 +137,7 @@ fn many_histories_follow_the_model(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn a_restored_state_carries_on(device: &Device) -> Result<()> {
+fn a_restored_state_continues(device: &Device) -> Result<()> {
     let mut scaling = DelayedScaling::new(device, 2, DelayedOptions::new(E4M3).history_len(2))?;
     let (mut multipliers, mut history) = scaling.state_mut();
     multipliers.copy_from_slice(&[4.0f32, 8.0])?;

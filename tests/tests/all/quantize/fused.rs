@@ -80,7 +80,7 @@ fn large_activations_pass_through_layer_norm(device: &Device) {
     .check(device);
 }
 
-/// In f32, the mean of the squares less the square of the mean has no correct digit here.
+/// In f32, the mean of the squares minus the square of the mean has no correct digit here.
 fn layer_norm_survives_a_large_mean(device: &Device) {
     for (dtype, mean, deviation) in [
         (F32, 1e4, 0.01),

@@ -39,7 +39,9 @@ fn rows_of_every_width_are_gathered(device: &Device) {
     }
 }
 
-/// A matrix of one row may have any stride, but here one side's rows say nothing of the other's.
+/// The stride of a matrix of one row does not matter. But a gather's input and output have
+/// different numbers of rows, so one having a single row does not make the other's stride
+/// irrelevant.
 fn one_row_or_none_on_either_side(device: &Device) {
     let random = &mut Random::new(28);
     let odd_stride = Placement { offset: 0, gap: 3 };
@@ -57,7 +59,7 @@ fn one_row_or_none_on_either_side(device: &Device) {
     }
 }
 
-/// Past a million values, a thread holds several vectors.
+/// Above a million values, each thread of the kernel holds several vectors.
 fn large_gathers(device: &Device) {
     for (dtype, granularity) in [(BF16, PerRow), (F16, Group1x128), (F32, PerRow)] {
         let out = Target::new(E4M3, granularity);

@@ -10,7 +10,7 @@ const MARGIN: usize = 64;
 /// What surrounds an output, and fills it at first. Every dtype holds it exactly.
 const OUTPUT_GUARD: f32 = -12.0;
 
-/// Where a tensor lies, in elements: past an aligned address, and between its rows.
+/// A tensor's offset from an aligned address, and the gap between its rows, both in elements.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Placement {
     pub offset: usize,
@@ -113,7 +113,7 @@ impl Guarded {
         view.expect("the rows are in bounds")
     }
 
-    /// The values, once every guard has proved unchanged.
+    /// The values, after asserting that every guard is unchanged.
     #[track_caller]
     pub fn read(&self, what: &str) -> Vec<f32> {
         let mut all = download(&self.memory);

@@ -1,4 +1,5 @@
-//! Quantization at the sizes, strides and alignments where kernels change their ways, and at random ones.
+//! Quantization at the sizes, strides and alignments where the choice of kernel changes, and at
+//! random ones.
 
 use fp8_ops::DType::{BF16, F16, F32};
 use fp8_ops::Format::{E4M3, E5M2};
@@ -14,13 +15,14 @@ use super::{FORMATS, GRANULARITIES, ROW_GRANULARITIES, assert_same};
 pub(super) const PLACEMENTS: [Placement; 3] =
     [Placement::PACKED, Placement::STRIDED, Placement::MISALIGNED];
 
-/// Each side of a vector, a group, a warp's share and a block's share of a row.
+/// Widths on either side of a vector, a 1×128 block, and the parts of a row that one warp and one
+/// thread block take.
 pub(super) const WIDTHS: [usize; 20] = [
     1, 8, 15, 120, 128, 136, 256, 264, 1024, 1368, 2048, 4096, 4099, 4104, 7168, 16384, 32768,
     32776, 40001, 131072,
 ];
 
-/// Each side of a tile, and many tiles along either axis.
+/// Shapes on either side of one tile, and with many tiles along either axis.
 pub(super) const MATRICES: [[usize; 2]; 12] = [
     [1, 1],
     [3, 15],
@@ -172,7 +174,7 @@ fn many_short_rows(device: &Device) {
     }
 }
 
-/// Past a million values, a thread holds several vectors even where no norm makes it.
+/// Above a million values, each thread holds several vectors, even without a norm that requires it.
 fn large_rows_in_each_dtype(device: &Device) {
     let random = &mut Random::new(24);
     for (dtype, shape) in [(F32, [260, 4104]), (F16, [4100, 264]), (BF16, [150, 7168])] {
@@ -190,7 +192,7 @@ fn large_rows_in_each_dtype(device: &Device) {
     }
 }
 
-/// Here blocks of threads loop over several tiles or rows, and a kernel of its own folds their amax.
+/// Here thread blocks loop over several tiles or rows, and a separate kernel reduces their amaxes.
 fn large_counts_of_partial_amax(device: &Device) {
     let (per_tensor, amax) = (Target::new(E4M3, PerTensor), Some(F32));
     let tall = Case::new(&[530000, 8], F16, per_tensor.at(Placement::STRIDED));
@@ -267,7 +269,8 @@ fn columns_of_a_few_rows(device: &Device) {
     }
 }
 
-/// Tiles are taken in either order, and with so many, a block prefetches for a later one.
+/// The shapes cover both orders of the tiles. With this many, a thread block prefetches a later
+/// tile.
 fn large_transposes_of_tall_and_wide_matrices(device: &Device) {
     let random = &mut Random::new(26);
     for shape in [[8312, 136], [136, 8312]] {

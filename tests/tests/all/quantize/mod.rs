@@ -10,11 +10,11 @@ mod casts;
 mod delayed;
 mod fused;
 mod gather;
+mod index_overflow;
 mod layouts;
 mod scales;
 mod shards;
 mod unfused;
-mod wide_indices;
 
 use fp8_ops::{Format, Granularity};
 

@@ -19,7 +19,7 @@ on_each_device!(
     degenerate_blocks_stay_finite,
     given_factors_are_not_inverted_first,
     scales_keep_the_axes_of_their_tensor,
-    normal_data_comes_back_above_25_db,
+    normal_data_round_trips_above_25_db,
     a_non_finite_value_spoils_its_own_block_alone,
     statistics_count_both_ends_of_the_range,
     fnuz_data_requantizes_to_the_same_values,
@@ -104,7 +104,7 @@ fn degenerate_blocks_stay_finite(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// Each value is made to land beside a tie, where multiplying and dividing can round apart.
+/// Each value is made to land beside a tie, where multiplying and dividing can round differently.
 fn given_factors_are_not_inverted_first(device: &Device) -> Result<()> {
     const TIE: f32 = 1.0625;
     let factors = Random::new(3).uniform(4096, 1.0, 2.0);
@@ -164,7 +164,7 @@ fn scales_keep_the_axes_of_their_tensor(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn normal_data_comes_back_above_25_db(device: &Device) -> Result<()> {
+fn normal_data_round_trips_above_25_db(device: &Device) -> Result<()> {
     for shape in [&[8, 16][..], &[4, 8, 16], &[2, 4, 8, 16]] {
         let x = upload(
             device,

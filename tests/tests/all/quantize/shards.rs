@@ -1,4 +1,4 @@
-//! amax and the cast as separate steps, as ranks that each hold a shard take them.
+//! amax and the cast as separate steps, as they are run by ranks that each hold a shard.
 
 use std::ops::Range;
 

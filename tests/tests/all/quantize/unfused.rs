@@ -43,7 +43,8 @@ fn unfused_ops_on_every_layout(device: &Device) {
     }
 }
 
-/// Takes amax, casts, counts, casts back and dequantizes. `at` places the wide tensors and the codes.
+/// Takes amax, casts, counts, casts back and dequantizes. `at` places the high-precision tensors
+/// and the codes.
 fn check_unfused_ops(
     device: &Device,
     what: &str,

@@ -1,4 +1,4 @@
-//! These ops in graphs, and close behind the kernel that writes their input.
+//! These ops in graphs, each launched directly after the kernel that writes its input.
 
 use fp8_ops::DType::{BF16, F32};
 use fp8_ops::WriteMode::{Add, Overwrite};

@@ -8,10 +8,10 @@ use crate::quantize::assert_same;
 use crate::quantize::guarded::Guarded;
 use crate::quantize::model::round_to;
 
-on_each_device!(every_half_rounds_once, any_layout_converts);
+on_each_device!(every_16_bit_value_rounds_once, any_layout_converts);
 
 /// That includes subnormals, NaN, and the bf16 values that overflow f16.
-fn every_half_rounds_once(device: &Device) -> Result<()> {
+fn every_16_bit_value_rounds_once(device: &Device) -> Result<()> {
     let (bits, shape) = (0..=u16::MAX, [256, 256]);
     let ieee = Vec::from_iter(bits.clone().map(f16::from_bits));
     let brain = Vec::from_iter(bits.map(bf16::from_bits));

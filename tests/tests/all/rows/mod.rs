@@ -5,9 +5,9 @@ mod bad_input;
 mod c_api;
 mod capture;
 mod convert;
+mod index_overflow;
 mod moves;
 mod sums;
-mod wide_indices;
 
 use fp8_ops::{DType, Device, Tensor};
 use fp8_tests::Random;

@@ -1,4 +1,4 @@
-//! Machines that cannot run the kernels, played by a stub of the driver.
+//! Machines that cannot run the kernels, simulated by a stub of the driver.
 //!
 //! A process loads one driver, so each test runs itself again in a child that finds the stub first.
 

@@ -1,4 +1,4 @@
-/* As much of libcuda.so.1 as it takes to be refused. The test defines VERSION, INIT_STATUS and
+/* Enough of libcuda.so.1 for a GPU to be refused. The test defines VERSION, INIT_STATUS and
  * MAJOR, the compute capability of the one GPU. */
 #include <stdio.h>
 

@@ -1,4 +1,4 @@
-//! An engine's hot path stays off Rust's heap.
+//! The calls on an engine's hot path allocate nothing on Rust's heap.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;

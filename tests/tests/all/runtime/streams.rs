@@ -16,8 +16,8 @@ on_each_device!(
 on_gpu!(
     a_free_waits_for_a_large_backlog_on_any_stream,
     one_stream_waits_for_anothers_large_backlog,
-    two_openings_of_a_gpu_share_tensors,
-    two_openings_keep_their_order_behind_a_large_backlog,
+    two_handles_to_a_gpu_share_tensors,
+    two_handles_keep_their_order_behind_a_large_backlog,
     streams_of_two_devices_cannot_be_ordered,
 );
 
@@ -120,7 +120,7 @@ fn one_stream_waits_for_anothers_large_backlog(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn two_openings_of_a_gpu_share_tensors(device: &Device) -> Result<()> {
+fn two_handles_to_a_gpu_share_tensors(device: &Device) -> Result<()> {
     let mut job = Job::new(device)?;
     let again = Device::cuda(0)?;
     assert_eq!(*device, again);
@@ -130,7 +130,7 @@ fn two_openings_of_a_gpu_share_tensors(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn two_openings_keep_their_order_behind_a_large_backlog(device: &Device) -> Result<()> {
+fn two_handles_keep_their_order_behind_a_large_backlog(device: &Device) -> Result<()> {
     let (mut job, again) = (Job::new(device)?, Device::cuda(0)?);
     let once = job.case.rounded(DType::F32);
     let twice: Vec<f32> = once.iter().map(|value| 2.0 * value).collect();

@@ -73,19 +73,27 @@ fn an_empty_tensor_may_have_long_axes(device: &Device) -> Result<()> {
 }
 
 fn cuts_must_fall_between_scales(device: &Device) {
-    let groups = sample(device, Group1x128, &[2, 200], 2);
+    let by_1x128 = sample(device, Group1x128, &[2, 200], 2);
     let words = ["split", "1×128", "ends at 100"];
-    assert_error(groups.split(1, &[100, 100]), InvalidArgument, &words);
+    assert_error(by_1x128.split(1, &[100, 100]), InvalidArgument, &words);
     let words = ["concat", "1×128", "ends at 200"];
     assert_error(
-        ScaledTensor::concat([&groups; 2], 1),
+        ScaledTensor::concat([&by_1x128; 2], 1),
         InvalidArgument,
         &words,
     );
-    assert_error(groups.split(2, &[2]), InvalidArgument, &["`axis`", "2×200"]);
-    assert_error(groups.split(0, &[1]), InvalidArgument, &["`sizes`", "[1]"]);
     assert_error(
-        groups.split(0, &[usize::MAX, 3]),
+        by_1x128.split(2, &[2]),
+        InvalidArgument,
+        &["`axis`", "2×200"],
+    );
+    assert_error(
+        by_1x128.split(0, &[1]),
+        InvalidArgument,
+        &["`sizes`", "[1]"],
+    );
+    assert_error(
+        by_1x128.split(0, &[usize::MAX, 3]),
         InvalidArgument,
         &["`sizes`"],
     );

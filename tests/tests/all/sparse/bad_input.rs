@@ -131,12 +131,12 @@ fn matrices_that_cannot_be_packed(device: &Device) -> Result<()> {
         Unsupported,
         &["sparsify", "`format`"],
     );
-    let wide = compress_into(
+    let unquantized = compress_into(
         &device.default_stream(),
         &zeros(DType::BF16, 32)?,
         &mut blank_packed(device, [4, 32])?,
     );
-    assert_error(wide, InvalidArgument, &["`codes`", "bf16"]);
+    assert_error(unquantized, InvalidArgument, &["`codes`", "bf16"]);
     Ok(())
 }
 

@@ -31,7 +31,7 @@ fn matrix(index: usize, rows: i64, cols: i64) -> fp8_matrix {
     }
 }
 
-/// Each fault is refused in its own words, and `good` only for the lack of a context.
+/// Each fault must be refused with its own message, and `good` only for the lack of a context.
 fn assert_refused<Args: Copy>(op: Op<Args>, good: Args, faults: &[Fault<Args>]) {
     // SAFETY: with no context, the library stops before it touches any buffer.
     let call = |args: *const Args| unsafe {

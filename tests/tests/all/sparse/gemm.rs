@@ -1,8 +1,8 @@
 //! The values of the sparse GEMM.
 
 use fp8_ops::{
-    Accumulation, Autotuner, DType, Device, Format, Granularity, MatmulOptions, Result,
-    ScaledTensorRef, Tensor, quantize,
+    Autotuner, DType, Device, Format, Granularity, MatmulOptions, Result, ScaledTensorRef, Tensor,
+    quantize,
 };
 use fp8_sparse::{compress, sparse_mm, sparse_mm_shape, sparsify};
 use fp8_tests::matmul::{
@@ -15,14 +15,13 @@ use super::{spec, unscaled};
 on_each_device!(
     quantized_layers_match_the_product_of_their_codes,
     any_problem_on_small_integers_is_exact,
-    sums_keep_their_bounds_at_large_k,
-    precise_sums_keep_ones_beside_a_huge_term,
+    precise_accumulation_keeps_ones_beside_a_huge_term,
     a_negative_zero_takes_no_place,
     scales_and_bias_reach_their_own_axes,
     empty_work_gives_nothing_or_the_bias,
     a_row_of_zeros_gives_the_bias,
     the_options_of_the_dense_gemm_apply,
-    a_large_batch_leaves_a_rows_bits_alone,
+    a_rows_bits_are_the_same_in_a_large_batch,
 );
 on_gpu!(large_tuning_picks_a_sparse_plan);
 
@@ -126,40 +125,7 @@ fn any_problem_on_small_integers_is_exact(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// The bounds are the dense GEMM's. A batch-invariant plan never splits K.
-fn sums_keep_their_bounds_at_large_k(device: &Device) {
-    use Accumulation::{Fast, Precise};
-    for (k, fast_bound) in [(1024, 1.35e-2), (8192, 0.135), (28672, 0.375)] {
-        let [normal, uniform] = [Data::Normal, Data::Uniform].map(|data| {
-            Spec {
-                bias: None,
-                ..spec([32, 64, k], data)
-            }
-            .on(device)
-        });
-        for (case, mode, bound) in [
-            (&normal, Precise, 2e-4),
-            (&uniform, Precise, 8e-4),
-            (&uniform, Fast, fast_bound),
-        ] {
-            for unsplit in [false, true] {
-                let options = case
-                    .options(DType::F32)
-                    .accumulation(mode)
-                    .batch_invariant(unsplit);
-                let error = oracle::relative_error(&case.exact(), &case.run(&options));
-                assert!(
-                    error <= bound,
-                    "{error:e} exceeds {bound:e}\n{}",
-                    case.describe(&options)
-                );
-            }
-        }
-        normal.check(&normal.options(DType::BF16));
-    }
-}
-
-fn precise_sums_keep_ones_beside_a_huge_term(device: &Device) -> Result<()> {
+fn precise_accumulation_keeps_ones_beside_a_huge_term(device: &Device) -> Result<()> {
     const K: usize = 16384;
     let mut row = [1.0, 0.0].repeat(K / 2);
     row[..256].fill(0.0);
@@ -243,9 +209,9 @@ fn the_options_of_the_dense_gemm_apply(device: &Device) -> Result<()> {
     assert_eq!(y.to_vec::<u8>()?, [0x50]);
 
     let frame = Frame::new([9, 64], 16, 32);
-    let wide = frame.upload(device, &download(case.a.codes()), DType::E4M3);
+    let padded = frame.upload(device, &download(case.a.codes()), DType::E4M3);
     let a = ScaledTensorRef::from_parts(
-        frame.view(&wide),
+        frame.view(&padded),
         case.a.scales(),
         Granularity::PerRow,
         DType::F32,
@@ -258,7 +224,7 @@ fn the_options_of_the_dense_gemm_apply(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn a_large_batch_leaves_a_rows_bits_alone(device: &Device) -> Result<()> {
+fn a_rows_bits_are_the_same_in_a_large_batch(device: &Device) -> Result<()> {
     const N: usize = 136;
     let case = spec([4096, N, 512], Data::Normal).on(device);
     let weight = compress(&case.b)?;

@@ -1,4 +1,5 @@
-//! 2:4 pruning, compression and the sparse GEMM. The sweeps of its plans are in `matmul::plans`.
+//! 2:4 pruning, compression and the sparse GEMM. `matmul::plans` has the sweeps of its plans, and
+//! `matmul::accuracy` its error bounds.
 
 mod bad_input;
 #[cfg(feature = "cuda")]
@@ -43,7 +44,7 @@ fn is_blank<'a>(bytes: impl Into<TensorRef<'a>>) -> Result<bool> {
         .all(|&byte| byte == GUARD))
 }
 
-/// Pruning by its definition: a value stays unless two others of its group beat it.
+/// Pruning by its definition: a value stays unless two others of its group of four outrank it.
 fn prune_by_definition(values: &[f32], scores: &[f32]) -> Vec<f32> {
     let beats = |rival: usize, own: usize| match (scores[rival], scores[own]) {
         (a, b) if a == b || (a.is_nan() && b.is_nan()) => rival < own,

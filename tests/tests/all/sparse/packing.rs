@@ -13,7 +13,7 @@ use fp8_tests::{HIGH_PRECISION, Random, download, on_each_device, sqnr, upload};
 use super::{blank_packed, is_blank, largest_of, unscaled};
 
 on_each_device!(
-    any_sparse_matrix_comes_back_with_the_bytes_of_the_cpu,
+    any_sparse_matrix_round_trips_and_packs_as_on_the_cpu,
     one_pass_prunes_and_compresses_at_any_layout,
     padding_is_zero_with_valid_metadata,
     the_portable_form_has_known_bytes,
@@ -42,7 +42,7 @@ fn sparse_codes(random: &mut Random, len: usize) -> Vec<u8> {
     kept.into_iter().map(code).collect()
 }
 
-fn any_sparse_matrix_comes_back_with_the_bytes_of_the_cpu(device: &Device) -> Result<()> {
+fn any_sparse_matrix_round_trips_and_packs_as_on_the_cpu(device: &Device) -> Result<()> {
     let mut random = Random::new(3);
     let unsigned_zeros = |codes: Vec<u8>| {
         Vec::from_iter(

@@ -100,7 +100,7 @@ fn the_check_knows_every_pattern_of_zeros(device: &Device) -> Result<()> {
         .into_iter()
         .flat_map(|dtype| [(dtype, -0.5), (dtype, f32::NAN)])
     {
-        // Row `mask` is −0 but for its last group, which has a non-zero for each bit.
+        // Row `mask` is −0 except in its last group of four, which has a non-zero for each set bit.
         let value = |mask: usize, col: usize| {
             if (mask << 16) >> col & 1 == 1 {
                 non_zero

@@ -1,4 +1,4 @@
-//! Sparse ops in chains of overlapped kernels, and in graphs.
+//! Sparse ops in chains of programmatic dependent launches, and in graphs.
 
 use fp8_ops::{DType, Device, ErrorKind, Format, Granularity, Result, Stream, Tensor, Workspace};
 use fp8_sparse::{

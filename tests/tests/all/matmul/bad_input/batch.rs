@@ -12,7 +12,7 @@ const M: usize = 20;
 const N: usize = 24;
 const K: usize = 32;
 
-/// `args.batch` is not set, since a copy would leave it behind.
+/// `args.batch` is not set, since a copy of this struct would still point to the original's.
 #[derive(Clone, Copy)]
 pub(super) struct Call {
     pub args: fp8_gemm_args,
@@ -60,7 +60,7 @@ pub(super) const FAULTS: &[Fault<Call>] = &[
     }),
 ];
 
-/// The memory of a good call, whose groups lie in slots.
+/// The memory of a good call, whose groups are in the masked layout.
 pub(super) struct Fixture {
     case: BatchCase,
     out: Tensor,
@@ -68,7 +68,7 @@ pub(super) struct Fixture {
 
 impl Fixture {
     pub fn new(device: &Device) -> Self {
-        let routing = Routing::Slots(vec![M as i32; COUNT]);
+        let routing = Routing::Masked(vec![M as i32; COUNT]);
         let mut spec = Spec::new([M, N, K], Data::Integers).routed(routing);
         spec.spec.bias = None;
         Self {

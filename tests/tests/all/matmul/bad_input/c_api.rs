@@ -1,4 +1,4 @@
-//! The table of bad inputs, and those that only C can express, put to the C API.
+//! The table of bad inputs, and those that only C can express, run through the C API.
 
 use fp8_core::plumbing::ffi;
 
@@ -106,14 +106,14 @@ fn the_check_of_groups_names_the_first_bad_value(device: &Device) -> Result<()> 
     let mut context = ptr::null_mut();
     // SAFETY: `context` is writable.
     unsafe { ffi!(fp8_context_create(FP8_ABI_VERSION, 0, 0, &mut context)) }?;
-    let check = |packed: bool, values: [i32; 3]| {
+    let check = |contiguous: bool, values: [i32; 3]| {
         let values = Tensor::from_slice(device, &values, [3])?;
         let batch::Call {
             mut args,
             mut batch,
         } = fixture.good_call();
         batch.counts = values.view().as_ptr().cast();
-        if packed {
+        if contiguous {
             std::mem::swap(&mut batch.offsets, &mut batch.counts);
             (batch.a_stride, batch.a_scales_stride, batch.out_stride) = (0, 0, 0);
         }
@@ -124,13 +124,17 @@ fn the_check_of_groups_names_the_first_bad_value(device: &Device) -> Result<()> 
     };
     check(false, [20, 0, 7])?;
     check(true, [0, 7, 20])?;
-    for (packed, values, words) in [
+    for (contiguous, values, words) in [
         (false, [3, -1, 21], ["`counts[1]`", "-1"]),
         (false, [3, 0, 21], ["`counts[2]`", "21"]),
         (true, [7, 6, 20], ["`offsets[1]`", "from 7"]),
         (true, [7, 7, 21], ["`offsets[2]`", "M = 20"]),
     ] {
-        assert_error(check(packed, values), ErrorKind::InvalidArgument, &words);
+        assert_error(
+            check(contiguous, values),
+            ErrorKind::InvalidArgument,
+            &words,
+        );
     }
     // SAFETY: the context is not used again.
     unsafe { fp8_context_destroy(context) };

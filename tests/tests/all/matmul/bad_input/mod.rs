@@ -1,4 +1,4 @@
-//! One table of bad inputs, put to the Rust API and to the C API.
+//! One table of bad inputs, run through both the Rust API and the C API.
 
 mod batch;
 #[cfg(feature = "cuda")]
@@ -26,7 +26,7 @@ on_gpu!(every_tensor_must_be_on_the_streams_device);
 const SIZES: [usize; 3] = [233, 128, 32];
 const UNTOUCHED: f32 = 7.0;
 
-/// A change to a good call, and the words that the error must have, in any case.
+/// A change to a good call, and the words that the error must have, in upper or lower case.
 struct Fault<Call = fp8_gemm_args> {
     kind: ErrorKind,
     words: &'static [&'static str],
@@ -49,7 +49,7 @@ const fn unsupported<Call>(words: &'static [&'static str], apply: fn(&mut Call))
     }
 }
 
-/// Puts every fault to `api`, then checks that nothing was written.
+/// Calls `api` with every fault, then checks that nothing was written.
 fn assert_all_refused<Call: Copy>(
     faults: &[Fault<Call>],
     good_call: Call,
@@ -79,7 +79,7 @@ fn assert_all_refused<Call: Copy>(
     Ok(())
 }
 
-/// Takes the bytes of `a` for 100 rows of f16.
+/// Reinterprets the bytes of `a` as 100 rows of f16.
 fn make_weight_only(call: &mut fp8_gemm_args) {
     (call.a.dtype, call.a.rows, call.out.rows) = (FP8_DTYPE_F16, 100, 100);
     call.a_scales = fp8_scales::default();

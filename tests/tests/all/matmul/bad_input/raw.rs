@@ -1,4 +1,4 @@
-//! Between views and the C API's structs.
+//! Conversions between views and the C API's structs.
 
 use fp8_core::plumbing::raw_dtype;
 use fp8_ops::{DType, Device, Granularity, Result, TensorMut, TensorRef};

@@ -1,4 +1,4 @@
-//! Every plan, forced on ragged shapes, so that no kernel ships unrun.
+//! Every plan, forced on ragged shapes, so that every compiled kernel is run.
 
 mod sweep;
 
@@ -11,36 +11,36 @@ use fp8_tests::{assert_error, on_gpu};
 use self::sweep::Sweep;
 
 on_gpu!(
-    large_sweep_with_bulk_stores,
+    large_sweep_with_tma_stores,
     large_sweep_with_f32_output,
     large_sweep_with_an_odd_width,
     large_sweep_within_one_tile,
-    large_sweep_on_few_sms_with_bulk_stores,
+    large_sweep_on_few_sms_with_tma_stores,
     large_sweep_on_few_sms_with_an_odd_width,
     a_sample_of_plans,
-    large_sparse_sweep_with_bulk_stores,
+    large_sparse_sweep_with_tma_stores,
     large_sparse_sweep_with_an_odd_width,
     large_sparse_sweep_within_one_tile,
     large_sparse_sweep_on_few_sms,
     a_sample_of_sparse_plans,
-    large_sweep_with_blocks_of_scales,
-    large_sweep_with_groups_of_scales,
+    large_sweep_with_128x128_block_scales,
+    large_sweep_with_1x128_block_scales,
     large_weight_only_sweep_in_f16,
     large_weight_only_sweep_in_bf16,
     a_sample_of_block_scaled_and_weight_only_plans,
     large_batched_sweep,
-    large_packed_sweep,
-    large_sweep_of_slots,
+    large_sweep_of_the_contiguous_layout,
+    large_sweep_of_the_masked_layout,
     a_sample_of_batched_and_grouped_plans,
     a_forced_plan_is_reported_or_refused,
 );
 
-/// Ten steps of K, the last one partial: enough for the deepest split.
+/// Ten K tiles, the last one partial: enough for the largest split of K.
 const DEEP: usize = 1168;
 /// The same, for a K that must be a multiple of 32.
 const SPARSE_DEEP: usize = 1184;
 
-fn large_sweep_with_bulk_stores(device: &Device) -> Result<()> {
+fn large_sweep_with_tma_stores(device: &Device) -> Result<()> {
     Sweep::new([333, 408, DEEP], DType::BF16).run(device)
 }
 
@@ -58,7 +58,7 @@ fn large_sweep_within_one_tile(device: &Device) -> Result<()> {
 }
 
 /// Each persistent block runs several tiles, and its pipeline wraps in the middle of one.
-fn large_sweep_on_few_sms_with_bulk_stores(device: &Device) -> Result<()> {
+fn large_sweep_on_few_sms_with_tma_stores(device: &Device) -> Result<()> {
     Sweep {
         sm_limit: 8,
         ..Sweep::new([777, 1032, 336], DType::BF16)
@@ -74,7 +74,7 @@ fn large_sweep_on_few_sms_with_an_odd_width(device: &Device) -> Result<()> {
     .run(device)
 }
 
-/// Few enough for compute-sanitizer.
+/// Few enough plans for compute-sanitizer.
 fn a_sample_of_plans(device: &Device) -> Result<()> {
     Sweep {
         step: 61,
@@ -88,7 +88,7 @@ fn a_sample_of_plans(device: &Device) -> Result<()> {
     .run(device)
 }
 
-fn large_sparse_sweep_with_bulk_stores(device: &Device) -> Result<()> {
+fn large_sparse_sweep_with_tma_stores(device: &Device) -> Result<()> {
     Sweep::sparse([333, 408, SPARSE_DEEP], DType::BF16).run(device)
 }
 
@@ -121,7 +121,7 @@ fn a_sample_of_sparse_plans(device: &Device) -> Result<()> {
     .run(device)
 }
 
-/// Bulk stores, an odd width, one tile, and several tiles to a block.
+/// TMA stores, an odd width, one tile, and several tiles to a block.
 fn sweep_ragged_shapes(device: &Device, kind: impl Fn(Sweep) -> Sweep) -> Result<()> {
     let sweeps = [
         Sweep::new([333, 408, DEEP], DType::BF16),
@@ -137,11 +137,11 @@ fn sweep_ragged_shapes(device: &Device, kind: impl Fn(Sweep) -> Sweep) -> Result
         .try_for_each(|sweep| kind(sweep).run(device))
 }
 
-fn large_sweep_with_blocks_of_scales(device: &Device) -> Result<()> {
+fn large_sweep_with_128x128_block_scales(device: &Device) -> Result<()> {
     sweep_ragged_shapes(device, |sweep| sweep.scaled(BLOCK_PAIRS[0]))
 }
 
-fn large_sweep_with_groups_of_scales(device: &Device) -> Result<()> {
+fn large_sweep_with_1x128_block_scales(device: &Device) -> Result<()> {
     sweep_ragged_shapes(device, |sweep| sweep.scaled(BLOCK_PAIRS[1]))
 }
 
@@ -163,7 +163,7 @@ fn a_sample_of_block_scaled_and_weight_only_plans(device: &Device) -> Result<()>
     sample().weight_only(DType::BF16).run(device)
 }
 
-/// Each kind of scales, with bulk stores and a K that can be split, and with an odd width on few
+/// Each kind of scales, with TMA stores and a K that can be split, and with an odd width on few
 /// SMs.
 fn sweep_products(device: &Device, m: usize, routing: &Routing, step: usize) -> Result<()> {
     for granularities in SCALINGS {
@@ -184,22 +184,22 @@ fn large_batched_sweep(device: &Device) -> Result<()> {
     sweep_products(device, 141, &Routing::Batched(3), 3)
 }
 
-fn large_packed_sweep(device: &Device) -> Result<()> {
+fn large_sweep_of_the_contiguous_layout(device: &Device) -> Result<()> {
     sweep_products(
         device,
         520,
-        &Routing::packed(&[0, 3, 270, 0, 1, 128, 77]),
+        &Routing::contiguous(&[0, 3, 270, 0, 1, 128, 77]),
         1,
     )
 }
 
-fn large_sweep_of_slots(device: &Device) -> Result<()> {
-    sweep_products(device, 141, &Routing::Slots(vec![130, 0, 141, 5]), 3)
+fn large_sweep_of_the_masked_layout(device: &Device) -> Result<()> {
+    sweep_products(device, 141, &Routing::Masked(vec![130, 0, 141, 5]), 3)
 }
 
 fn a_sample_of_batched_and_grouped_plans(device: &Device) -> Result<()> {
     sweep_products(device, 21, &Routing::Batched(3), 211)?;
-    sweep_products(device, 150, &Routing::packed(&[3, 0, 140]), 223)
+    sweep_products(device, 150, &Routing::contiguous(&[3, 0, 140]), 223)
 }
 
 fn a_forced_plan_is_reported_or_refused(device: &Device) -> Result<()> {

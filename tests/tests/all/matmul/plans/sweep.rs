@@ -1,4 +1,4 @@
-//! Forces plan after plan on one problem.
+//! Forces each plan in turn on one problem.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -52,7 +52,7 @@ impl Sweep {
     pub fn run(self, device: &Device) -> Result<()> {
         let mut outcomes = Outcomes::new();
         let [m, n, _] = self.spec.sizes;
-        // Activations have no format.
+        // Unquantized activations have no FP8 format, so only the weight's varies.
         let pairs = if self.spec.activations.is_some() {
             2
         } else {
@@ -149,7 +149,7 @@ fn fill_with_nan(tensor: &mut Tensor) -> Result<()> {
     }
 }
 
-/// A spread of the failures, and the share that failed for each word of the plans' names.
+/// An even sample of the failures, and the share that failed for each word of the plans' names.
 fn report(outcomes: &[(Plan, Option<Mismatch>)]) -> String {
     const MAX_LINES: usize = 24;
     let mut by_word = BTreeMap::<&str, (usize, usize)>::new();

@@ -24,7 +24,7 @@ pub enum Op {
     CountCodes,
 }
 
-/// The other ops borrow the fields of a quantization.
+/// Ops other than `Quantize` reuse the fields of its arguments, as [`Op`] describes.
 ///
 /// Each pointer is null or lies in the test's own memory, with room for any size that is accepted.
 pub struct Call<'a> {

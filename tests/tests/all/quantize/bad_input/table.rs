@@ -27,7 +27,7 @@ impl Draft {
             args: Default::default(),
             memory,
         };
-        let (wide, codes, scales) = (
+        let (values, codes, scales) = (
             draft.matrix(0, BF16, 6, 40),
             draft.matrix(1, E4M3, 6, 40),
             draft.row_scales(2, 6),
@@ -38,10 +38,10 @@ impl Draft {
             (size_of_val(args), workspace, SLOT);
         match op {
             Op::Quantize | Op::Cast => {
-                (args.in_, args.out.codes, args.out.scales) = (wide, codes, scales)
+                (args.in_, args.out.codes, args.out.scales) = (values, codes, scales)
             }
-            Op::Amax => (args.in_, args.amax, args.out.scales) = (wide, amax, scales),
-            Op::Dequantize => (args.in_, args.in_scales, args.out.codes) = (codes, scales, wide),
+            Op::Amax => (args.in_, args.amax, args.out.scales) = (values, amax, scales),
+            Op::Dequantize => (args.in_, args.in_scales, args.out.codes) = (codes, scales, values),
             Op::CountCodes => (args.in_, args.amax) = (codes, amax),
         }
         draft
@@ -120,10 +120,10 @@ impl Draft {
     }
 }
 
-/// An op, words that its error has in either case, and what causes that error.
+/// An op, words that its error has in upper or lower case, and what causes that error.
 pub type Fault = (Op, &'static [&'static str], fn(&mut Draft));
 
-/// What both APIs can be asked, and must refuse.
+/// The faults that both APIs can express, and must refuse.
 #[rustfmt::skip]
 pub const SHARED: &[Fault] = &[
     (Op::Quantize, &["null"], |d| d.args.in_.data = null_mut()),

@@ -1,4 +1,4 @@
-//! One quantization, described by plain values, run on guarded tensors and held to the model.
+//! One quantization, described by plain values, run on guarded tensors and compared with `model`.
 
 mod inputs;
 mod output;

@@ -6,9 +6,9 @@ use fp8_tests::{Random, download, on_gpu, upload};
 
 use super::indices;
 
-on_gpu!(large_tensors_pass_32_bit_indices);
+on_gpu!(large_tensors_exceed_32_bit_indices);
 
-fn large_tensors_pass_32_bit_indices(device: &Device) -> Result<()> {
+fn large_tensors_exceed_32_bit_indices(device: &Device) -> Result<()> {
     const LAST: usize = 524288;
     const COLS: usize = 4096;
     let row = Random::new(7).integers(COLS, 1..=100);

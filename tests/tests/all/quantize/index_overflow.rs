@@ -11,10 +11,10 @@ use fp8_tests::{Random, download, on_each_device};
 use super::model::{self, Blocks, Rule};
 use super::{GRANULARITIES, assert_same};
 
-on_each_device!(large_tensors_pass_32_bit_indices);
+on_each_device!(large_tensors_exceed_32_bit_indices);
 
 /// All rows but the last are zeros, which cost the host no memory.
-fn large_tensors_pass_32_bit_indices(device: &Device) -> Result<()> {
+fn large_tensors_exceed_32_bit_indices(device: &Device) -> Result<()> {
     const ROWS: usize = 524289;
     const COLS: usize = 4096;
     let last_row = model::round_to(F16, &Random::new(18).normal(COLS));

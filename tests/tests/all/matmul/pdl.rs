@@ -1,4 +1,5 @@
-//! A GEMM that starts early must still see all that the kernel before it wrote.
+//! Programmatic dependent launch (PDL): a GEMM that starts before the previous kernel ends must
+//! still see all that kernel's writes.
 
 use fp8_ops::{
     DType, Device, Granularity, MatmulOptions, Result, ScaledTensor, ScaledTensorRef, Stream,
@@ -13,13 +14,13 @@ on_gpu!(a_large_captured_chain_reads_fresh_weights_and_scales);
 const ROUNDS: usize = 48;
 const N: usize = 256;
 const K: usize = 256;
-/// The depth of the GEMMs that write the weights and the scales, which makes them slow.
+/// K of the GEMMs that write the weights and the scales. It is long, to make them slow.
 const DEPTH: usize = 4096;
 
-/// Rounds of three GEMMs. Two overwrite the weights and the scales that the third reads, and GEMMs
-/// are the kernels that let their successor start soonest.
+/// Rounds of three GEMMs. Two overwrite the weights and the scales that the third reads. They are
+/// GEMMs because no other kernel lets its successor start as early.
 struct Chain {
-    /// Its `a` is the input, and its `b` has the weights' codes but for their sign.
+    /// Its `a` is the input, and its `b` has the weights' codes, apart from their sign.
     case: Case,
     /// The weights' codes, padded to `DEPTH`.
     source: ScaledTensor,
@@ -85,7 +86,7 @@ impl Chain {
                 (&self.source, &self.signs[round % 2], &mut self.weights),
                 (&self.ones, &self.factors[round % 3], &mut self.scales),
             ];
-            // Each takes its turn at being the kernel just before.
+            // The two writers take turns at being the kernel just before the reader.
             writes.rotate_left(round / 6 % 2);
             for (a, b, written) in writes {
                 multiply(a.view(), b.view(), written)?;

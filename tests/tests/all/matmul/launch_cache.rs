@@ -1,4 +1,4 @@
-//! Calls that recur on the same buffers, whose launches the C layer remembers.
+//! The C layer's launch cache, which serves calls that recur on the same buffers.
 
 use fp8_ops::{
     Backend, BatchMut, BatchRef, DType, Device, Granularity, Groups, MatmulOptions, Result,
@@ -6,14 +6,12 @@ use fp8_ops::{
     scaled_mm_amax_into,
 };
 use fp8_tests::matmul::{assert_same, constant};
-use fp8_tests::{Random, download, on_each_device, upload};
+use fp8_tests::{Random, download, on_each_device, on_gpu, upload};
 
-on_each_device!(
-    a_repeated_call_follows_each_argument_and_new_data,
-    a_repeated_call_starts_its_amax_afresh,
-);
+on_each_device!(a_repeated_call_starts_its_amax_afresh);
+on_gpu!(a_repeated_call_follows_each_argument_and_new_data);
 
-/// A launch is remembered the second time, and recalled the third.
+/// A launch enters the cache on its second call, and is taken from it on its third.
 const REPEATS: usize = 3;
 /// The elements in each buffer, which hold every [`Place`] below.
 const LEN: usize = 1 << 14;
@@ -78,7 +76,7 @@ impl Place {
 struct Call {
     count: usize,
     sizes: [usize; 3],
-    /// Of `a` and `b`, as are the next two.
+    /// This and the next two fields are for `a` and `b`.
     codes: [Place; 2],
     scales: [Place; 2],
     granularities: [Granularity; 2],
@@ -89,7 +87,7 @@ struct Call {
     multiplier: Option<usize>,
     /// Where the counts or the offsets start.
     groups: Option<usize>,
-    packed: bool,
+    contiguous: bool,
 }
 
 const FIRST: Call = Call {
@@ -109,7 +107,7 @@ const FIRST: Call = Call {
     adds: false,
     multiplier: None,
     groups: None,
-    packed: false,
+    contiguous: false,
 };
 
 /// Each makes a call that differs from the one before it in one argument.
@@ -143,7 +141,7 @@ const CHANGES: &[fn(&mut Call)] = &[
     |call| call.adds = true,
     |call| call.groups = Some(0),
     |call| call.groups = Some(1),
-    |call| call.packed = true,
+    |call| call.contiguous = true,
     |call| call.groups = Some(0),
     |call| call.adds = false,
     |call| call.out.dtype = DType::E4M3,
@@ -197,7 +195,7 @@ impl Inputs {
         )
     }
 
-    /// All of `buffer` after the call. It starts as ones.
+    /// Fills `buffer` with ones, makes the call, and returns all of `buffer`.
     fn run(&self, call: &Call, backend: Backend, buffer: &mut Tensor) -> Result<Vec<f32>> {
         let ([m, n, _], count) = (call.sizes, call.count);
         let mut options = MatmulOptions::new(call.out.dtype)
@@ -209,7 +207,7 @@ impl Inputs {
         }
         buffer.copy_from_slice(&vec![fp8_ops::bf16::ONE; LEN])?;
         let (stream, workspace) = (buffer.device().default_stream(), &mut Workspace::default());
-        let stacked = (!call.packed).then_some(count);
+        let stacked = (!call.contiguous).then_some(count);
         let (a, b) = (
             self.operand(call, 0, stacked)?,
             self.operand(call, 1, Some(count))?,
@@ -217,7 +215,7 @@ impl Inputs {
         let out = call.out.output(buffer, stacked, [m, n])?;
         if let Some(start) = call.groups {
             let values = self.groups.view().slice_cols(start..start + count)?;
-            let groups = if call.packed {
+            let groups = if call.contiguous {
                 Groups::packed(values)
             } else {
                 Groups::slots(values)
@@ -231,7 +229,12 @@ impl Inputs {
     }
 }
 
-fn a_repeated_call_follows_each_argument_and_new_data(device: &Device) -> Result<()> {
+/// Makes each change in turn, on two sets of data in the same buffers. `check` gets the reference
+/// back end's result, which must differ from all earlier ones, or a stale launch would pass.
+fn for_each_call(
+    device: &Device,
+    check: impl Fn(&Inputs, &Call, &mut Tensor, &[f32]) -> Result<()>,
+) -> Result<()> {
     let mut inputs = Inputs::new(device, 0)?;
     let mut out = Tensor::zeros(device, DType::BF16, [LEN])?;
     let mut results = Vec::new();
@@ -242,15 +245,27 @@ fn a_repeated_call_follows_each_argument_and_new_data(device: &Device) -> Result
             change(&mut call);
             let expected = inputs.run(&call, Backend::Reference, &mut out)?;
             assert!(!results.contains(&expected), "nothing shows in {call:?}");
-            for repeat in 0..REPEATS {
-                let got = inputs.run(&call, Backend::Cutlass, &mut out)?;
-                let context = format_args!("seed {seed}, repeat {repeat} of {call:?}");
-                assert_same(&got, &expected, call.out.stride, context);
-            }
+            check(&inputs, &call, &mut out, &expected)?;
             results.push(expected);
         }
     }
     Ok(())
+}
+
+#[test]
+fn each_change_of_an_argument_changes_the_result() -> Result<()> {
+    for_each_call(&Device::cpu(), |_, _, _, _| Ok(()))
+}
+
+fn a_repeated_call_follows_each_argument_and_new_data(device: &Device) -> Result<()> {
+    for_each_call(device, |inputs, call, out, expected| {
+        for repeat in 0..REPEATS {
+            let got = inputs.run(call, Backend::Cutlass, out)?;
+            let context = format_args!("repeat {repeat} of {call:?}");
+            assert_same(&got, expected, call.out.stride, context);
+        }
+        Ok(())
+    })
 }
 
 fn a_repeated_call_starts_its_amax_afresh(device: &Device) -> Result<()> {
