@@ -2,6 +2,7 @@
 
 import copy
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -9,13 +10,28 @@ from exact import BF16
 
 from fp8_torch import Float8Linear, convert_to_float8_training
 
-STEPS, BATCH, CONTEXT = 100, 32, 128
+RECIPES = ["tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise"]
+STEPS = 100
 
 
-def train(model, batches):
+class Size(NamedTuple):
+    hidden: int
+    intermediate: int
+    batch: int
+    context: int
+    learning_rate: float
+
+
+# The CPU emulates FP8, so it trains a smaller model. Its MLP still spans two blocks of scales.
+SIZES = {"cpu": Size(128, 144, 16, 16, 1.5e-3), "cuda": Size(256, 688, 32, 128, 1e-3)}
+
+
+def train(model, batches, learning_rate):
     """The mean loss of the last ten steps."""
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, STEPS, cycle_momentum=False)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, learning_rate, STEPS, cycle_momentum=False
+    )
     losses = []
     for tokens in batches:
         with torch.autocast(tokens.device.type, BF16):
@@ -29,32 +45,31 @@ def train(model, batches):
     return torch.stack(losses[-10:]).mean().item()
 
 
-def final_losses(device, recipes):
+def test_each_recipe_ends_within_2_percent_of_bf16(device):
     transformers = pytest.importorskip("transformers")
+    size = SIZES[device.type]
     config = transformers.LlamaConfig(
         vocab_size=256,
-        hidden_size=256,
-        intermediate_size=688,
+        hidden_size=size.hidden,
+        intermediate_size=size.intermediate,
         num_hidden_layers=2,
         num_attention_heads=4,
         use_cache=False,
     )
     model = transformers.LlamaForCausalLM(config).to(device)
     text = torch.tensor(list("".join(topics.values()).encode()), device=device)
-    batches = text.unfold(0, CONTEXT, 1)[torch.randint(len(text) - CONTEXT, (STEPS, BATCH))]
+    starts = torch.randint(len(text) - size.context, (STEPS, size.batch))
+    batches = text.unfold(0, size.context, 1)[starts]
 
-    losses = {"bf16": train(copy.deepcopy(model), batches)}
-    for recipe in recipes:
+    losses = {"bf16": train(copy.deepcopy(model), batches, size.learning_rate)}
+    for recipe in RECIPES:
         converted = convert_to_float8_training(copy.deepcopy(model), recipe)
         assert sum(isinstance(layer, Float8Linear) for layer in converted.modules()) == 15
-        losses[recipe] = train(converted, batches)
-    return losses
+        losses[recipe] = train(converted, batches, size.learning_rate)
 
-
-@pytest.mark.gpu
-def test_each_recipe_ends_within_2_percent_of_bf16():
-    losses = final_losses("cuda", ["tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise"])
     print(losses)
     # Guessing gives 5.5, and the bytes' frequencies alone about 3.1.
     assert losses["bf16"] < 2.8
     assert losses == pytest.approx(dict.fromkeys(losses, losses["bf16"]), rel=0.02)
+    # Equal losses would mean that some recipe was not applied.
+    assert len(set(losses.values())) == len(losses)
