@@ -5,8 +5,8 @@ use std::sync::Arc;
 use candle_core::{Error, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 use fp8_checkpoint::{Checkpoint, Layer};
+use fp8_ops::MatmulOptions;
 use fp8_ops::linear::{self, Activations, Recipe};
-use fp8_ops::{Format, Granularity, MatmulOptions, TensorRef};
 
 use crate::autograd::{self, Gradients};
 use crate::parameters::{self, output_dims};
@@ -94,7 +94,7 @@ impl FrozenLinear {
         layer: &candle_nn::Linear,
         activations: Activations,
     ) -> Result<Self> {
-        // SAFETY: nothing goes on the call's stream, and `freeze` waits for its own work.
+        // SAFETY: nothing goes on the call's stream, and the work on ours is waited for.
         let call = unsafe { bridge.call("FrozenLinear::quantize") };
         let weight = call.input("weight", layer.weight())?;
         let bias = layer
@@ -102,7 +102,11 @@ impl FrozenLinear {
             .map(|bias| call.input("bias", bias))
             .transpose()?;
         bridge.device().synchronize()?;
-        let layer = freeze(weight.view(), bias.as_ref().map(Input::view), activations);
+        let bias = bias.as_ref().map(Input::view);
+        let layer = linear::FrozenLinear::quantize(weight.view(), bias, activations);
+        // After this, nothing reads candle's tensors, and the layer is ready for any stream.
+        let stream = bridge.fp8.default_stream();
+        stream.synchronize().map_err(Error::wrap)?;
         Ok(Self::new(bridge, layer.map_err(Error::wrap)?))
     }
 
@@ -149,21 +153,4 @@ impl Module for FrozenLinear {
             layer.backward(x, gradient)
         })
     }
-}
-
-/// The result is ready for any stream, and nothing reads the arguments after it returns.
-fn freeze(
-    weight: TensorRef,
-    bias: Option<TensorRef>,
-    activations: Activations,
-) -> fp8_ops::Result<linear::FrozenLinear> {
-    let device = weight.device();
-    let granularity = match activations {
-        Activations::Dynamic(Granularity::Group1x128) => Granularity::Block128x128,
-        _ => Granularity::PerRow,
-    };
-    let weight = fp8_ops::quantize(weight, Format::E4M3, granularity)?;
-    device.default_stream().synchronize()?;
-    let bias = bias.map(|bias| bias.to_device(device)).transpose()?;
-    linear::FrozenLinear::new(weight, bias, activations)
 }

@@ -1,6 +1,6 @@
 //! Views of many matrices of one shape, which lie a fixed distance apart.
 
-use crate::plumbing::{ensure, error};
+use crate::error::{ensure, error};
 use crate::tensor::Layout;
 use crate::{Result, Shape, Tensor, TensorMut, TensorRef};
 
@@ -26,8 +26,7 @@ impl<'a> BatchRef<'a> {
         let tensor = tensor.into();
         let [rows, count, cols] = *tensor.shape() else {
             return Err(error!(
-                InvalidArgument,
-                "interleaved: `tensor` must have three axes, but it is {}",
+                InvalidArgument, "interleaved", "tensor" => "must have three axes, but it is {}",
                 tensor.shape()
             ));
         };
@@ -55,17 +54,14 @@ impl<'a> BatchRef<'a> {
     ) -> Result<Self> {
         const OP: &str = "from_raw_parts";
         let shape = first.shape();
-        ensure!(
-            shape.len() == 2,
-            "{OP}: `first` must be a matrix, but it is {shape}"
-        );
+        ensure!(shape.len() == 2, OP, "first" => "must be a matrix, but it is {shape}");
         let bytes = (stride.checked_mul(count.max(1)))
             .and_then(|elements| elements.checked_mul(first.dtype().size()))
             .and_then(|bytes| bytes.checked_add(first.layout.span()))
             .filter(|&bytes| isize::try_from(bytes.max(count)).is_ok());
         ensure!(
             bytes.is_some_and(|bytes| first.data.addr().checked_add(bytes).is_some()),
-            "{OP}: the size of {count} matrices of {shape}, at a stride of {stride}, overflows"
+            OP => "the size of {count} matrices of {shape}, at a stride of {stride}, overflows"
         );
         Ok(Self {
             first,
@@ -77,44 +73,17 @@ impl<'a> BatchRef<'a> {
     /// `[b, rows, cols]`, or the shape of the shared matrix.
     pub fn shape(&self) -> Shape {
         match self.count {
-            Some(count) => Shape::stack(count, self.first.rows(), self.first.cols()),
+            Some(count) => Shape::of([count, self.first.rows(), self.first.cols()]),
             None => self.first.shape(),
         }
     }
 
-    /// One matrix, into whose rows all the leading axes of `tensor` flatten.
+    /// The first matrix, the count, and the stride: the inverse of `from_raw_parts`. There is no
+    /// count if one matrix is shared. In a batch of none, the first matrix must not be read.
     #[doc(hidden)]
     #[inline]
-    pub fn shared(tensor: TensorRef<'a>) -> Self {
-        Self {
-            first: tensor,
-            count: None,
-            stride: 0,
-        }
-    }
-
-    /// `None` if one matrix is shared.
-    #[doc(hidden)]
-    #[inline]
-    pub fn count(&self) -> Option<usize> {
-        self.count
-    }
-
-    /// The elements from one matrix to the next, or 0 if no other has any.
-    #[doc(hidden)]
-    #[inline]
-    pub fn stride(&self) -> usize {
-        match self.count > Some(1) && !self.first.is_empty() {
-            true => self.stride,
-            false => 0,
-        }
-    }
-
-    /// The layout and the address of the first matrix. To read one, use `matrix`.
-    #[doc(hidden)]
-    #[inline]
-    pub fn first(&self) -> &TensorRef<'a> {
-        &self.first
+    pub fn into_raw_parts(self) -> (TensorRef<'a>, Option<usize>, usize) {
+        (self.first, self.count, self.stride)
     }
 
     /// Panics if `index` is out of bounds.
@@ -128,48 +97,12 @@ impl<'a> BatchRef<'a> {
             ..self.first
         }
     }
-
-    /// All the rows as one tensor, if each matrix begins one row after the last of the one before.
-    #[doc(hidden)]
-    pub fn stacked(&self) -> Option<TensorRef<'a>> {
-        let first = &self.first;
-        let in_step = self.count <= Some(1) || self.stride == first.rows() * first.row_stride();
-        in_step.then(|| {
-            let mut rows = self.hull();
-            rows.layout.shape = self.shape();
-            rows
-        })
-    }
-
-    /// A view that covers every matrix, for `check_placement`. It may cover other memory too.
-    #[doc(hidden)]
-    #[inline]
-    pub fn hull(&self) -> TensorRef<'a> {
-        let Some(count) = self.count else {
-            return self.first;
-        };
-        let Layout {
-            rows, cols, stride, ..
-        } = self.first.layout;
-        if count == 0 || self.first.is_empty() {
-            return matrix_at(self.first, [count * rows, cols], stride);
-        }
-        let reach = (count - 1) * self.stride;
-        if self.stride.is_multiple_of(stride) {
-            matrix_at(self.first, [reach / stride + rows, cols], stride)
-        } else if reach + cols <= stride {
-            matrix_at(self.first, [rows, reach + cols], stride)
-        } else {
-            let span = reach + (rows - 1) * stride + cols;
-            matrix_at(self.first, [1, span], span)
-        }
-    }
 }
 
 /// A matrix that starts where `tensor` does.
 fn matrix_at(tensor: TensorRef, [rows, cols]: [usize; 2], stride: usize) -> TensorRef {
     let layout = Layout {
-        shape: Shape::matrix(rows, cols),
+        shape: Shape::of([rows, cols]),
         rows,
         cols,
         stride,
@@ -179,9 +112,14 @@ fn matrix_at(tensor: TensorRef, [rows, cols]: [usize; 2], stride: usize) -> Tens
 }
 
 impl<'a> From<TensorRef<'a>> for BatchRef<'a> {
+    #[inline]
     fn from(tensor: TensorRef<'a>) -> Self {
         let [count, rows, cols] = *tensor.shape() else {
-            return Self::shared(tensor);
+            return Self {
+                first: tensor,
+                count: None,
+                stride: 0,
+            };
         };
         Self {
             first: matrix_at(tensor, [rows, cols], tensor.row_stride()),
@@ -237,8 +175,8 @@ impl<'a> BatchMut<'a> {
             count <= 1
                 || in_sequence
                 || (stride >= cols && (count - 1) * stride + cols <= row_stride),
-            "from_raw_parts: the matrices must not overlap, but {count} of {}, with a row stride \
-             of {row_stride}, lie {stride} elements apart",
+            "from_raw_parts" => "the matrices must not overlap, but {count} of {}, with a row \
+             stride of {row_stride}, lie {stride} elements apart",
             first.shape()
         );
         Ok(Self(batch))
@@ -254,13 +192,6 @@ impl<'a> BatchMut<'a> {
     #[inline]
     pub fn view_mut(&mut self) -> BatchMut<'_> {
         BatchMut(self.0)
-    }
-
-    /// As [`BatchRef::shared`], for writing.
-    #[doc(hidden)]
-    #[inline]
-    pub fn single(tensor: TensorMut<'a>) -> Self {
-        Self(BatchRef::shared(tensor.0))
     }
 
     /// Every matrix at once, to share out among threads.

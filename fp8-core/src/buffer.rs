@@ -4,17 +4,11 @@ use std::alloc::{self, Layout};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use crate::gpu::{Gpu, RawStream, User, lock};
-use crate::graph::refuse_during_capture;
-use crate::plumbing::{OPERAND_ALIGNMENT, error};
+use crate::capture::refuse_during_capture;
+use crate::error::error;
+use crate::gpu::{Fill, Gpu, RawStream, User, lock};
+use crate::tensor::OPERAND_ALIGNMENT;
 use crate::{Device, Result};
-
-/// What new memory must hold. Host memory is zeroed either way, since Rust may read it.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Fill {
-    Zeros,
-    Anything,
-}
 
 /// One allocation, shared by its tensor and the graphs that use it.
 pub(crate) struct Buffer {
@@ -22,7 +16,7 @@ pub(crate) struct Buffer {
     data: *mut u8,
     layout: Layout,
     users: Mutex<Vec<User>>,
-    /// The address of a stream that is in `users`, or 0. It spares most launches the lock.
+    /// The address of a stream that is in `users`, or 0. It lets most launches skip the lock.
     latest_user: AtomicUsize,
 }
 
@@ -36,8 +30,7 @@ impl Buffer {
     pub fn new(op: &str, device: &Device, bytes: usize, fill: Fill) -> Result<Self> {
         let exhausted = || {
             error!(
-                OutOfMemory,
-                "{op}: out of memory: cannot allocate {bytes} bytes on {device}"
+                OutOfMemory, op => "out of memory: cannot allocate {bytes} bytes on {device}"
             )
         };
         // An empty tensor takes a byte, so that every buffer has an address to free.
@@ -46,7 +39,7 @@ impl Buffer {
         let data = match device.gpu() {
             Some(gpu) => {
                 refuse_during_capture(op)?;
-                gpu.allocate(layout.size(), fill)?
+                gpu.allocator().allocate(layout.size(), fill)?
             }
             // SAFETY: the size is not zero.
             None => unsafe { alloc::alloc_zeroed(layout) },
@@ -82,21 +75,21 @@ impl Buffer {
     }
 
     fn add_user(&self, device: &Device, stream: RawStream) {
-        let (Some(own), Some(lender)) = (self.device.gpu(), device.gpu()) else {
+        let (Some(own), Some(owner)) = (self.device.gpu(), device.gpu()) else {
             return;
         };
         let mut users = lock(&self.users);
         let shared = stream.seen_from_any_thread();
-        let is_default = stream == lender.default_stream();
+        let is_default = stream == owner.default_stream();
         if is_default {
             follow_other_defaults(own, &users, stream);
         }
         if users.iter().all(|user| user.stream != shared) {
-            let _lender = (!Arc::ptr_eq(own, lender)).then(|| Arc::clone(lender));
+            let _owner = (!Arc::ptr_eq(own, owner)).then(|| Arc::clone(owner) as _);
             users.push(User {
                 stream: shared,
                 is_default,
-                _lender,
+                _owner,
             });
         }
         self.latest_user
@@ -111,23 +104,24 @@ impl Buffer {
 
 /// Makes one default stream wait for the others among `users`.
 ///
-/// Each opening of a GPU has its own. But such devices are equal, and the allocating ops name no
-/// stream, so ops that share a tensor must run in order as if there were only one.
+/// Each `Device::cuda` call makes its own. But such devices are equal, and the allocating ops name
+/// no stream, so ops that share a tensor must run in order as if there were only one.
 fn follow_other_defaults(gpu: &Gpu, users: &[User], stream: RawStream) {
-    let is_live = |stream| matches!(gpu.is_capturing(stream), Ok(false));
+    let is_live = |stream| matches!(gpu.primary().is_capturing(stream), Ok(false));
     for user in users {
         if user.is_default && user.stream != stream && is_live(user.stream) && is_live(stream) {
             // If the driver has failed, the launch that follows says so.
-            let _ = gpu.order(user.stream, stream);
+            let _ = gpu.primary().order(user.stream, stream);
         }
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        let users = std::mem::take(&mut *lock(&self.users));
         match self.device.gpu() {
             // SAFETY: `gpu` allocated it, no view is left, and `users` has every stream it was on.
-            Some(gpu) => unsafe { gpu.free(self.data, std::mem::take(&mut lock(&self.users))) },
+            Some(gpu) => unsafe { gpu.allocator().free(self.data, users) },
             // SAFETY: it was allocated with this layout, and no view is left.
             None => unsafe { alloc::dealloc(self.data, self.layout) },
         }

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::gpu::Gpu;
-use crate::graph::refuse_during_capture;
-use crate::{Result, Stream};
+use crate::Result;
+use crate::capture::refuse_during_capture;
+use crate::gpu::{DeviceInfo, Gpu, ffi};
 
 /// The CPU, or one GPU: an Ada, a Hopper or a Blackwell.
 ///
@@ -20,7 +20,10 @@ pub struct Device {
 pub(crate) static CPU: Device = Device::cpu();
 
 impl Device {
-    /// The CPU, which emulates every op under the same rules as the GPU.
+    /// The CPU, which emulates every op. It checks shapes, strides and alignment as a GPU does.
+    ///
+    /// It also takes some GEMMs that tensor cores refuse, such as those of FNUZ formats. It has no
+    /// plans and no graphs, and its GEMMs always accumulate in f32.
     pub const fn cpu() -> Self {
         Self { gpu: None }
     }
@@ -60,15 +63,6 @@ impl Device {
         self.gpu().map_or("CPU", |gpu| gpu.name())
     }
 
-    /// The stream that the allocating form of each op runs on.
-    ///
-    /// Clones of this device share it. Another opening of the GPU has its own, but ops on the two
-    /// that share a [`Tensor`](crate::Tensor) still run in order. It is not CUDA's legacy default
-    /// stream, and does not synchronize with that one.
-    pub fn default_stream(&self) -> Stream {
-        Stream::default_of(self)
-    }
-
     /// Loads every kernel now, so that no later call or capture pays for it. May synchronize.
     ///
     /// # Errors
@@ -79,14 +73,19 @@ impl Device {
         let Some(gpu) = self.gpu() else { return Ok(()) };
         refuse_during_capture(OP)?;
         // SAFETY: the context lives as long as `gpu`.
-        unsafe { crate::__ffi!(fp8_context_warm_up(gpu.context())) }
-            .map_err(|error| error.in_op(OP))
+        unsafe { ffi!(fp8_context_warm_up(gpu.context()) as OP) }
     }
 
     #[inline]
     pub(crate) fn gpu(&self) -> Option<&Arc<Gpu>> {
         self.gpu.as_ref()
     }
+}
+
+/// The properties of the device, if it is a GPU.
+#[inline]
+pub fn device_info(device: &Device) -> Option<&DeviceInfo> {
+    device.gpu().map(|gpu| gpu.info())
 }
 
 impl PartialEq for Device {

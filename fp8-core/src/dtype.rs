@@ -90,7 +90,10 @@ impl fmt::Display for DType {
 }
 
 /// A Rust type that holds tensor elements on the host: `f32`, [`f16`](struct@f16), [`bf16`],
-/// `u32`, `u64`, or `u8` for bytes and FP8 codes. It cannot be implemented elsewhere.
+/// `i32`, `u32`, `u64`, or `u8` for bytes and FP8 codes. It cannot be implemented elsewhere.
+///
+/// With the `float8` feature, that crate's `F8E4M3` and `F8E5M2` are elements too. Only their bits
+/// are used: [`Format`] says what a code means.
 pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
     /// The dtype of a tensor made from a slice of this type.
     const DTYPE: DType;
@@ -110,3 +113,44 @@ macro_rules! elements {
 }
 
 elements!(f32 => F32, f16 => F16, bf16 => BF16, u8 => U8, u32 => U32, u64 => U64, i32 => I32);
+
+#[cfg(feature = "float8")]
+elements!(float8::F8E4M3 => E4M3, float8::F8E5M2 => E5M2);
+
+#[cfg(all(test, feature = "float8"))]
+mod tests {
+    use float8::{F8E4M3, F8E5M2};
+
+    use crate::{Device, Element, Format, Tensor, TensorRef};
+
+    /// 256 codes in rows of 8, which a tensor pads to 16.
+    fn every_code_keeps_its_bits<T: Element>(format: Format, from_bits: fn(u8) -> T) {
+        let (cpu, codes) = (Device::cpu(), Vec::from_iter(0..=u8::MAX));
+        let values = Vec::from_iter(codes.iter().copied().map(from_bits));
+
+        let uploaded = Tensor::from_slice(&cpu, &values, [32, 8]).unwrap();
+        assert_eq!(uploaded.dtype(), format.into());
+        assert_eq!(uploaded.to_vec::<u8>().unwrap(), codes);
+        let borrowed = TensorRef::from_slice(&values, [32, 8]).unwrap();
+        assert_eq!(borrowed.to_vec::<u8>().unwrap(), codes);
+
+        let tensor = Tensor::from_codes(&cpu, &codes, format, [32, 8]).unwrap();
+        let downloaded = tensor.to_vec::<T>().unwrap();
+        assert_eq!(bytemuck::cast_slice::<T, u8>(&downloaded), codes);
+    }
+
+    #[test]
+    fn float8_types_go_in_and_out_by_their_bits() {
+        every_code_keeps_its_bits(Format::E4M3, F8E4M3::from_bits);
+        every_code_keeps_its_bits(Format::E5M2, F8E5M2::from_bits);
+    }
+
+    #[test]
+    fn a_float8_type_does_not_read_another_format() {
+        for format in [Format::E5M2, Format::E4M3Fnuz] {
+            let tensor = Tensor::from_codes(&Device::cpu(), &[0x38], format, [1]).unwrap();
+            let message = tensor.to_vec::<F8E4M3>().unwrap_err().to_string();
+            assert!(message.contains(&format!("tensor's {format}, but they are E4M3")));
+        }
+    }
+}

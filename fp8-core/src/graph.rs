@@ -1,13 +1,12 @@
 //! CUDA graphs that keep alive what they use.
 
-use std::cell::Cell;
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use crate::buffer::Buffer;
+use crate::capture::{CapturingThread, refuse_during_capture};
+use crate::error::{ensure, error};
 use crate::gpu::{Executable, RawStream, lock};
-use crate::plumbing::{ensure, error};
 use crate::{Device, Result, Stream};
 
 /// Ops recorded by [`Device::capture`], which replay for the host cost of one launch.
@@ -49,14 +48,14 @@ impl Device {
     pub fn capture(&self, record: impl FnOnce(&Stream) -> Result<()>) -> Result<Graph> {
         const OP: &str = "Device::capture";
         let gpu = self.gpu();
-        let gpu = gpu.ok_or_else(|| error!(Unsupported, "{OP}: graphs need a GPU, not the cpu"))?;
+        let gpu = gpu.ok_or_else(|| error!(Unsupported, OP => "graphs need a GPU, not the cpu"))?;
         refuse_during_capture(OP)?;
 
         // If `record` fails or panics, dropping the stream abandons the capture.
-        let stream = Stream::for_capture(self, gpu.begin_capture()?);
+        let stream = Stream::for_capture(self, gpu.primary().begin_capture()?);
         let _capturing = CapturingThread::mark();
         record(&stream)?;
-        let executable = gpu.end_capture(stream.raw())?;
+        let executable = gpu.primary().end_capture(stream.raw())?;
         Ok(Graph {
             replay: Mutex::new(Replay {
                 executable,
@@ -78,7 +77,7 @@ impl Graph {
         const OP: &str = "Graph::launch";
         ensure!(
             *stream.device() == self.device,
-            "{OP}: `stream` must be on the graph's device, {}, but it is on {}",
+            OP, "stream" => "must be on the graph's device, {}, but it is on {}",
             self.device,
             stream.device()
         );
@@ -100,54 +99,4 @@ impl fmt::Debug for Graph {
             self.device
         )
     }
-}
-
-/// The buffers that a capture has used so far, by address.
-#[derive(Default)]
-pub(crate) struct Recording(Mutex<HashMap<usize, Arc<Buffer>>>);
-
-impl Recording {
-    pub fn keep(&self, buffer: &Arc<Buffer>) {
-        lock(&self.0).insert(Arc::as_ptr(buffer).addr(), Arc::clone(buffer));
-    }
-
-    pub fn take(&self) -> Vec<Arc<Buffer>> {
-        lock(&self.0).drain().map(|(_, buffer)| buffer).collect()
-    }
-}
-
-thread_local! {
-    static CAPTURING: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Marks this thread as inside [`Device::capture`], until it is dropped.
-struct CapturingThread;
-
-impl CapturingThread {
-    fn mark() -> Self {
-        CAPTURING.set(true);
-        Self
-    }
-}
-
-impl Drop for CapturingThread {
-    fn drop(&mut self) {
-        CAPTURING.set(false);
-    }
-}
-
-/// Whether this thread is inside [`Device::capture`].
-pub(crate) fn thread_is_capturing() -> bool {
-    CAPTURING.get()
-}
-
-/// Guards what cannot be recorded. It would run at once, and silently be missing from replays.
-pub(crate) fn refuse_during_capture(op: &str) -> Result<()> {
-    if thread_is_capturing() {
-        return Err(error!(
-            Unsupported,
-            "{op}: not allowed during capture; allocate and copy first, and record `_into` ops"
-        ));
-    }
-    Ok(())
 }

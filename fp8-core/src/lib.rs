@@ -6,12 +6,15 @@
 
 mod batch;
 mod buffer;
+mod capture;
 mod device;
 mod dtype;
 mod error;
 mod format;
 mod gpu;
 mod graph;
+mod launch;
+mod placement;
 #[doc(hidden)]
 pub mod plumbing;
 mod scaled;

@@ -1,13 +1,14 @@
 //! Queues of work.
 
+use std::collections::HashMap;
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use crate::buffer::Buffer;
-use crate::gpu::RawStream;
-use crate::graph::{Recording, thread_is_capturing};
-use crate::plumbing::{ensure, error};
+use crate::capture::thread_is_capturing;
+use crate::error::{ensure, error};
+use crate::gpu::{RawStream, lock};
 use crate::{Device, Result};
 
 /// A queue of work on one device.
@@ -23,10 +24,23 @@ pub struct Stream {
 enum Origin {
     /// The device's default stream, or the caller's.
     Borrowed,
-    /// Lent by the device until it is dropped.
+    /// From the device's pool, to which it returns when it is dropped.
     Pooled,
     /// Lent to the closure of [`Device::capture`]. `Stream` is not `Clone`, so it cannot escape.
-    Capture(Recording),
+    /// It holds the buffers that the capture has used so far, by address.
+    Capture(Mutex<HashMap<usize, Arc<Buffer>>>),
+}
+
+impl Device {
+    /// The stream that the allocating form of each op runs on.
+    ///
+    /// Clones of this device share it. Each call of [`Device::cuda`] makes its own, but ops on two
+    /// that share a [`Tensor`](crate::Tensor) still run in order. It is not CUDA's legacy default
+    /// stream, and does not synchronize with that one.
+    pub fn default_stream(&self) -> Stream {
+        let raw = self.gpu().map(|gpu| gpu.default_stream());
+        Stream::of(self, raw.unwrap_or_default(), Origin::Borrowed)
+    }
 }
 
 impl Stream {
@@ -48,20 +62,15 @@ impl Stream {
     ///
     /// - `raw` is a stream of the device's primary context.
     /// - It outlives the result, and every [`Tensor`](crate::Tensor) that is used on it along with
-    ///   the [`Graph`](crate::Graph)s that hold one: that memory is freed behind the stream's work.
+    ///   the [`Graph`](crate::Graph)s that hold one: the free of that memory waits for the stream.
     /// - If the caller captures the stream, all that the captured ops use outlives the runs of that
     ///   graph, and the capture does not begin while another thread drops or reads such a tensor.
     pub unsafe fn from_raw(device: &Device, raw: *mut c_void) -> Self {
         Self::of(device, RawStream::new(raw), Origin::Borrowed)
     }
 
-    pub(crate) fn default_of(device: &Device) -> Self {
-        let raw = device.gpu().map(|gpu| gpu.default_stream());
-        Self::of(device, raw.unwrap_or_default(), Origin::Borrowed)
-    }
-
     pub(crate) fn for_capture(device: &Device, raw: RawStream) -> Self {
-        Self::of(device, raw, Origin::Capture(Recording::default()))
+        Self::of(device, raw, Origin::Capture(Mutex::default()))
     }
 
     fn of(device: &Device, raw: RawStream, origin: Origin) -> Self {
@@ -95,7 +104,7 @@ impl Stream {
             return Ok(());
         };
         self.refuse_if_capturing("Stream::synchronize")?;
-        gpu.synchronize(self.raw)
+        gpu.primary().synchronize(self.raw)
     }
 
     /// Makes this stream's later work wait for what is queued on `other` now. It does not block.
@@ -107,7 +116,7 @@ impl Stream {
         const OP: &str = "Stream::wait_for";
         ensure!(
             self.device == other.device,
-            "{OP}: both streams must be on one device, but this is on {} and `other` on {}",
+            OP => "both streams must be on one device, but this is on {} and `other` on {}",
             self.device,
             other.device
         );
@@ -116,16 +125,14 @@ impl Stream {
         };
         self.refuse_if_capturing(OP)?;
         other.refuse_if_capturing(OP)?;
-        gpu.order(other.raw, self.raw)
+        gpu.primary().order(other.raw, self.raw)
     }
 
     /// Fails if the stream is being captured, by us or by its owner. It asks the driver.
-    #[doc(hidden)]
-    pub fn refuse_if_capturing(&self, op: &str) -> Result<()> {
+    pub(crate) fn refuse_if_capturing(&self, op: &str) -> Result<()> {
         match self.device.gpu() {
-            Some(gpu) if gpu.is_capturing(self.raw)? => Err(error!(
-                Unsupported,
-                "{op}: not allowed on a stream during its capture"
+            Some(gpu) if gpu.primary().is_capturing(self.raw)? => Err(error!(
+                Unsupported, op => "not allowed on a stream during its capture"
             )),
             _ => Ok(()),
         }
@@ -137,7 +144,7 @@ impl Stream {
         let Some(gpu) = self.device.gpu() else {
             return Ok(true);
         };
-        Ok(!thread_is_capturing() && !gpu.is_capturing(self.raw)?)
+        Ok(!thread_is_capturing() && !gpu.primary().is_capturing(self.raw)?)
     }
 
     /// The microseconds that a GPU spends on what each of `queue(0)` to `queue(spans - 1)` puts on
@@ -150,16 +157,18 @@ impl Stream {
     ) -> Result<Vec<f32>> {
         const OP: &str = "Stream::time";
         let gpu = self.device.gpu();
-        let gpu = gpu.ok_or_else(|| error!(Unsupported, "{OP}: events need a GPU, not the cpu"))?;
+        let gpu = gpu.ok_or_else(|| error!(Unsupported, OP => "events need a GPU, not the cpu"))?;
         self.refuse_if_capturing(OP)?;
-        gpu.time(self.raw, spans, &mut queue)
+        gpu.primary().time(self.raw, spans, &mut queue)
     }
 
     /// Keeps `buffer` from being freed before the work that is about to be queued has run.
     #[inline]
     pub(crate) fn retain(&self, buffer: &Arc<Buffer>) {
         match &self.origin {
-            Origin::Capture(recording) => recording.keep(buffer),
+            Origin::Capture(used) => {
+                lock(used).insert(Arc::as_ptr(buffer).addr(), Arc::clone(buffer));
+            }
             Origin::Borrowed | Origin::Pooled => buffer.note_use(&self.device, self.raw),
         }
     }
@@ -171,7 +180,7 @@ impl Stream {
     /// Takes the buffers that were used during the capture.
     pub(crate) fn take_recorded(&self) -> Vec<Arc<Buffer>> {
         match &self.origin {
-            Origin::Capture(recording) => recording.take(),
+            Origin::Capture(used) => lock(used).drain().map(|(_, buffer)| buffer).collect(),
             Origin::Borrowed | Origin::Pooled => Vec::new(),
         }
     }
@@ -181,7 +190,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         match (self.device.gpu(), &self.origin) {
             (Some(gpu), Origin::Pooled) => gpu.take_back_stream(self.raw),
-            (Some(gpu), Origin::Capture(_)) => gpu.close_capture_stream(self.raw),
+            (Some(gpu), Origin::Capture(_)) => gpu.primary().close_capture_stream(self.raw),
             _ => {}
         }
     }

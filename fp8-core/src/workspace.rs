@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use crate::buffer::Fill;
+use crate::gpu::Fill;
 use crate::{DType, Device, Result, Tensor, TensorMut};
 
 /// Scratch memory, of the size that an op's workspace query gives.

@@ -1,17 +1,35 @@
 //! FP8 quantization and GEMMs, on NVIDIA Hopper and on the CPU.
 //!
-//! It re-exports `fp8-core`, so this one dependency is enough. The `cuda` feature adds the GPU.
+//! It re-exports `fp8-core`, so this one dependency is enough. The `cuda` feature adds the GPU, and
+//! `float8` lets tensors take that crate's types.
 
 mod autotune;
 pub mod linear;
 mod matmul;
 mod quantize;
 mod rows;
+mod sgemm;
 mod vendor;
 
 pub use autotune::Autotuner;
 pub use fp8_core::*;
-pub use matmul::*;
+pub use matmul::{
+    Accumulation, Backend, Groups, MatmulOptions, MatmulProblem, Plan, ScaledBatch, batched_mm,
+    batched_mm_into, batched_mm_shape, grouped_mm, grouped_mm_into, grouped_mm_shape, scaled_mm,
+    scaled_mm_amax_into, scaled_mm_into, scaled_mm_shape, weight_only_mm, weight_only_mm_into,
+    weight_only_mm_shape,
+};
 pub use quantize::*;
 pub use rows::*;
 pub use vendor::VendorLibrary;
+
+/// What `fp8-sparse` and the Python module are built from. It is not part of the public API.
+#[doc(hidden)]
+pub mod plumbing {
+    pub use fp8_core::plumbing::*;
+
+    pub use crate::linear::saved::SavedPart;
+    pub use crate::matmul::{
+        Matmul, PackedWeight, WeightParts, check_granularity, check_tensor_core_format,
+    };
+}

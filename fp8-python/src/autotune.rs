@@ -4,10 +4,6 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 
-pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
-    module.add_class::<Autotuner>()
-}
-
 #[pyclass(frozen)]
 pub struct Autotuner(pub fp8_ops::Autotuner);
 

@@ -1,17 +1,12 @@
 //! The batched and the grouped GEMM.
 
-use fp8_ops::{Groups, MatmulOptions, ScaledBatch, batched_mm_into, grouped_mm_into};
+use fp8_ops::plumbing::Matmul;
+use fp8_ops::{Groups, MatmulOptions, ScaledBatch};
 use pyo3::prelude::*;
 
-use crate::call::run_with_workspace;
 use crate::error::{Result, ensure, invalid};
-use crate::gemm::{RawSettings, Scales, Settings, problem, weight};
+use crate::gemm::{RawSettings, Scales, Settings, launch, weight};
 use crate::tensor::{Object, Op, Tensor};
-
-pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(bmm, module)?)?;
-    module.add_function(wrap_pyfunction!(scaled_grouped_mm, module)?)
-}
 
 /// Both operands of a batch, and their scales, each with K last.
 struct Operands<'py> {
@@ -34,26 +29,31 @@ impl<'py> Operands<'py> {
         })
     }
 
-    fn workspace_size(&self, options: &MatmulOptions) -> Result<usize> {
-        let [a, b] = &self.codes;
-        let count = a.batch.or(b.batch).map_or(0, |(count, _)| count);
-        let problem = problem(a, b, options)?.b_granularity(self.scales[1].granularity);
-        Ok(problem.batched(count).workspace_size(a.device)?)
-    }
-
-    fn views(&self) -> Result<[ScaledBatch<'_>; 2]> {
+    fn multiply(
+        &self,
+        groups: Option<&Groups>,
+        options: &MatmulOptions,
+        mut out: Tensor,
+    ) -> Result<()> {
         let view = |side: usize| {
             let (codes, scales) = (&self.codes[side], &self.scales[side]);
             codes.format()?;
-            ScaledBatch::from_parts(codes.batch()?, scales.tensor.batch()?, scales.granularity)
+            let batch = codes.batch()?;
+            ensure!(
+                matches!(batch.shape().len(), 2 | 3),
+                codes.op, codes.name => "must have two or three axes, but it has {}",
+                codes.shape.len()
+            );
+            ScaledBatch::from_parts(batch, scales.tensor.batch()?, scales.granularity)
                 .map_err(|error| scales.tensor.blame(error))
         };
-        Ok([view(0)?, view(1)?])
+        let matmul = Matmul::batched(view(0)?, view(1)?, groups, options);
+        launch(&self.codes[0], matmul, out.batch_mut()?)
     }
 }
 
 #[pyfunction(signature = (out, a, b, a_scale, b_scale, *settings))]
-fn bmm<'py>(
+pub fn bmm<'py>(
     out: Object<'py>,
     a: Object<'py>,
     b: Object<'py>,
@@ -62,30 +62,18 @@ fn bmm<'py>(
     settings: RawSettings<'py>,
 ) -> Result<()> {
     const OP: Op = Op("bmm_fp8");
-    let operands = Operands::new(
-        [OP.tensor("a", a)?, OP.tensor("b", b)?],
-        [
-            OP.tensor("a_scale", a_scale)?,
-            OP.tensor("b_scale", b_scale)?,
-        ],
-    )?;
-    let mut out = OP.tensor("out", out)?.into_batch();
+    let codes = [OP.tensor("a", a)?, OP.tensor("b", b)?];
+    let a_scale = OP.tensor("a_scale", a_scale)?;
+    let operands = Operands::new(codes, [a_scale, OP.tensor("b_scale", b_scale)?])?;
+    let out = OP.tensor("out", out)?.into_batch();
     let settings = Settings::read(OP, &settings, out.dtype)?;
-    let ([a, b], options, out) = (
-        operands.views()?,
-        settings.options(&None)?,
-        out.batch_mut()?,
-    );
-    let bytes = operands.workspace_size(&options)?;
-    run_with_workspace(&operands.codes[0], bytes, |stream, workspace| {
-        batched_mm_into(stream, a, b, &options, out, workspace)
-    })
+    operands.multiply(None, &settings.options(&None, &None)?, out)
 }
 
 #[pyfunction(signature = (
     out, input, mat2, scale_a, scale_b, offs, counts, bias, scale_result, expected_rows, *settings
 ))]
-fn scaled_grouped_mm<'py>(
+pub fn scaled_grouped_mm<'py>(
     out: Object<'py>,
     input: Object<'py>,
     mat2: Object<'py>,
@@ -108,16 +96,13 @@ fn scaled_grouped_mm<'py>(
     };
     ensure!(
         input.shape.len() == rank && mat2.shape.len() == 3,
-        "{}: {form} and `mat2` G×K×N, but they are {:?} and {:?}",
-        OP.0,
+        OP.0 => "{form} and `mat2` G×K×N, but they are {:?} and {:?}",
         input.shape,
         mat2.shape
     );
     // PyTorch's row scales lack the axis of K.
-    let (mut scale_a, mut scale_b) = (
-        OP.tensor("scale_a", scale_a)?,
-        OP.tensor("scale_b", scale_b)?,
-    );
+    let mut scale_a = OP.tensor("scale_a", scale_a)?;
+    let mut scale_b = OP.tensor("scale_b", scale_b)?;
     if scale_a.shape.len() == rank - 1 {
         scale_a.unsqueeze(rank - 1);
     }
@@ -125,48 +110,21 @@ fn scaled_grouped_mm<'py>(
         scale_b.unsqueeze(1);
     }
     let operands = Operands::new([input, mat2], [scale_a, scale_b])?;
-    let (bias, multiplier) = (
-        OP.optional("bias", bias)?,
-        OP.optional("scale_result", scale_result)?,
-    );
-    let mut out = OP.tensor("out", out)?.into_batch();
+    let bias = OP.optional("bias", bias)?;
+    let scale_result = OP.optional("scale_result", scale_result)?;
+    let out = OP.tensor("out", out)?.into_batch();
     let settings = Settings::read(OP, &settings, out.dtype)?;
 
     let mut groups = match (&offs, &counts) {
         (Some(offs), None) => Some(Groups::packed(offs.view()?)),
         (None, Some(counts)) => Some(Groups::slots(counts.view()?)),
         (None, None) => None,
-        _ => {
-            return Err(invalid!(
-                "{}: give `offs` or `counts`, but both are given",
-                OP.0
-            ));
-        }
+        _ => return Err(invalid!(OP.0 => "give `offs` or `counts`, but both are given")),
     };
     if let Some(rows) = expected_rows {
-        let rows = usize::try_from(rows).map_err(|_| {
-            invalid!(
-                "{}: `expected_rows` must not be negative, but it is {rows}",
-                OP.0
-            )
-        })?;
-        groups = groups.map(|groups| groups.expected_rows(rows));
+        ensure!(rows >= 0, OP.0, "expected_rows" => "must not be negative, but it is {rows}");
+        groups = groups.map(|groups| groups.expected_rows(rows as usize));
     }
-    let ([a, b], mut options, out) = (
-        operands.views()?,
-        settings.options(&bias)?,
-        out.batch_mut()?,
-    );
-    if let Some(multiplier) = &multiplier {
-        options = options.result_multiplier(multiplier.view()?);
-    }
-    let bytes = operands.workspace_size(&options)?;
-    run_with_workspace(
-        &operands.codes[0],
-        bytes,
-        |stream, workspace| match groups {
-            Some(groups) => grouped_mm_into(stream, a, b, groups, &options, out, workspace),
-            None => batched_mm_into(stream, a, b, &options, out, workspace),
-        },
-    )
+    let options = settings.options(&bias, &scale_result)?;
+    operands.multiply(groups.as_ref(), &options, out)
 }

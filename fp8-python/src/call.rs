@@ -1,37 +1,16 @@
 //! What surrounds every op: its device, its stream, its scratch memory and the interpreter's lock.
 
-use std::collections::BTreeMap;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::{mem, process, ptr};
 
-use fp8_ops::{Device, Stream, Workspace};
+use fp8_ops::{Stream, Workspace};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
-use crate::error::Result;
+use crate::error::{Result, restate};
 use crate::tensor::{Object, Op, Tensor};
 use crate::torch;
-
-pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(warm_up, module)?)
-}
-
-/// Opens each GPU on first use. Like PyTorch's own contexts, it then stays open.
-pub fn device(ordinal: Option<usize>) -> Result<&'static Device> {
-    static CPU: Device = Device::cpu();
-    static GPUS: Mutex<BTreeMap<usize, &'static Device>> = Mutex::new(BTreeMap::new());
-
-    let Some(ordinal) = ordinal else {
-        return Ok(&CPU);
-    };
-    let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(gpu) = gpus.get(&ordinal) {
-        return Ok(gpu);
-    }
-    let gpu = Box::leak(Box::new(Device::cuda(ordinal)?));
-    Ok(gpus.entry(ordinal).or_insert(gpu))
-}
 
 /// Runs `op` on PyTorch's current stream of the device of `on`, while other Python threads go on.
 pub fn run<T: Send>(
@@ -42,18 +21,20 @@ pub fn run<T: Send>(
     let handle = match on.ordinal {
         Some(ordinal) => torch::current_stream(py, ordinal)?,
         None => {
-            go_solo_after_fork();
+            replace_pool_after_fork();
             0
         }
     };
     // SAFETY: PyTorch's streams are of the primary context, and last as long as the process.
     let stream = unsafe { Stream::from_raw(on.device, ptr::with_exposed_provenance_mut(handle)) };
-    Ok(py.detach(|| op(&stream))?)
+    py.detach(|| op(&stream))
+        .map_err(|error| restate(on.op, error))
 }
 
-/// A fork, such as a `DataLoader`'s, leaves the threads of the CPU path behind, and work given to
-/// them would wait for ever. So there each calling thread becomes a pool of one.
-fn go_solo_after_fork() {
+/// The child of a fork, such as a `DataLoader`'s worker, lacks the threads of rayon's pool, and
+/// work given to them would wait for ever. So in a child, each calling thread becomes a pool of
+/// one.
+fn replace_pool_after_fork() {
     static FIRST_USER: OnceLock<u32> = OnceLock::new();
     let is_forked = *FIRST_USER.get_or_init(process::id) != process::id();
     if is_forked && rayon::current_thread_index().is_none() {
@@ -88,9 +69,10 @@ pub fn run_with_workspace(
 }
 
 #[pyfunction]
-fn warm_up(on: Object) -> Result<()> {
+pub fn warm_up(on: Object) -> Result<()> {
     run(&Op("warm_up").tensor("device", on)?, |stream| {
-        stream.refuse_if_capturing("warm_up")?;
+        // This refuses a capture of PyTorch's, which the device would not know of.
+        stream.synchronize()?;
         stream.device().warm_up()
     })
 }

@@ -38,22 +38,45 @@ macro_rules! invalid {
     };
 }
 
-/// Raises a `ValueError` unless the condition holds.
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
-        if !$condition {
-            return Err($crate::error::invalid!($($message)+));
+pub(crate) use fp8_ops::plumbing::ensure;
+pub(crate) use invalid;
+
+/// An error of the library, in the names that Python's `op` has for itself and its arguments.
+pub fn restate(op: &str, error: Error) -> Exception {
+    let error = error.with(|message| {
+        for name in [&mut message.argument, &mut message.other] {
+            *name = python_name(op, name).into();
         }
-    };
+        (message.op, message.rust_remedy) = (op.into(), "");
+    });
+    error.into()
 }
 
-pub(crate) use {ensure, invalid};
+/// The library's second operand is N×K, and so is the transpose of PyTorch's.
+fn python_name<'a>(op: &str, name: &'a str) -> &'a str {
+    match (op, name) {
+        ("bmm_fp8", "a") => "a",
+        ("bmm_fp8", "b") => "b.mT",
+        ("bmm_fp8", "a.scales") => "a_scale",
+        ("bmm_fp8", "b.scales") => "b_scale",
+        ("sparse_linear" | "list_sparse_plans", "b") => "weight",
+        ("sparse_linear", "a.scales") => "input_scales",
+        ("sparse_linear", "b.scales") => "weight.scales",
+        ("Float8Linear", "x") | (_, "a") => "input",
+        (_, "b") => "mat2.mT",
+        (_, "a.scales") => "scale_a",
+        (_, "b.scales") => "scale_b",
+        (_, "result_multiplier") => "scale_result",
+        (_, "offsets") => "offs",
+        _ => name,
+    }
+}
 
 /// Looks up the string that the argument `name` of `op` holds.
 pub fn choose<T: Copy>(op: &str, name: &str, choices: &[(&str, T)], given: &str) -> Result<T> {
     let found = choices.iter().find(|(known, _)| *known == given);
     found.map(|&(_, choice)| choice).ok_or_else(|| {
         let names = Vec::from_iter(choices.iter().map(|(known, _)| known));
-        invalid!("{op}: `{name}` must be one of {names:?}, but it is {given:?}")
+        invalid!(op, name => "must be one of {names:?}, but it is {given:?}")
     })
 }

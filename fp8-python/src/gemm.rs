@@ -1,7 +1,9 @@
 //! What every GEMM shares: its settings, and PyTorch's conventions for operands and scales.
 
+use fp8_ops::Granularity::{Block128x128, Group1x128, PerRow, PerTensor};
+use fp8_ops::plumbing::Matmul;
 use fp8_ops::{
-    Accumulation, Backend, DType, Device, Granularity, MatmulOptions, MatmulProblem, Plan,
+    Accumulation, Backend, BatchMut, DType, Granularity, MatmulOptions, MatmulProblem, Plan,
 };
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -9,24 +11,19 @@ use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyTuple;
 
 use crate::autotune::Autotuner;
-use crate::error::{Result, ensure, invalid};
+use crate::call::run_with_workspace;
+use crate::error::{Result, ensure, invalid, restate};
 use crate::tensor::{Object, Op, Tensor};
 
-const BLOCK: usize = 128;
-
-pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(last_backend, module)?)
-}
-
 #[pyfunction]
-fn last_backend() -> Option<String> {
+pub fn last_backend() -> Option<String> {
     Backend::last_used().map(|backend| backend.to_string())
 }
 
-/// The last arguments of any GEMM, unread.
+/// The last arguments of any GEMM, as Python passed them.
 pub type RawSettings<'py> = Bound<'py, PyTuple>;
 
-/// `SETTINGS_SCHEMA` in `_gemm.py`, and the autotuner that follows it.
+/// The fields of `Settings` in `_settings.py`, and the autotuner that follows them.
 pub struct Settings {
     options: MatmulOptions<'static>,
     autotuner: Option<Py<Autotuner>>,
@@ -46,33 +43,29 @@ impl Settings {
             _,
         ) = settings.extract()?;
         let dtype = dtype.map_or(Ok(default_dtype), |dtype| op.dtype("out_dtype", &dtype))?;
+        let restate = |error| restate(op.0, error);
         let mut options = MatmulOptions::new(dtype)
-            .accumulation(match fast {
-                true => Accumulation::Fast,
-                false => Accumulation::Precise,
-            })
-            .backend(
-                backend
-                    .parse()
-                    .map_err(|error| invalid!("{}: {error}", op.0))?,
-            )
+            .backend(backend.parse().map_err(restate)?)
             .overlap(overlap)
             .batch_invariant(batch_invariant);
+        if fast {
+            options = options.accumulation(Accumulation::Fast);
+        }
         if let Some(name) = plan {
-            options = options.plan(Plan::from_name(&name)?);
+            options = options.plan(Plan::from_name(&name).map_err(restate)?);
         }
         if let Some(limit) = sm_limit {
-            ensure!(
-                limit > 0,
-                "{}: `sm_limit` must be positive, but it is {limit}",
-                op.0
-            );
+            ensure!(limit > 0, op.0, "sm_limit" => "must be positive, but it is {limit}");
             options = options.sm_limit(usize::try_from(limit).unwrap_or(usize::MAX));
         }
         Ok(Self { options, autotuner })
     }
 
-    pub fn options<'a>(&'a self, bias: &'a Option<Tensor>) -> Result<MatmulOptions<'a>> {
+    pub fn options<'a>(
+        &'a self,
+        bias: &'a Option<Tensor>,
+        scale_result: &'a Option<Tensor>,
+    ) -> Result<MatmulOptions<'a>> {
         let mut options = self.options;
         if let Some(tuner) = &self.autotuner {
             options = options.autotuner(&tuner.get().0);
@@ -80,14 +73,18 @@ impl Settings {
         if let Some(bias) = bias {
             options = options.bias(bias.view()?);
         }
+        if let Some(multiplier) = scale_result {
+            options = options.result_multiplier(multiplier.view()?);
+        }
         Ok(options)
     }
 
     /// The names of the plans that serve `problem`: the one that it gets, then the others by rank.
-    pub fn plan_names(&self, device: &Device, problem: &MatmulProblem) -> Result<Vec<String>> {
-        let mut plans = problem.plans(device)?;
+    pub fn plan_names(&self, input: &Tensor, problem: &MatmulProblem) -> Result<Vec<String>> {
+        let (device, restate) = (input.device, |error| restate(input.op, error));
+        let mut plans = problem.plans(device).map_err(restate)?;
         if let Some(tuner) = &self.autotuner
-            && let Some(chosen) = tuner.get().0.plan(device, problem)?
+            && let Some(chosen) = tuner.get().0.plan(device, problem).map_err(restate)?
         {
             plans.retain(|&plan| plan != chosen);
             plans.insert(0, chosen);
@@ -111,17 +108,19 @@ pub fn weight(mut mat2: Tensor) -> Result<Tensor> {
         ..
     } = mat2;
     Err(invalid!(
-        "{op}: `{name}` must be a column-major K×N matrix, such as `weight.mT`, but its shape is \
+        op, name => "must be a column-major K×N matrix, such as `weight.mT`, but its shape is \
          {shape:?} and its strides are {strides:?}"
     ))
 }
 
-/// The product of one matrix of each operand, which both have K last.
-pub fn problem(a: &Tensor, b: &Tensor, options: &MatmulOptions) -> Result<MatmulProblem> {
-    let (rows, columns) = (a.view()?, b.view()?);
-    b.format()?;
-    let sizes = [rows.rows(), columns.rows(), rows.cols()];
-    Ok(MatmulProblem::new(sizes, [a.dtype, b.dtype], options))
+/// Runs a GEMM whose problem may have failed its check, with a workspace from PyTorch's allocator.
+pub fn launch(input: &Tensor, matmul: fp8_ops::Result<Matmul>, out: BatchMut) -> Result<()> {
+    let restate = |error| restate(input.op, error);
+    let matmul = matmul.map_err(restate)?;
+    let bytes = matmul.workspace_size().map_err(restate)?;
+    run_with_workspace(input, bytes, |stream, workspace| {
+        matmul.run_batch(stream, out, None, workspace)
+    })
 }
 
 /// Scales as the library takes them, with K last.
@@ -133,8 +132,7 @@ pub struct Scales<'py> {
 impl<'py> Scales<'py> {
     /// The scales of `codes`, which has K last.
     pub fn of_input(codes: &Tensor, scales: Tensor<'py>, blockwise: bool) -> Result<Self> {
-        use Granularity::{Group1x128, PerRow, PerTensor};
-        // Up to K = 128 a row is one group, so the other operand decides which it is.
+        // Up to K = 128 a row is one 1×128 block, so the other operand decides which it is.
         let choices: &[_] = match blockwise {
             true => &[Group1x128, PerTensor, PerRow],
             false => &[PerTensor, PerRow, Group1x128],
@@ -144,30 +142,17 @@ impl<'py> Scales<'py> {
 
     /// The scales of the result of [`weight`]. They come transposed, as it did.
     pub fn of_weight(codes: &Tensor, scales: Tensor<'py>) -> Result<Self> {
-        use Granularity::{Block128x128, Group1x128, PerRow, PerTensor};
-        Self::infer(
-            codes,
-            scales,
-            &[PerTensor, PerRow, Block128x128, Group1x128],
-            true,
-        )
+        let choices = [PerTensor, PerRow, Block128x128, Group1x128];
+        Self::infer(codes, scales, &choices, true)
     }
 
     /// One scale, or one for each row.
     pub fn of_rows(codes: &Tensor, scales: Tensor<'py>) -> Result<Self> {
-        Self::infer(
-            codes,
-            scales,
-            &[Granularity::PerTensor, Granularity::PerRow],
-            false,
-        )
+        Self::infer(codes, scales, &[PerTensor, PerRow], false)
     }
 
     pub fn is_blockwise(&self) -> bool {
-        !matches!(
-            self.granularity,
-            Granularity::PerTensor | Granularity::PerRow
-        )
+        !matches!(self.granularity, PerTensor | PerRow)
     }
 
     /// PyTorch states a granularity by the shape of the scales. Takes the first that fits.
@@ -185,18 +170,15 @@ impl<'py> Scales<'py> {
         };
         let shape_of = |granularity| as_given(scales_shape(&codes.shape, granularity));
         let fits = |granularity: &&Granularity| match granularity {
-            Granularity::PerTensor => tensor.shape.iter().all(|&size| size == 1),
+            PerTensor => tensor.shape.iter().all(|&size| size == 1),
             _ => tensor.shape == shape_of(**granularity),
         };
         let Some(&granularity) = choices.iter().find(fits) else {
-            let shapes = (choices
-                .iter()
-                .filter(|&&choice| choice != Granularity::PerTensor))
-            .map(|&choice| format!("{:?} ({choice})", shape_of(choice)));
+            let shapes = (choices.iter().filter(|&&choice| choice != PerTensor))
+                .map(|&choice| format!("{:?} ({choice})", shape_of(choice)));
             return Err(invalid!(
-                "{}: `{}` must have one element or the shape {}, since `{}` is {:?}, but it is {:?}",
-                tensor.op,
-                tensor.name,
+                tensor.op, tensor.name => "must have one element or the shape {}, since `{}` is \
+                 {:?}, but it is {:?}",
                 Vec::from_iter(shapes).join(" or "),
                 codes.name,
                 as_given(codes.shape.clone()),
@@ -240,15 +222,15 @@ impl<'py> Scales<'py> {
     }
 }
 
+/// The scales of each matrix of `codes`. Unlike `Granularity::scales_shape`, no axes flatten.
 fn scales_shape(codes: &[usize], granularity: Granularity) -> Vec<usize> {
     let mut shape = codes.to_vec();
-    match (granularity, &mut shape[..]) {
-        (Granularity::Block128x128, [.., rows, cols]) => {
-            (*rows, *cols) = (rows.div_ceil(BLOCK), cols.div_ceil(BLOCK));
-        }
-        (Granularity::Group1x128, [.., cols]) => *cols = cols.div_ceil(BLOCK),
-        (_, [.., cols]) => *cols = 1,
-        (_, []) => {}
+    for (size, extent) in shape
+        .iter_mut()
+        .rev()
+        .zip(granularity.block_extent().iter().rev())
+    {
+        *size = extent.map_or(1, |extent| size.div_ceil(extent));
     }
     shape
 }

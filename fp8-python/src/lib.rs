@@ -21,17 +21,24 @@ mod sparse;
 mod tensor;
 mod torch;
 
-use pyo3::prelude::*;
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        autotune::Autotuner,
+        batched::{bmm, scaled_grouped_mm},
+        call::warm_up,
+        gemm::last_backend,
+        linear::{describe_recipe, linear_backward, linear_forward, linear_resume, saved_layout},
+        matmul::{list_plans, scaled_mm, weight_only_mm},
+        quantize::{amax, cast, count_codes, dequantize, quantize, quantize_both},
+        rows::combine_rows,
+        sparse::{
+            list_sparse_plans, sparse_compress, sparse_decompress, sparse_linear,
+            sparse_packed_size, sparse_prune,
+        },
+    };
 
-#[pymodule]
-fn _native(module: &Bound<PyModule>) -> PyResult<()> {
-    autotune::register(module)?;
-    batched::register(module)?;
-    call::register(module)?;
-    gemm::register(module)?;
-    linear::register(module)?;
-    quantize::register(module)?;
-    rows::register(module)?;
-    sparse::register(module)?;
-    matmul::register(module)
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

@@ -1,11 +1,12 @@
 //! The passes of `Float8Linear`.
 
 use fp8_ops::linear::{Backward, Forward, GradientsMut, Keep, Recipe};
+use fp8_ops::plumbing::SavedPart;
 use fp8_ops::{Accumulation, Backend};
 use pyo3::prelude::*;
 
 use crate::call::{new_bytes, run_with_workspace};
-use crate::error::{Result, choose};
+use crate::error::{Result, choose, restate};
 use crate::tensor::{Object, Op, Tensor};
 
 const OP: Op = Op("Float8Linear");
@@ -15,13 +16,6 @@ const KEEPS: [(&str, Option<Keep>); 3] = [
     ("amax", Some(Keep::Amax)),
     ("input", Some(Keep::Input)),
 ];
-
-pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(describe_recipe, module)?)?;
-    module.add_function(wrap_pyfunction!(linear_forward, module)?)?;
-    module.add_function(wrap_pyfunction!(linear_backward, module)?)?;
-    module.add_function(wrap_pyfunction!(linear_resume, module)?)
-}
 
 fn parse_recipe(name: &str, emulate: bool) -> Result<Recipe> {
     let recipe: Recipe = name.parse()?;
@@ -34,12 +28,33 @@ fn parse_recipe(name: &str, emulate: bool) -> Result<Recipe> {
 
 /// The casts of the recipe with this name.
 #[pyfunction]
-fn describe_recipe(name: &str) -> Result<String> {
+pub fn describe_recipe(name: &str) -> Result<String> {
     Ok(parse_recipe(name, false)?.to_string())
 }
 
+/// `transposed`, `block`, the row multiple and the element size of a [`SavedPart`].
+type Part = (bool, [Option<usize>; 2], usize, usize);
+
+/// The alignment of the saved state's parts, and the parts. `dtype` is that of the output.
 #[pyfunction]
-fn linear_forward<'py>(
+pub fn saved_layout(recipe: &str, keep: &str, dtype: Object) -> Result<(usize, Vec<Part>)> {
+    let (recipe, dtype) = (parse_recipe(recipe, false)?, OP.dtype("input", &dtype)?);
+    let keep = choose(OP.0, "keep", &KEEPS, keep)?;
+    let parts = keep.map(|keep| SavedPart::all(&recipe, keep, dtype));
+    let parts = parts.into_iter().flatten().flatten();
+    let describe = |part: SavedPart| {
+        (
+            part.transposed,
+            part.block,
+            part.row_multiple(),
+            part.dtype.size(),
+        )
+    };
+    Ok((SavedPart::ALIGNMENT, parts.map(describe).collect()))
+}
+
+#[pyfunction]
+pub fn linear_forward<'py>(
     out: Object<'py>,
     saved: Object<'py>,
     input: Object<'py>,
@@ -66,7 +81,10 @@ fn linear_forward<'py>(
     if let Some(keep) = choose(OP.0, "keep", &KEEPS, keep)? {
         pass = pass.save(keep, saved.view_mut()?);
     }
-    run_with_workspace(&input, pass.workspace_size()?, |stream, workspace| {
+    let bytes = pass
+        .workspace_size()
+        .map_err(|error| restate(OP.0, error))?;
+    run_with_workspace(&input, bytes, |stream, workspace| {
         pass.run(stream, workspace)
     })
 }
@@ -77,7 +95,7 @@ fn linear_forward<'py>(
     grad_input, grad_weight, grad_bias, grad_output, weight, input, saved,
     _input_dtype, _weight_dtype, _bias_dtype, recipe, emulate, keep, suspend = false
 ))]
-fn linear_backward<'py>(
+pub fn linear_backward<'py>(
     grad_input: Option<Object<'py>>,
     grad_weight: Option<Object<'py>>,
     grad_bias: Option<Object<'py>>,
@@ -93,10 +111,8 @@ fn linear_backward<'py>(
     keep: &str,
     suspend: bool,
 ) -> Result<Option<Object<'py>>> {
-    let (grad_output, weight) = (
-        OP.tensor("grad_output", grad_output)?,
-        OP.tensor("weight", weight)?,
-    );
+    let grad_output = OP.tensor("grad_output", grad_output)?;
+    let weight = OP.tensor("weight", weight)?;
     let (input, saved) = (OP.optional("input", input)?, OP.tensor("saved", saved)?);
     let mut grad_input = OP.optional("grad_input", grad_input)?;
     let mut grad_weight = OP.optional("grad_weight", grad_weight)?;
@@ -130,7 +146,7 @@ fn linear_backward<'py>(
 }
 
 #[pyfunction]
-fn linear_resume<'py>(
+pub fn linear_resume<'py>(
     grad_input: Object<'py>,
     grad_output: Object<'py>,
     weight: Object<'py>,
@@ -148,7 +164,8 @@ fn linear_resume<'py>(
 }
 
 fn run_backward(on: &Tensor, pass: Backward) -> Result<()> {
-    run_with_workspace(on, pass.workspace_size()?, |stream, workspace| {
-        pass.run(stream, workspace)
-    })
+    let bytes = pass
+        .workspace_size()
+        .map_err(|error| restate(OP.0, error))?;
+    run_with_workspace(on, bytes, |stream, workspace| pass.run(stream, workspace))
 }

@@ -1,21 +1,15 @@
 //! The dense and the weight-only GEMM, under the conventions of `torch._scaled_mm`.
 
-use fp8_ops::{scaled_mm_into, weight_only_mm_into};
+use fp8_ops::plumbing::Matmul;
+use fp8_ops::{MatmulProblem, scaled_mm_shape};
 use pyo3::prelude::*;
 
-use crate::call::run_with_workspace;
-use crate::error::Result;
-use crate::gemm::{RawSettings, Scales, Settings, problem, weight};
+use crate::error::{Result, restate};
+use crate::gemm::{RawSettings, Scales, Settings, launch, weight};
 use crate::tensor::{Object, Op};
 
-pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(scaled_mm, module)?)?;
-    module.add_function(wrap_pyfunction!(weight_only_mm, module)?)?;
-    module.add_function(wrap_pyfunction!(list_plans, module)?)
-}
-
 #[pyfunction(signature = (out, input, mat2, scale_a, scale_b, bias, scale_result, *settings))]
-fn scaled_mm<'py>(
+pub fn scaled_mm<'py>(
     out: Object<'py>,
     input: Object<'py>,
     mat2: Object<'py>,
@@ -26,39 +20,25 @@ fn scaled_mm<'py>(
     settings: RawSettings<'py>,
 ) -> Result<()> {
     const OP: Op = Op("scaled_mm");
-    let (input, weight) = (
-        OP.tensor("input", input)?,
-        weight(OP.tensor("mat2", mat2)?)?,
-    );
+    let input = OP.tensor("input", input)?;
+    let weight = weight(OP.tensor("mat2", mat2)?)?;
     let scale_b = Scales::of_weight(&weight, OP.tensor("scale_b", scale_b)?)?;
-    let scale_a = Scales::of_input(
-        &input,
-        OP.tensor("scale_a", scale_a)?,
-        scale_b.is_blockwise(),
-    )?;
-    let (bias, multiplier) = (
-        OP.optional("bias", bias)?,
-        OP.optional("scale_result", scale_result)?,
-    );
+    let scale_a = OP.tensor("scale_a", scale_a)?;
+    let scale_a = Scales::of_input(&input, scale_a, scale_b.is_blockwise())?;
+    let bias = OP.optional("bias", bias)?;
+    let scale_result = OP.optional("scale_result", scale_result)?;
     let mut out = OP.tensor("out", out)?;
     let settings = Settings::read(OP, &settings, out.dtype)?;
 
     let a = input.scaled(&scale_a.tensor, scale_a.granularity)?;
     let b = weight.scaled(&scale_b.tensor, scale_b.granularity)?;
-    let (mut options, out) = (settings.options(&bias)?, out.view_mut()?);
-    if let Some(multiplier) = &multiplier {
-        options = options.result_multiplier(multiplier.view()?);
-    }
-    let problem = problem(&input, &weight, &options)?.b_granularity(scale_b.granularity);
-    run_with_workspace(
-        &input,
-        problem.workspace_size(input.device)?,
-        |stream, workspace| scaled_mm_into(stream, a, b, &options, out, workspace),
-    )
+    let options = settings.options(&bias, &scale_result)?;
+    let out = out.view_mut()?.slice_rows(..)?.into();
+    launch(&input, Matmul::scaled(a, b, &options), out)
 }
 
 #[pyfunction(signature = (out, input, mat2, scale_b, bias, *settings))]
-fn weight_only_mm<'py>(
+pub fn weight_only_mm<'py>(
     out: Object<'py>,
     input: Object<'py>,
     mat2: Object<'py>,
@@ -67,36 +47,29 @@ fn weight_only_mm<'py>(
     settings: RawSettings<'py>,
 ) -> Result<()> {
     const OP: Op = Op("weight_only_mm");
-    let (input, weight) = (
-        OP.tensor("input", input)?,
-        weight(OP.tensor("mat2", mat2)?)?,
-    );
+    let input = OP.tensor("input", input)?;
+    let weight = weight(OP.tensor("mat2", mat2)?)?;
     let scale_b = Scales::of_weight(&weight, OP.tensor("scale_b", scale_b)?)?;
     let (bias, mut out) = (OP.optional("bias", bias)?, OP.tensor("out", out)?);
     let settings = Settings::read(OP, &settings, out.dtype)?;
 
-    let (a, b) = (
-        input.view()?,
-        weight.scaled(&scale_b.tensor, scale_b.granularity)?,
-    );
-    let (options, out) = (settings.options(&bias)?, out.view_mut()?);
-    let problem = problem(&input, &weight, &options)?.b_granularity(scale_b.granularity);
-    run_with_workspace(
-        &input,
-        problem.workspace_size(input.device)?,
-        |stream, workspace| weight_only_mm_into(stream, a, b, &options, out, workspace),
-    )
+    let b = weight.scaled(&scale_b.tensor, scale_b.granularity)?;
+    let options = settings.options(&bias, &None)?;
+    let out = out.view_mut()?.slice_rows(..)?.into();
+    launch(&input, Matmul::weight_only(input.view()?, b, &options), out)
 }
 
 #[pyfunction(signature = (input, mat2, *settings))]
-fn list_plans(input: Object, mat2: Object, settings: RawSettings) -> Result<Vec<String>> {
+pub fn list_plans(input: Object, mat2: Object, settings: RawSettings) -> Result<Vec<String>> {
     const OP: Op = Op("list_plans");
-    let (input, weight) = (
-        OP.tensor("input", input)?,
-        weight(OP.tensor("mat2", mat2)?)?,
-    );
+    let input = OP.tensor("input", input)?;
+    let weight = weight(OP.tensor("mat2", mat2)?)?;
     let settings = Settings::read(OP, &settings, input.dtype)?;
-    fp8_ops::scaled_mm_shape(&input.shape, &weight.shape)?;
-    let problem = problem(&input, &weight, &settings.options(&None)?)?;
-    settings.plan_names(input.device, &problem)
+    scaled_mm_shape(&input.shape, &weight.shape).map_err(|error| restate(OP.0, error))?;
+    let (a, options) = (input.view()?, settings.options(&None, &None)?);
+    let (sizes, dtypes) = (
+        [a.rows(), weight.shape[0], a.cols()],
+        [a.dtype(), weight.dtype],
+    );
+    settings.plan_names(&input, &MatmulProblem::new(sizes, dtypes, &options))
 }

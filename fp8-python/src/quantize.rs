@@ -21,15 +21,6 @@ const GRANULARITIES: [(&str, Granularity); 6] = [
     ("128x128", Granularity::Block128x128),
 ];
 
-pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(cast, module)?)?;
-    module.add_function(wrap_pyfunction!(amax, module)?)?;
-    module.add_function(wrap_pyfunction!(count_codes, module)?)?;
-    module.add_function(wrap_pyfunction!(quantize, module)?)?;
-    module.add_function(wrap_pyfunction!(quantize_both, module)?)?;
-    module.add_function(wrap_pyfunction!(dequantize, module)?)
-}
-
 fn parse_granularity(Op(op): Op, name: &str) -> Result<Granularity> {
     choose(op, "granularity", &GRANULARITIES, name)
 }
@@ -92,7 +83,7 @@ impl<'py> Input<'py> {
             .into(),
             (kind, None, _) => {
                 return Err(invalid!(
-                    "quantize: the source {kind:?} needs a second tensor, but it is None"
+                    "quantize" => "the source {kind:?} needs a second tensor, but it is None"
                 ));
             }
         })
@@ -125,7 +116,7 @@ fn launch(input: &Input, options: QuantizeOptions, out: ScaledTensorMut) -> Resu
 }
 
 #[pyfunction]
-fn quantize<'py>(
+pub fn quantize<'py>(
     codes: Object<'py>,
     scales: Object<'py>,
     amax_out: Option<Object<'py>>,
@@ -181,7 +172,7 @@ fn quantize<'py>(
 }
 
 #[pyfunction]
-fn quantize_both<'py>(
+pub fn quantize_both<'py>(
     codes: Object<'py>,
     scales: Object<'py>,
     transposed_codes: Object<'py>,
@@ -205,7 +196,7 @@ fn quantize_both<'py>(
 }
 
 #[pyfunction]
-fn cast(out: Object, x: Object, _dtype: Object, saturate: bool) -> Result<()> {
+pub fn cast(out: Object, x: Object, _dtype: Object, saturate: bool) -> Result<()> {
     const OP: Op = Op("cast");
     let (x, mut out) = (OP.tensor("x", x)?, OP.tensor("dtype", out)?);
     let overflow = match saturate {
@@ -219,7 +210,7 @@ fn cast(out: Object, x: Object, _dtype: Object, saturate: bool) -> Result<()> {
 }
 
 #[pyfunction]
-fn amax(out: Object, x: Object, granularity: &str) -> Result<()> {
+pub fn amax(out: Object, x: Object, granularity: &str) -> Result<()> {
     const OP: Op = Op("amax");
     let (x, mut out) = (OP.tensor("x", x)?, OP.tensor("out", out)?);
     let (values, out) = (x.view()?, out.view_mut()?);
@@ -231,7 +222,7 @@ fn amax(out: Object, x: Object, granularity: &str) -> Result<()> {
 }
 
 #[pyfunction]
-fn count_codes(out: Object, codes: Object) -> Result<()> {
+pub fn count_codes(out: Object, codes: Object) -> Result<()> {
     const OP: Op = Op("count_codes");
     let (codes, mut out) = (OP.tensor("codes", codes)?, OP.tensor("out", out)?);
     let (view, out) = (codes.view()?, out.view_mut()?);
@@ -241,7 +232,7 @@ fn count_codes(out: Object, codes: Object) -> Result<()> {
 }
 
 #[pyfunction]
-fn dequantize<'py>(
+pub fn dequantize<'py>(
     out: Object<'py>,
     codes: Object<'py>,
     scales: Object<'py>,

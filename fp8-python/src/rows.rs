@@ -7,12 +7,8 @@ use crate::call::run;
 use crate::error::Result;
 use crate::tensor::{Object, Op};
 
-pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(combine_rows, module)?)
-}
-
 #[pyfunction]
-fn combine_rows(
+pub fn combine_rows(
     out: Object,
     rows: Object,
     indices: Object,
@@ -21,10 +17,8 @@ fn combine_rows(
 ) -> Result<()> {
     const OP: Op = Op("combine_rows");
     let (rows, mut out) = (OP.tensor("rows", rows)?, OP.tensor("out", out)?);
-    let (indices, weights) = (
-        OP.tensor("indices", indices)?,
-        OP.tensor("weights", weights)?,
-    );
+    let indices = OP.tensor("indices", indices)?;
+    let weights = OP.tensor("weights", weights)?;
     let mode = if add {
         WriteMode::Add
     } else {

@@ -1,24 +1,15 @@
 //! 2:4 pruning, compression and the sparse GEMM.
 
-use fp8_ops::{DType, Granularity, Workspace};
+use fp8_ops::{DType, Error, Granularity, Workspace};
 use fp8_sparse::{SparseWeightRef, sparse_mm_into, sparse_mm_problem, sparse_mm_shape};
 use pyo3::prelude::*;
 
 use crate::call::run;
-use crate::error::{Result, invalid};
+use crate::error::{Result, restate};
 use crate::gemm::{RawSettings, Scales, Settings};
 use crate::tensor::{Object, Op, Tensor, view_optional};
 
 const COMPRESS: Op = Op("sparse_compress");
-
-pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(sparse_prune, module)?)?;
-    module.add_function(wrap_pyfunction!(sparse_packed_size, module)?)?;
-    module.add_function(wrap_pyfunction!(sparse_compress, module)?)?;
-    module.add_function(wrap_pyfunction!(sparse_decompress, module)?)?;
-    module.add_function(wrap_pyfunction!(sparse_linear, module)?)?;
-    module.add_function(wrap_pyfunction!(list_sparse_plans, module)?)
-}
 
 /// The fields of a `SparseWeight`: see `_sparse.py`.
 struct Weight<'py> {
@@ -58,7 +49,7 @@ impl<'py> Weight<'py> {
 }
 
 #[pyfunction]
-fn sparse_prune(out: Object, x: Object, scores: Option<Object>) -> Result<()> {
+pub fn sparse_prune(out: Object, x: Object, scores: Option<Object>) -> Result<()> {
     const OP: Op = Op("sparse_prune");
     let (x, scores) = (OP.tensor("x", x)?, OP.optional("scores", scores)?);
     let mut out = OP.tensor("out", out)?;
@@ -69,13 +60,14 @@ fn sparse_prune(out: Object, x: Object, scores: Option<Object>) -> Result<()> {
 }
 
 #[pyfunction]
-fn sparse_packed_size(shape: Vec<usize>) -> Result<usize> {
-    fp8_sparse::packed_size(shape).map_err(|error| invalid!("{}: `codes`: {error}", COMPRESS.0))
+pub fn sparse_packed_size(shape: Vec<usize>) -> Result<usize> {
+    let of_codes = |error: Error| error.with(|message| message.argument = "codes".into());
+    fp8_sparse::packed_size(shape).map_err(|error| restate(COMPRESS.0, of_codes(error)))
 }
 
 /// Takes the scales only to check that they fit the codes.
 #[pyfunction]
-fn sparse_compress<'py>(
+pub fn sparse_compress<'py>(
     packed: Object<'py>,
     codes: Object<'py>,
     scales: Object<'py>,
@@ -93,7 +85,7 @@ fn sparse_compress<'py>(
 }
 
 #[pyfunction]
-fn sparse_decompress<'py>(
+pub fn sparse_decompress<'py>(
     out: Object<'py>,
     packed: Object<'py>,
     scales: Object<'py>,
@@ -110,7 +102,7 @@ fn sparse_decompress<'py>(
 }
 
 #[pyfunction(signature = (out, input, input_scales, packed, scales, shape, dtype, bias, *settings))]
-fn sparse_linear<'py>(
+pub fn sparse_linear<'py>(
     out: Object<'py>,
     input: Object<'py>,
     input_scales: Object<'py>,
@@ -129,14 +121,18 @@ fn sparse_linear<'py>(
     let settings = Settings::read(OP, &settings, out.dtype)?;
 
     let a = input.scaled(&input_scales.tensor, input_scales.granularity)?;
-    let (b, options, out) = (weight.view()?, settings.options(&bias)?, out.view_mut()?);
+    let (b, options, out) = (
+        weight.view()?,
+        settings.options(&bias, &None)?,
+        out.view_mut()?,
+    );
     run(&input, |stream| {
         sparse_mm_into(stream, a, b, &options, out, &mut Workspace::default())
     })
 }
 
 #[pyfunction(signature = (input, packed, scales, shape, dtype, *settings))]
-fn list_sparse_plans<'py>(
+pub fn list_sparse_plans<'py>(
     input: Object<'py>,
     packed: Object<'py>,
     scales: Object<'py>,
@@ -149,11 +145,11 @@ fn list_sparse_plans<'py>(
     let weight = Weight::read(OP, packed, scales, shape, dtype)?;
     let settings = Settings::read(OP, &settings, DType::BF16)?;
     let (a, b) = (input.view()?, weight.view()?);
-    sparse_mm_shape(a.shape(), b.shape())?;
+    sparse_mm_shape(a.shape(), b.shape()).map_err(|error| restate(OP.0, error))?;
     let problem = sparse_mm_problem(
         [a.rows(), shape[0], a.cols()],
         [input.format()?, b.format()],
-        &settings.options(&None)?,
+        &settings.options(&None, &None)?,
     );
-    settings.plan_names(input.device, &problem)
+    settings.plan_names(&input, &problem)
 }

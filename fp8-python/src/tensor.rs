@@ -1,7 +1,9 @@
 //! Reads PyTorch's tensors through their Python attributes, and views their memory.
 
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr;
+use std::sync::{Mutex, PoisonError};
 
 use fp8_ops::{
     BatchMut, BatchRef, DType, Device, Error, Format, Granularity, ScaledTensorMut,
@@ -12,7 +14,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::error::{Exception, Result, ensure, invalid};
-use crate::{call, torch};
+use crate::torch;
 
 /// An argument as Python passed it.
 pub type Object<'py> = Bound<'py, PyAny>;
@@ -27,7 +29,7 @@ impl Op {
         let (Self(op), py) = (self, object.py());
         let Ok(Some((ordinal, address))) = location(&object) else {
             return Err(invalid!(
-                "{op}: `{name}` must be a strided tensor with memory on the CPU or a CUDA device, \
+                op, name => "must be a strided tensor with memory on the CPU or a CUDA device, \
                  but it is {} on {}",
                 object.getattr("layout")?,
                 object.getattr("device")?
@@ -36,10 +38,11 @@ impl Op {
         let dtype = self.dtype(name, &object.getattr(intern!(py, "dtype"))?)?;
         ensure!(
             !object.call_method0(intern!(py, "is_neg"))?.is_truthy()?,
-            "{op}: `{name}` must hold its values, but it is a negated view; call `.resolve_neg()` on it"
+            op, name => "must hold its values, but it is a negated view; call `.resolve_neg()` on \
+             it"
         );
-        // FSDP frees a storage under its tensors, whose addresses then count from null. As null,
-        // a view refuses them.
+        // FSDP frees the storage of tensors that stay alive. Their address is then null plus their
+        // offset. It is recorded as null, which a view refuses.
         let offset: usize = object
             .call_method0(intern!(py, "storage_offset"))?
             .extract()?;
@@ -50,7 +53,7 @@ impl Op {
             shape: sizes(object.getattr(intern!(py, "shape"))?)?,
             strides: sizes(object.call_method0(intern!(py, "stride"))?)?,
             dtype,
-            device: call::device(ordinal)?,
+            device: device(ordinal)?,
             batch: None,
             ordinal,
             address: if is_freed { 0 } else { address },
@@ -70,13 +73,30 @@ impl Op {
     /// Reads a `torch.dtype`.
     pub fn dtype(self, name: &str, object: &Object) -> Result<DType> {
         let dtype = torch::dtype(object)?;
-        dtype.ok_or_else(|| invalid!("{}: `{name}` is {object}, which no op takes", self.0))
+        dtype.ok_or_else(|| invalid!(self.0, name => "is {object}, which no op takes"))
     }
 
     pub fn format(self, name: &str, dtype: DType) -> Result<Format> {
         let format = dtype.format();
-        format.ok_or_else(|| invalid!("{}: `{name}` must be FP8, but it is {dtype}", self.0))
+        format.ok_or_else(|| invalid!(self.0, name => "must be FP8, but it is {dtype}"))
     }
+}
+
+/// Opens each GPU on first use. Like PyTorch's own contexts, it is then shared by the whole
+/// process.
+fn device(ordinal: Option<usize>) -> Result<&'static Device> {
+    static CPU: Device = Device::cpu();
+    static GPUS: Mutex<BTreeMap<usize, &'static Device>> = Mutex::new(BTreeMap::new());
+
+    let Some(ordinal) = ordinal else {
+        return Ok(&CPU);
+    };
+    let mut gpus = GPUS.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(gpu) = gpus.get(&ordinal) {
+        return Ok(gpu);
+    }
+    let gpu = Box::leak(Box::new(Device::cuda(ordinal)?));
+    Ok(gpus.entry(ordinal).or_insert(gpu))
 }
 
 /// A tensor's CUDA ordinal, or none on the CPU, and its address. Sparse layouts raise here.
@@ -229,13 +249,15 @@ impl Tensor<'_> {
             && (&self.shape, &self.strides) == (&other.shape, &other.strides)
     }
 
-    /// Names the op and the argument in an error from a step that knew neither.
+    /// Names the op and this argument, in an error from a constructor that was given its memory.
     pub fn blame(&self, error: Error) -> Exception {
-        Error::new(
-            error.kind(),
-            format!("{}: `{}`: {error}", self.op, self.name),
-        )
-        .into()
+        let error = error.with(|message| {
+            if message.argument.is_empty() {
+                message.rule.insert_str(0, "is invalid: ");
+            }
+            (message.op, message.argument) = (self.op.into(), self.name.into());
+        });
+        error.into()
     }
 
     /// The distance between rows, if they are contiguous and evenly spaced, as a view's must be.
@@ -276,7 +298,7 @@ impl Tensor<'_> {
         } = self;
         self.even_rows().ok_or_else(|| {
             invalid!(
-                "{op}: `{name}` must have contiguous, evenly spaced rows, but its shape is \
+                op, name => "must have contiguous, evenly spaced rows, but its shape is \
                  {shape:?} and its strides are {strides:?}; call `.contiguous()` on it"
             )
         })

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use crate::checks::{check_format, check_packable, check_packed};
 use crate::group::GroupAt;
 use crate::layout::{self, SPAN_COLS, Span};
-use crate::pattern::find_crowded_group;
+use crate::pattern::first_violation;
 use crate::weight::Description;
 use crate::{SparseWeight, SparseWeightRef, prune};
 
@@ -32,7 +32,7 @@ pub fn sparsify<'a>(weight: impl Into<TensorRef<'a>>, format: Format) -> Result<
     let (granularity, original) = (Granularity::PerRow, weight.dtype());
     ensure!(
         original.is_high_precision(),
-        "{OP}: `weight` must be f32, f16 or bf16, but it is {original}"
+        OP, "weight" => "must be f32, f16 or bf16, but it is {original}"
     );
     check_format(OP, "format", format.into())?;
     let description = Description {
@@ -115,11 +115,11 @@ pub fn compress_into<'a>(
 ) -> Result<()> {
     let (codes, packed) = (codes.into(), packed.into());
     check_packing(COMPRESS, stream, &codes, &packed.view())?;
-    match find_crowded_group(COMPRESS, stream, codes)? {
+    match first_violation(COMPRESS, stream, codes)? {
         None => pack(stream, codes, packed),
         Some(position) => Err(error!(
             InvalidArgument,
-            "{COMPRESS}: the codes must have at most two non-zeros in each group of four, \
+            COMPRESS => "the codes must have at most two non-zeros in each group of four, \
              but they have more in {}; prune them first",
             GroupAt(position)
         )),
@@ -172,7 +172,7 @@ pub fn decompress_into<'a>(
     let (shape, format, packed) = (weight.shape(), weight.format(), weight.packed());
     ensure!(
         (codes.shape(), codes.dtype()) == (shape, format.into()),
-        "{DECOMPRESS}: `codes` must be {shape} of {format}, as `weight` is, but it is {} of {}",
+        DECOMPRESS, "codes" => "must be {shape} of {format}, as `weight` is, but it is {} of {}",
         codes.shape(),
         codes.dtype()
     );
@@ -216,7 +216,7 @@ fn check_packing(op: &str, stream: &Stream, codes: &TensorRef, packed: &TensorRe
 fn pack(stream: &Stream, codes: TensorRef, mut packed: TensorMut) -> Result<()> {
     let Some(gpu) = Launch::on(stream) else {
         let sizes = [codes.rows(), codes.cols()];
-        layout::pack(packed.host_slice_mut(), sizes, |row, col| {
+        layout::pack(packed.host_row_mut(0), sizes, |row, col| {
             Span::from_dense(&codes.host_row(row)[col..])
         });
         return Ok(());
@@ -236,7 +236,7 @@ fn raw_args(gpu: Launch, codes: &TensorRef, packed: &TensorRef) -> sys::fp8_spar
     sys::fp8_sparse_packing_args {
         struct_size: size_of::<sys::fp8_sparse_packing_args>(),
         dense: gpu.matrix(codes),
-        packed: gpu.pointer(packed),
+        packed: gpu.retained_ptr(packed),
         packed_bytes: packed.len(),
         ..Default::default()
     }

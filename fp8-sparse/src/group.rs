@@ -20,7 +20,7 @@ impl Pair {
         Self([first.min(second), first.max(second)])
     }
 
-    /// As the tensor cores' metadata states them.
+    /// The pair as the metadata of `wgmma.sp` holds it: two bits for each position.
     pub fn nibble(self) -> u32 {
         (self.0[0] | self.0[1] << 2) as u32
     }
@@ -29,7 +29,7 @@ impl Pair {
         Self([nibble & 3, nibble >> 2 & 3].map(|at| at as usize))
     }
 
-    /// With a bit for each position.
+    /// The pair as a bitmask, with a bit for each position.
     pub fn mask(self) -> u32 {
         1 << self.0[0] | 1 << self.0[1]
     }
@@ -53,7 +53,7 @@ impl Value for u8 {
     }
 }
 
-macro_rules! wide_values {
+macro_rules! high_precision_values {
     ($($type:ty),+) => {$(
         impl Value for $type {
             fn magnitude(self, _: DType) -> u32 {
@@ -63,7 +63,7 @@ macro_rules! wide_values {
     )+};
 }
 
-wide_values!(f32, f16, bf16);
+high_precision_values!(f32, f16, bf16);
 
 /// Orders as the scores do, with NaN on top.
 pub(crate) fn score_rank(score: f32) -> u32 {

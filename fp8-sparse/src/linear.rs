@@ -1,9 +1,8 @@
 //! The frozen layer with a 2:4 sparse weight.
 
-use fp8_ops::linear::{FrozenLinear, FrozenWeight, WeightFacts};
-use fp8_ops::{MatmulOptions, Result, ScaledTensorRef, Stream, TensorMut, Workspace};
+use fp8_ops::linear::FrozenLinear;
 
-use crate::{SparseWeight, sparse_mm_into};
+use crate::SparseWeight;
 
 /// A linear layer for inference with a 2:4 sparse weight. Its activations are quantized, per tensor
 /// or per row.
@@ -21,26 +20,3 @@ use crate::{SparseWeight, sparse_mm_into};
 /// # Ok::<(), fp8_ops::Error>(())
 /// ```
 pub type SparseLinear = FrozenLinear<SparseWeight>;
-
-impl FrozenWeight for SparseWeight {
-    fn facts(&self) -> WeightFacts<'_> {
-        WeightFacts {
-            shape: self.shape(),
-            format: self.format(),
-            granularity: self.granularity(),
-            scales: self.scales(),
-            dense: None,
-        }
-    }
-
-    fn multiply_into(
-        &self,
-        stream: &Stream,
-        a: ScaledTensorRef,
-        options: &MatmulOptions,
-        out: TensorMut,
-        workspace: &mut Workspace,
-    ) -> Result<()> {
-        sparse_mm_into(stream, a, self, options, out, workspace)
-    }
-}

@@ -1,18 +1,13 @@
 //! The GEMM with a 2:4 sparse weight.
 
-use std::ops::Range;
-
-use fp8_ops::plumbing::error;
+use fp8_ops::plumbing::{Matmul, in_op};
 use fp8_ops::{
-    BatchMut, Format, MatmulCall, MatmulOperand, MatmulOptions, MatmulProblem, Result,
-    ScaledTensorRef, Shape, SparseLayout, Stream, Tensor, TensorMut, Workspace,
+    Format, MatmulOptions, MatmulProblem, Result, ScaledTensorRef, Shape, Stream, Tensor,
+    TensorMut, Workspace, scaled_mm_shape,
 };
 
 use crate::SparseWeightRef;
 use crate::checks::check_packable;
-use crate::layout::{self, SPAN_COLS};
-
-const OP: &str = "sparse_mm";
 
 /// [`fp8_ops::scaled_mm`] with a sparse `b[N, K]`: the same formula, formats, scales and options.
 ///
@@ -28,7 +23,7 @@ pub fn sparse_mm<'a>(
     b: impl Into<SparseWeightRef<'a>>,
     options: &MatmulOptions,
 ) -> Result<Tensor> {
-    with_call(a.into(), b.into(), options, |call| call.allocate_and_run())
+    Matmul::sparse(a.into(), &b.into(), options)?.allocate_and_run()
 }
 
 /// [`sparse_mm`] on `stream`, into the caller's `out`.
@@ -61,10 +56,7 @@ pub fn sparse_mm_into<'a>(
     out: impl Into<TensorMut<'a>>,
     workspace: &mut Workspace,
 ) -> Result<()> {
-    let out = BatchMut::single(out.into());
-    with_call(a.into(), b.into(), options, |call| {
-        call.run(stream, out, None, workspace)
-    })
+    Matmul::sparse(a.into(), &b.into(), options)?.run(stream, out.into(), workspace)
 }
 
 /// The shape of the product of operands of these shapes: `[…, K]` and `[N, K]` give `[…, N]`.
@@ -73,9 +65,9 @@ pub fn sparse_mm_into<'a>(
 ///
 /// If `a` is a scalar, `b` is not a matrix, they differ in K, or K is not a multiple of 32.
 pub fn sparse_mm_shape(a: impl AsRef<[usize]>, b: impl AsRef<[usize]>) -> Result<Shape> {
-    let (a, b) = (Shape::new(OP, a.as_ref())?, Shape::new(OP, b.as_ref())?);
-    check_packable(OP, "b", b)?;
-    fp8_ops::product_shape(OP, a, b)
+    const OP: &str = "sparse_mm";
+    check_packable(OP, "b", Shape::new(OP, b.as_ref())?)?;
+    scaled_mm_shape(a, b).map_err(in_op(OP))
 }
 
 /// The sparse GEMM of sizes `[M, N, K]`, with the formats of `a` and `b`.
@@ -86,41 +78,5 @@ pub fn sparse_mm_problem(
     formats: [Format; 2],
     options: &MatmulOptions,
 ) -> MatmulProblem {
-    MatmulProblem::new(sizes, formats, options).sparse()
-}
-
-fn with_call<T>(
-    a: ScaledTensorRef,
-    b: SparseWeightRef,
-    options: &MatmulOptions,
-    run: impl FnOnce(&MatmulCall) -> Result<T>,
-) -> Result<T> {
-    if !options.allows_our_kernels() {
-        return Err(error!(
-            Unsupported,
-            "{OP}: only the `Cutlass` back end takes a sparse weight; \
-             for another, `decompress` it and call `scaled_mm`"
-        ));
-    }
-    let layout = SparseLayout {
-        shape: b.shape(),
-        format: b.format(),
-        decode,
-    };
-    // SAFETY: the parts of `b` were checked when it was made.
-    let b = unsafe { MatmulOperand::sparse(b.packed(), &layout, b.scales(), b.granularity()) };
-    run(&MatmulCall::single(OP, a.into(), b, options))
-}
-
-fn decode(
-    matrix: &SparseLayout,
-    packed: &[u8],
-    row: usize,
-    depth: Range<usize>,
-    values: &mut [f32],
-) {
-    let spans = layout::spans(packed, matrix.shape[1], row, depth.start);
-    for (values, span) in values.chunks_exact_mut(SPAN_COLS).zip(spans) {
-        matrix.format.decode_slice(&span.to_dense(), values);
-    }
+    Matmul::sparse_problem(sizes, formats, options)
 }

@@ -76,14 +76,14 @@ pub fn prune_into<'a>(
     let (shape, dtype) = (x.shape(), x.dtype());
     ensure!(
         (out.shape(), out.dtype()) == (shape, dtype),
-        "{PRUNE}: `out` must be {shape} of {dtype}, as `x` is, but it is {} of {}",
+        PRUNE, "out" => "must be {shape} of {dtype}, as `x` is, but it is {} of {}",
         out.shape(),
         out.dtype()
     );
     if let Some(scores) = &scores {
         ensure!(
             scores.shape() == shape && scores.dtype().is_high_precision(),
-            "{PRUNE}: `scores` must be {shape} of f32, f16 or bf16, but it is {} of {}",
+            PRUNE, "scores" => "must be {shape} of f32, f16 or bf16, but it is {} of {}",
             scores.shape(),
             scores.dtype()
         );
@@ -133,10 +133,10 @@ pub fn find_violation<'a>(
     stream: &Stream,
     x: impl Into<TensorRef<'a>>,
 ) -> Result<Option<[usize; 2]>> {
-    find_crowded_group("find_violation", stream, x.into())
+    first_violation("find_violation", stream, x.into())
 }
 
-pub(crate) fn find_crowded_group(
+pub(crate) fn first_violation(
     op: &str,
     stream: &Stream,
     x: TensorRef,
@@ -150,7 +150,7 @@ pub(crate) fn find_crowded_group(
     let args = sys::fp8_sparse_check_args {
         struct_size: size_of::<sys::fp8_sparse_check_args>(),
         in_: gpu.matrix(&x),
-        workspace: gpu.pointer(&report.view()),
+        workspace: gpu.retained_ptr(&report.view()),
         workspace_bytes: report.len(),
     };
     let (mut row, mut col) = (-1i64, -1i64);
@@ -171,11 +171,11 @@ fn check_groups(op: &str, x: &TensorRef) -> Result<()> {
     let dtype = x.dtype();
     ensure!(
         dtype.is_high_precision() || dtype.format().is_some(),
-        "{op}: `x` must be f32, f16, bf16 or FP8, but it is {dtype}"
+        op, "x" => "must be f32, f16, bf16 or FP8, but it is {dtype}"
     );
     ensure!(
         x.cols().is_multiple_of(GROUP_COLS),
-        "{op}: the last axis of `x` must be a multiple of {GROUP_COLS}, but it is {}",
+        op => "the last axis of `x` must be a multiple of {GROUP_COLS}, but it is {}",
         x.shape()
     );
     Ok(())

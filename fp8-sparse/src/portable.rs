@@ -68,7 +68,7 @@ pub fn from_portable<'a>(
     let (codes, shape) = (values.codes(), values.shape());
     ensure!(
         shape.len() == 2 && codes.cols().is_multiple_of(SPAN_COLS / 2),
-        "{FROM}: `values` must be N×K/2, with K a multiple of {SPAN_COLS}, but it is {shape}"
+        FROM, "values" => "must be N×K/2, with K a multiple of {SPAN_COLS}, but it is {shape}"
     );
     let description = Description {
         shape: shape.with_cols(codes.cols().saturating_mul(2)),
@@ -80,7 +80,7 @@ pub fn from_portable<'a>(
     let expected = shape.with_cols(codes.cols() / 4);
     ensure!(
         (bitmask.shape(), bitmask.dtype()) == (expected, DType::U8),
-        "{FROM}: `bitmask` must be {expected} of u8, as `values` is {shape}, but it is {} of {}",
+        FROM, "bitmask" => "must be {expected} of u8, as `values` is {shape}, but it is {} of {}",
         bitmask.shape(),
         bitmask.dtype()
     );
@@ -101,23 +101,25 @@ fn import(
     if let Some(gpu) = Launch::on(stream) {
         let report = report_buffer(FROM, stream)?;
         let args = sys::fp8_sparse_portable_args {
-            workspace: gpu.pointer(&report.view()),
+            workspace: gpu.retained_ptr(&report.view()),
             workspace_bytes: report.len(),
             ..raw_args(gpu, &values, &bitmask, &packed.view())
         };
         // SAFETY: all four are checked views on this GPU, which `gpu` keeps alive.
-        return unsafe { ffi!(fp8_sparse_from_portable(gpu.context(), &args, gpu.stream())) }
-            .map_err(|error| error.in_op(FROM));
+        return unsafe {
+            ffi!(fp8_sparse_from_portable(gpu.context(), &args, gpu.stream()) as FROM)
+        };
     }
     if let Some(position) = find_uneven_bits(bitmask) {
         return Err(error!(
             InvalidArgument,
-            "{FROM}: `bitmask` must have two bits set in each group of four, but it does not for {}",
+            FROM, "bitmask" => "must have two bits set in each group of four, but it does not \
+             for {}",
             GroupAt(position)
         ));
     }
     let sizes = [values.rows(), values.cols() * 2];
-    layout::pack(packed.host_slice_mut(), sizes, |row, col| {
+    layout::pack(packed.host_row_mut(0), sizes, |row, col| {
         let masks = &bitmask.host_row(row)[col / 8..];
         Span::from_nibbles(&values.host_row(row)[col / 2..], masks, Pair::from_mask)
     });
@@ -167,7 +169,7 @@ fn raw_args(
         bitmask_rows: bitmask.rows,
         bitmask_cols: bitmask.cols,
         bitmask_stride: bitmask.stride,
-        packed: gpu.pointer(packed),
+        packed: gpu.retained_ptr(packed),
         packed_bytes: packed.len(),
         ..Default::default()
     }

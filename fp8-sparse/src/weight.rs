@@ -1,13 +1,14 @@
 //! Packed 2:4 codes, together with their scales and shape.
 
-use fp8_ops::plumbing::{ensure, new_output};
+use std::ops::Range;
+
+use fp8_ops::plumbing::{PackedWeight, WeightParts, check_granularity, ensure, new_output};
 use fp8_ops::{
     DType, Device, Format, Granularity, Result, ScaledTensor, Shape, Tensor, TensorMut, TensorRef,
-    check_granularity,
 };
 
 use crate::checks::{check_format, check_packable, check_packed};
-use crate::layout::packed_bytes;
+use crate::layout::{SPAN_COLS, packed_bytes, spans};
 
 /// What a weight's packed bytes and scales mean. It has been checked.
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +51,7 @@ impl SparseWeight {
         scales: Tensor,
         pack: impl FnOnce(TensorMut) -> Result<()>,
     ) -> Result<Self> {
-        let shape = Shape::new(op, &[packed_bytes(description.sizes())])?;
+        let shape = [packed_bytes(description.sizes())];
         let mut packed = new_output(op, scales.device(), DType::U8, shape)?;
         pack(packed.view_mut())?;
         Ok(Self {
@@ -138,7 +139,7 @@ impl<'a> SparseWeightRef<'a> {
         let expected = granularity.scales_shape(description.shape);
         ensure!(
             scales.dtype() == DType::F32 && scales.is_packed() && scales.len() == expected[0],
-            "{OP}: a weight of {} scaled {granularity} needs packed f32 scales of {expected}, \
+            OP => "a weight of {} scaled {granularity} needs packed f32 scales of {expected}, \
              but `scales` is {} of {} with a row stride of {}",
             description.shape,
             scales.shape(),
@@ -147,7 +148,7 @@ impl<'a> SparseWeightRef<'a> {
         );
         ensure!(
             packed.device() == scales.device(),
-            "{OP}: both parts must be on one device, but `packed` is on {} and `scales` on {}",
+            OP => "both parts must be on one device, but `packed` is on {} and `scales` on {}",
             packed.device(),
             scales.device()
         );
@@ -180,7 +181,7 @@ impl<'a> SparseWeightRef<'a> {
     }
 }
 
-/// What both kinds of weight tell about themselves.
+/// Implements the getters that both kinds of weight share, and what the GEMM needs of them.
 macro_rules! describe {
     ($($type:ty),+) => {$(
         impl $type {
@@ -206,6 +207,23 @@ macro_rules! describe {
             #[inline]
             pub fn device(&self) -> &Device {
                 self.packed.device()
+            }
+        }
+
+        // SAFETY: every constructor has checked the parts, or has its caller's promise.
+        unsafe impl PackedWeight for $type {
+            #[inline]
+            fn parts(&self) -> WeightParts<'_> {
+                let Description { shape, format, granularity, .. } = self.description;
+                let (storage, scales) = (self.packed(), self.scales());
+                WeightParts { storage, scales, shape, format, granularity }
+            }
+
+            fn decode(&self, row: usize, cols: Range<usize>, values: &mut [f32]) {
+                let spans = spans(self.packed().host_slice(), self.shape()[1], row, cols.start);
+                for (values, span) in values.chunks_exact_mut(SPAN_COLS).zip(spans) {
+                    self.format().decode_slice(&span.to_dense(), values);
+                }
             }
         }
     )+};

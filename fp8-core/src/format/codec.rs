@@ -2,15 +2,13 @@
 
 use multiversion::multiversion;
 
-use super::Overflow;
-
 const SIGN: u32 = 0x80;
 const F32_MANTISSA_BITS: u32 = 23;
 const F32_BIAS: u32 = 127;
 /// From the sign bit of a code to that of an f32.
 const SIGN_SHIFT: u32 = 24;
 
-/// Which codes a format gives up for values that are not finite.
+/// Which codes a format reserves for infinity and NaN.
 #[derive(Clone, Copy)]
 enum Specials {
     /// The top exponent is infinity, then NaNs.
@@ -43,7 +41,7 @@ impl Encoding {
         }
     }
 
-    /// The code after this one is what overflow gives, in every format.
+    /// The code of the largest finite value. In every format, the next code is that of an overflow.
     const fn largest_code(self) -> u32 {
         match self.specials {
             Specials::Ieee => SIGN - (1 << self.mantissa_bits) - 1,
@@ -91,7 +89,7 @@ impl Encoding {
     }
 
     #[inline]
-    pub const fn encoder(self, overflow: Overflow) -> Encoder {
+    pub const fn encoder(self, saturate: bool) -> Encoder {
         let dropped_bits = F32_MANTISSA_BITS - self.mantissa_bits;
         Encoder {
             dropped_bits,
@@ -99,7 +97,7 @@ impl Encoding {
             rebias: self.power(0).to_bits(),
             smallest_normal: self.power(1),
             subnormal_anchor: self.power(1 + dropped_bits),
-            limit: self.largest_code() + matches!(overflow, Overflow::NonSaturating) as u32,
+            limit: self.largest_code() + !saturate as u32,
             sign_of_zero: if self.has_negative_zero() { SIGN } else { 0 },
             nan: if self.has_negative_zero() {
                 SIGN - 1
@@ -115,9 +113,9 @@ impl Encoding {
 pub(super) struct Encoder {
     /// How many more bits of mantissa an f32 has.
     dropped_bits: u32,
-    /// Just under half of a code's last place, in an f32's last places.
+    /// Just under half a ULP of the format, in ULPs of f32. Adding it rounds to nearest.
     almost_half: u32,
-    /// The bits of an f32, less this, have the format's exponent.
+    /// Subtracting this from the bits of an f32 changes its exponent bias to the format's.
     rebias: u32,
     smallest_normal: f32,
     /// The power of two whose last place, in f32, is one subnormal step of the format. Adding it
@@ -134,7 +132,7 @@ pub(super) struct Encoder {
 impl Encoder {
     /// The code of a non-negative value, as if the exponent had no upper limit.
     ///
-    /// The sums wrap because a debug build's overflow checks would be branches.
+    /// The arithmetic wraps because a debug build's overflow checks would be branches.
     #[inline(always)]
     const fn round(self, magnitude: f32) -> u32 {
         let bits = magnitude.to_bits();

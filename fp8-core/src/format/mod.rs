@@ -4,7 +4,7 @@ mod codec;
 
 use std::fmt;
 
-use codec::Encoding;
+use codec::{Encoder, Encoding};
 
 /// An 8-bit floating-point format.
 ///
@@ -40,9 +40,6 @@ pub enum Overflow {
 }
 
 impl Format {
-    #[doc(hidden)]
-    pub const ALL: [Self; 4] = [Self::E4M3, Self::E5M2, Self::E4M3Fnuz, Self::E5M2Fnuz];
-
     /// The largest finite value.
     #[inline]
     pub const fn largest(self) -> f32 {
@@ -52,7 +49,7 @@ impl Format {
     /// The code nearest to `value`, with ties to even.
     #[inline]
     pub const fn encode(self, value: f32, overflow: Overflow) -> u8 {
-        self.encoding().encoder(overflow).encode(value)
+        self.encoder(overflow).encode(value)
     }
 
     /// The value of `code`, exactly.
@@ -68,7 +65,7 @@ impl Format {
     /// If the slices differ in length, as [`slice::copy_from_slice`] does.
     pub fn encode_slice(self, values: &[f32], overflow: Overflow, codes: &mut [u8]) {
         assert_eq!(values.len(), codes.len(), "encode_slice: lengths differ");
-        codec::encode_slice(self.encoding().encoder(overflow), values, codes);
+        codec::encode_slice(self.encoder(overflow), values, codes);
     }
 
     /// [`decode`](Self::decode) for each code.
@@ -82,6 +79,12 @@ impl Format {
         for (value, &code) in values.iter_mut().zip(codes) {
             *value = table[usize::from(code)];
         }
+    }
+
+    #[inline]
+    const fn encoder(self, overflow: Overflow) -> Encoder {
+        self.encoding()
+            .encoder(matches!(overflow, Overflow::Saturate))
     }
 
     #[inline]

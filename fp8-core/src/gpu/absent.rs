@@ -3,12 +3,10 @@
 use std::any::Any;
 use std::sync::OnceLock;
 
-use fp8_sys::{fp8_context, fp8_device_info, fp8_gemm_plan, fp8_status};
+use fp8_sys::{fp8_context, fp8_gemm_plan, fp8_status};
 
-use super::{RawStream, RowCopy, User};
-use crate::Result;
-use crate::buffer::Fill;
-use crate::plumbing::error;
+use super::types::{DeviceInfo, Fill, RawStream, RowCopy, User};
+use crate::error::{Result, error};
 
 const NO_CUDA: &str = "this build has no GPU support; enable the `cuda` feature";
 
@@ -16,9 +14,9 @@ const NO_CUDA: &str = "this build has no GPU support; enable the `cuda` feature"
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __ffi {
-    ($function:ident($($argument:expr),* $(,)?)) => {{
+    ($function:ident($($argument:expr),* $(,)?) $(as $op:expr)?) => {{
         $(let _ = $argument;)*
-        $crate::plumbing::check_status(0)
+        $crate::plumbing::check_status(0)$(.map_err($crate::plumbing::in_op($op)))?
     }};
 }
 
@@ -52,17 +50,19 @@ macro_rules! unreachable_methods {
     )+};
 }
 
+// It also stands in for the primary context and the allocator.
 impl Gpu {
     pub fn open(_: usize) -> Result<Self> {
-        Err(error!(NoDevice, "Device::cuda: {NO_CUDA}"))
+        Err(error!(NoDevice, "Device::cuda" => "{NO_CUDA}"))
     }
 
     unreachable_methods! {
         ordinal() -> usize;
         name() -> &str;
-        info() -> &fp8_device_info;
-        is_hopper() -> bool;
-        attachment() -> &OnceLock<Box<dyn Any + Send + Sync>>;
+        info() -> &DeviceInfo;
+        attachments() -> &[OnceLock<Box<dyn Any + Send + Sync>>];
+        primary() -> &Self;
+        allocator() -> &Self;
         enter() -> Result<Current>;
         context() -> *mut fp8_context;
         prepare_thread();

@@ -1,89 +1,12 @@
 //! All that touches the CUDA driver. Without the `cuda` feature, a `Gpu` cannot exist.
 
-use std::ffi::c_void;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+#[cfg_attr(feature = "cuda", path = "cuda/mod.rs")]
+#[cfg_attr(not(feature = "cuda"), path = "absent.rs")]
+mod backend;
+mod types;
 
-#[cfg(not(feature = "cuda"))]
-mod absent;
-#[cfg(feature = "cuda")]
-mod cuda;
-
-#[cfg(not(feature = "cuda"))]
-use absent as backend;
+pub use crate::__ffi as ffi;
 pub(crate) use backend::{Executable, Gpu};
 pub use backend::{check_status, plan_name};
-#[cfg(feature = "cuda")]
-use cuda as backend;
-
-/// The address of a `CUstream`. It is never 0: null is spelled as the legacy stream's handle.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct RawStream(usize);
-
-impl RawStream {
-    const LEGACY: Self = Self(1);
-    const PER_THREAD: Self = Self(2);
-
-    #[inline]
-    pub fn new(raw: *mut c_void) -> Self {
-        if raw.is_null() {
-            Self::LEGACY
-        } else {
-            Self(raw.expose_provenance())
-        }
-    }
-
-    #[inline]
-    pub fn as_ptr(self) -> *mut c_void {
-        std::ptr::with_exposed_provenance_mut(self.0)
-    }
-
-    /// The per-thread handle means another stream on each thread. The legacy one waits for all.
-    pub fn seen_from_any_thread(self) -> Self {
-        if self == Self::PER_THREAD {
-            Self::LEGACY
-        } else {
-            self
-        }
-    }
-}
-
-impl Default for RawStream {
-    fn default() -> Self {
-        Self::LEGACY
-    }
-}
-
-/// A stream that has used a buffer.
-pub(crate) struct User {
-    pub stream: RawStream,
-    /// Whether it is the default stream of some opening of the GPU.
-    pub is_default: bool,
-    /// Keeps the stream alive if it belongs to another opening of the GPU than the buffer does.
-    pub _lender: Option<Arc<Gpu>>,
-}
-
-/// A copy of `rows` runs of `row_bytes` bytes. Each end is a pointer and a pitch in bytes.
-pub(crate) struct RowCopy {
-    pub from: (*const u8, usize),
-    pub to: (*mut u8, usize),
-    pub rows: usize,
-    pub row_bytes: usize,
-}
-
-impl RowCopy {
-    /// The source and the destination of each row.
-    pub fn each_row(&self) -> impl Iterator<Item = (*const u8, *mut u8)> {
-        let ((from, from_pitch), (to, to_pitch)) = (self.from, self.to);
-        (0..self.rows).map(move |i| {
-            (
-                from.wrapping_add(i * from_pitch),
-                to.wrapping_add(i * to_pitch),
-            )
-        })
-    }
-}
-
-/// Locks, poisoned or not: no update under our locks can be left half done.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub use types::DeviceInfo;
+pub(crate) use types::{Fill, RawStream, RowCopy, User, lock};

@@ -1,6 +1,7 @@
 //! Copies, indexed writes and transposes, under which every code keeps its scale.
 
-use crate::plumbing::{check_placement, ensure, error};
+use crate::error::{ensure, error};
+use crate::placement::check_placement;
 use crate::tensor::{COPY, TRANSPOSE, WRITE_ROWS, upload_indices};
 use crate::{
     Granularity, Result, ScaledTensor, ScaledTensorMut, ScaledTensorRef, Stream, TensorRef,
@@ -23,8 +24,8 @@ impl ScaledTensorRef<'_> {
     ///
     /// # Errors
     ///
-    /// If `out` differs in any of that, overlaps this tensor, or either is on another device, and if
-    /// scales must be compared during a capture.
+    /// If `out` differs in any of that, overlaps this tensor, or either is on another device, and
+    /// if scales must be compared during a capture.
     pub fn copy_into<'b>(
         &self,
         stream: &Stream,
@@ -43,7 +44,7 @@ impl ScaledTensorRef<'_> {
 
     /// Copies row `i` to row `indices[i]` of `out`, as [`TensorRef::write_rows_into`] does.
     ///
-    /// Scales per row or per 1×128 group move with their rows, with no synchronization. Scales per
+    /// Scales per row or per 1×128 block move with their rows, with no synchronization. Scales per
     /// tensor, or for each column of a matrix, must be equal already, and to compare them
     /// synchronizes. Where they are known to be, write the [`codes`](Self::codes) alone.
     ///
@@ -58,8 +59,8 @@ impl ScaledTensorRef<'_> {
     ///
     /// # Errors
     ///
-    /// As for [`TensorRef::write_rows_into`], if the formats, granularities or shared scales differ,
-    /// the granularity is another, or scales must be compared during a capture.
+    /// As for [`TensorRef::write_rows_into`], if the formats, granularities or shared scales
+    /// differ, the granularity is another, or scales must be compared during a capture.
     pub fn write_rows_into<'b, 'c>(
         &self,
         stream: &Stream,
@@ -74,7 +75,7 @@ impl ScaledTensorRef<'_> {
             if tensor.rows_per_scale(WRITE_ROWS)? > Some(1) {
                 return Err(error!(
                     Unsupported,
-                    "{WRITE_ROWS}: a row must have its own scales or share them with all, but \
+                    WRITE_ROWS => "a row must have its own scales or share them with all, but \
                      {shape} is scaled {granularity}"
                 ));
             }
@@ -89,7 +90,7 @@ impl ScaledTensorRef<'_> {
     }
 
     /// A new matrix whose rows are the columns of this one. The scaled axis moves with the data:
-    /// rows swap with the first axis, and 1×128 groups with 128×1.
+    /// rows swap with the first axis, and 1×128 blocks with 128×1.
     ///
     /// ```
     /// use fp8_core::{DType, Device, Format, Granularity, ScaledTensor};
@@ -115,8 +116,8 @@ impl ScaledTensorRef<'_> {
     ///
     /// # Errors
     ///
-    /// If this is not a matrix, `out` has not the shape, format and granularity of its transpose, or
-    /// the two overlap or are on another device.
+    /// If this is not a matrix, `out` has not the shape, format and granularity of its transpose,
+    /// or the two overlap or are on another device.
     pub fn transpose_into<'b>(
         &self,
         stream: &Stream,
@@ -138,7 +139,7 @@ impl ScaledTensorRef<'_> {
     ) -> Result<()> {
         ensure!(
             out.granularity() == needed,
-            "{op}: `out` must be scaled {needed}, as `source` is scaled {}, but it is scaled {}",
+            op, "out" => "must be scaled {needed}, as `source` is scaled {}, but it is scaled {}",
             self.granularity(),
             out.granularity()
         );
@@ -224,7 +225,7 @@ pub(super) fn check_equal_scales(
     if !stream.may_synchronize()? {
         return Err(error!(
             Unsupported,
-            "{op}: to compare the scales of `{name}` and `{other_name}` synchronizes, which is not \
+            op => "to compare the scales of `{name}` and `{other_name}` synchronizes, which is not \
              allowed during capture; if they are equal, move the codes alone"
         ));
     }
@@ -236,8 +237,8 @@ pub(super) fn check_equal_scales(
     for (index, (scale, other)) in pairs.enumerate() {
         ensure!(
             scale.to_bits() == other.to_bits(),
-            "{op}: `{name}` and `{other_name}` must have equal scales, but scale {index} is {scale:?} \
-             in one and {other:?} in the other; quantize both with one scale"
+            op => "`{name}` and `{other_name}` must have equal scales, but scale {index} is \
+             {scale:?} in one and {other:?} in the other; quantize both with one scale"
         );
     }
     Ok(())

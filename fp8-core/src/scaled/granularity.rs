@@ -4,10 +4,11 @@ use std::fmt;
 
 use crate::Shape;
 
-/// The side of a group or a block.
+/// The extent of a block of scales, along an axis that it neither spans nor takes one value of.
 pub(super) const BLOCK: usize = 128;
 
-/// The block of values that share one scale. It is always stated, never guessed from a shape.
+/// The block of values that share one scale. In Rust it is always stated. (The GEMMs of the Python
+/// package infer it from the shape of the scales, as PyTorch does.)
 ///
 /// | granularity | scales of 3×5×200 |
 /// |---|---|
@@ -26,9 +27,9 @@ pub enum Granularity {
     PerRow,
     /// A block spans the first axis: in a matrix, one scale for each column.
     FirstAxis,
-    /// 128 adjacent values of a row. A row's last group may be shorter.
+    /// 128 adjacent values of a row. A row's last block may be shorter.
     Group1x128,
-    /// 128 flattened rows of one column. A column's last group may be shorter.
+    /// 128 flattened rows of one column. A column's last block may be shorter.
     Group128x1,
     /// 128 columns of 128 flattened rows. Blocks at the edges may be smaller.
     Block128x128,
@@ -68,8 +69,8 @@ impl Granularity {
             Self::PerRow => shape.with_cols(1),
             Self::FirstAxis => shape.with_axis(0, 1),
             Self::Group1x128 => shape.with_cols(cols.div_ceil(BLOCK)),
-            Self::Group128x1 => Shape::matrix(rows.div_ceil(BLOCK), cols),
-            Self::Block128x128 => Shape::matrix(rows.div_ceil(BLOCK), cols.div_ceil(BLOCK)),
+            Self::Group128x1 => Shape::of([rows.div_ceil(BLOCK), cols]),
+            Self::Block128x128 => Shape::of([rows.div_ceil(BLOCK), cols.div_ceil(BLOCK)]),
         }
     }
 }
@@ -80,8 +81,8 @@ impl fmt::Display for Granularity {
             Self::PerTensor => "per tensor",
             Self::PerRow => "per row",
             Self::FirstAxis => "along the first axis",
-            Self::Group1x128 => "per 1×128 group",
-            Self::Group128x1 => "per 128×1 group",
+            Self::Group1x128 => "per 1×128 block",
+            Self::Group128x1 => "per 128×1 block",
             Self::Block128x128 => "per 128×128 block",
         })
     }

@@ -1,6 +1,6 @@
 //! Scaled tensors that own their memory.
 
-use super::Scaling;
+use super::scaling::{Scaling, describe};
 use crate::{
     DType, Device, Format, Granularity, Result, ScaledTensorMut, ScaledTensorRef, Tensor, TensorRef,
 };
@@ -23,6 +23,8 @@ pub struct ScaledTensor {
     pub(super) scales: Tensor,
     pub(super) scaling: Scaling,
 }
+
+describe!(ScaledTensor);
 
 impl ScaledTensor {
     /// Joins codes and scales. `original` is the dtype that dequantizing gives by default.

@@ -1,7 +1,8 @@
 //! Other shapes for the same codes and scales.
 
 use super::granularity::BLOCK;
-use crate::plumbing::{OPERAND_ALIGNMENT, ensure, new_output};
+use crate::error::ensure;
+use crate::tensor::{OPERAND_ALIGNMENT, new_output};
 use crate::{
     DType, Granularity, Result, ScaledTensor, ScaledTensorMut, ScaledTensorRef, Shape, Tensor,
     TensorRef,
@@ -36,7 +37,7 @@ impl ScaledTensorRef<'_> {
         let ((rows, cols), old_cols) = (to.flattened(), self.codes.cols());
         ensure!(
             rows.checked_mul(cols) == Some(self.codes.len()),
-            "{OP}: {from} and {to} must have as many elements"
+            OP => "{from} and {to} must have as many elements"
         );
         let (keeps_scales, rule) = match granularity {
             Granularity::PerTensor => return Ok(to),
@@ -49,7 +50,7 @@ impl ScaledTensorRef<'_> {
         };
         ensure!(
             keeps_scales,
-            "{OP}: {from} scaled {granularity} must keep {rule}, or values would change their \
+            OP => "{from} scaled {granularity} must keep {rule}, or values would change their \
              scales, but the new shape is {to}"
         );
         Ok(to)

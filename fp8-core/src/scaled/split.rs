@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use super::copy::check_equal_scales;
-use crate::plumbing::{check_placement, ensure, error, new_output};
+use crate::error::{ensure, error};
+use crate::placement::check_placement;
+use crate::tensor::new_output;
 use crate::{DType, Granularity, Result, ScaledTensor, ScaledTensorRef, Shape, Stream};
 
 impl ScaledTensorRef<'_> {
@@ -25,7 +27,7 @@ impl ScaledTensorRef<'_> {
     ///
     /// # Errors
     ///
-    /// If there is no such axis, `sizes` do not add up to it, a cut falls inside a group or a block
+    /// If there is no such axis, `sizes` do not add up to it, a cut falls inside a block
     /// of 128, or the parts cannot be allocated.
     pub fn split(&self, axis: usize, sizes: &[usize]) -> Result<Vec<ScaledTensor>> {
         let cuts = Cuts::new("split", self.granularity(), self.shape(), axis)?;
@@ -57,7 +59,7 @@ impl ScaledTensor {
     /// # Errors
     ///
     /// If there are no parts, they differ in device, format, granularity, original dtype, another
-    /// axis or such scales, a joint falls inside a group or a block of 128, or the result cannot be
+    /// axis or such scales, a joint falls inside a block of 128, or the result cannot be
     /// allocated.
     pub fn concat<'a>(
         parts: impl IntoIterator<Item = impl Into<ScaledTensorRef<'a>>>,
@@ -66,7 +68,7 @@ impl ScaledTensor {
         const OP: &str = "concat";
         let parts: Vec<ScaledTensorRef> = parts.into_iter().map(Into::into).collect();
         let first = (parts.first())
-            .ok_or_else(|| error!(InvalidArgument, "{OP}: `parts` must not be empty"))?;
+            .ok_or_else(|| error!(InvalidArgument, OP, "parts" => "must not be empty"))?;
         let mut cuts = Cuts::new(OP, first.granularity(), first.shape(), axis)?;
         let stream = first.device().default_stream();
         for (index, part) in parts.iter().enumerate().skip(1) {
@@ -111,7 +113,7 @@ impl Cuts {
     fn new(op: &'static str, granularity: Granularity, shape: Shape, axis: usize) -> Result<Self> {
         ensure!(
             axis < shape.len(),
-            "{op}: `axis` must be under {} for {shape}, but it is {axis}",
+            op, "axis" => "must be under {} for {shape}, but it is {axis}",
             shape.len()
         );
         let last = shape.len() - 1;
@@ -128,8 +130,8 @@ impl Cuts {
             _ => {
                 return Err(error!(
                     Unsupported,
-                    "{op}: scales {granularity} cover flattened rows, so `axis` must be the first or \
-                     the last of {shape}, but it is {axis}"
+                    op => "scales {granularity} cover flattened rows, so `axis` must be the first \
+                     or the last of {shape}, but it is {axis}"
                 ));
             }
         };
@@ -153,7 +155,7 @@ impl Cuts {
         } = *self;
         ensure!(
             total_of(sizes) == shape[axis],
-            "{op}: `sizes` must add up to axis {axis} of {shape}, but they are {sizes:?}"
+            op, "sizes" => "must add up to axis {axis} of {shape}, but they are {sizes:?}"
         );
         let mut end = 0;
         let next = |&size| {
@@ -162,7 +164,7 @@ impl Cuts {
             ensure!(
                 end == shape[axis]
                     || (self.scales).is_none_or(|it| (end * it.step).is_multiple_of(it.block)),
-                "{op}: parts must meet between scales, but {shape} is scaled {granularity}, and a \
+                op => "parts must meet between scales, but {shape} is scaled {granularity}, and a \
                  part ends at {end} on axis {axis}"
             );
             Ok(start..end)
@@ -180,12 +182,12 @@ impl Cuts {
         let (shape, expected) = (part.shape(), first.shape());
         ensure!(
             shape.len() == expected.len() && shape.with_axis(axis, expected[axis]) == expected,
-            "{op}: parts may differ only on axis {axis}, but the first is {expected} and `{name}` is \
-             {shape}"
+            op => "parts may differ only on axis {axis}, but the first is {expected} and `{name}` \
+             is {shape}"
         );
         ensure!(
             part.scaling == first.scaling,
-            "{op}: parts must be quantized alike, but the first is {} and `{name}` is {}",
+            op => "parts must be quantized alike, but the first is {} and `{name}` is {}",
             first.scaling,
             part.scaling
         );

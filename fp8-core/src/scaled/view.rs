@@ -2,8 +2,9 @@
 
 use std::ops::RangeBounds;
 
-use super::Scaling;
-use crate::plumbing::{ensure, error, overlap};
+use super::scaling::{Scaling, describe};
+use crate::error::{ensure, error};
+use crate::placement::overlap;
 use crate::{DType, Granularity, Result, TensorMut, TensorRef};
 
 /// A read-only view of codes and their scales.
@@ -13,6 +14,8 @@ pub struct ScaledTensorRef<'a> {
     pub(super) scales: TensorRef<'a>,
     pub(super) scaling: Scaling,
 }
+
+describe!(ScaledTensorRef<'_>);
 
 impl<'a> ScaledTensorRef<'a> {
     /// Joins views of codes and scales.
@@ -65,8 +68,8 @@ impl<'a> ScaledTensorRef<'a> {
                 ensure!(
                     ends.iter()
                         .all(|&end| end == all || end.is_multiple_of(block)),
-                    "{OP}: {} is scaled {}, so the range must begin and end at multiples of {block} \
-                     or at {all}, but it is {rows:?}",
+                    OP => "{} is scaled {}, so the range must begin and end at multiples of \
+                     {block} or at {all}, but it is {rows:?}",
                     self.shape(),
                     self.granularity()
                 );
@@ -87,7 +90,7 @@ impl<'a> ScaledTensorRef<'a> {
         if granularity == Granularity::FirstAxis && shape.len() != 2 {
             return Err(error!(
                 Unsupported,
-                "{op}: a tensor scaled {granularity} must be a matrix, but it is {shape}"
+                op => "a tensor scaled {granularity} must be a matrix, but it is {shape}"
             ));
         }
         Ok(granularity.block_extent()[0])
@@ -101,6 +104,8 @@ pub struct ScaledTensorMut<'a> {
     pub(super) scales: TensorMut<'a>,
     pub(super) scaling: Scaling,
 }
+
+describe!(ScaledTensorMut<'_>);
 
 impl<'a> ScaledTensorMut<'a> {
     /// Joins writable views of codes and scales.
@@ -117,10 +122,7 @@ impl<'a> ScaledTensorMut<'a> {
     ) -> Result<Self> {
         let (codes, scales) = (codes.into().0, scales.into().0);
         let view = ScaledTensorRef::from_parts(codes, scales, granularity, original)?;
-        ensure!(
-            !overlap(&codes, &scales),
-            "from_parts: `codes` must not overlap `scales`"
-        );
+        ensure!(!overlap(&codes, &scales), "from_parts", "codes" => "must not overlap `scales`");
         Ok(Self::assume_exclusive(view))
     }
 

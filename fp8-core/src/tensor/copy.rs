@@ -4,8 +4,13 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::ptr;
 
+use fp8_sys as sys;
+
 use super::Layout;
-use crate::plumbing::{Launch, check_placement, ensure, error, ffi, sys};
+use crate::error::{ensure, error};
+use crate::gpu::ffi;
+use crate::launch::Launch;
+use crate::placement::check_placement;
 use crate::{DType, Device, Result, Shape, Stream, Tensor, TensorMut, TensorRef};
 
 pub(crate) const COPY: &str = "copy";
@@ -20,12 +25,7 @@ impl TensorRef<'_> {
     pub fn copy_into<'b>(&self, stream: &Stream, out: impl Into<TensorMut<'b>>) -> Result<()> {
         let out = out.into();
         self.check_copy(&out.view(), self.shape(), COPY)?;
-        check_placement(
-            COPY,
-            stream,
-            &[("source", Some(self))],
-            &[("out", Some(&out.view()))],
-        )?;
+        self.check_apart(COPY, stream, &out.view())?;
 
         let Some(launch) = Launch::on(stream) else {
             self.write_on_cpu(out, 0..self.rows());
@@ -39,8 +39,9 @@ impl TensorRef<'_> {
     /// Copies row `i` to row `indices[i]` of `out`, with no allocation or synchronization.
     ///
     /// Leading axes flatten into rows, and a single row goes to every index. `indices` is packed
-    /// i32, and is read on the device. One that is out of range, such as −1 for padding, is skipped.
-    /// A row that is named twice receives a mix of the two. [`Tensor::write_rows`] refuses both.
+    /// i32, and is read on the device. One that is out of range, such as −1 for padding, is
+    /// skipped. A row that is named twice receives a mix of the two. [`Tensor::write_rows`] refuses
+    /// both.
     ///
     /// # Errors
     ///
@@ -66,7 +67,7 @@ impl TensorRef<'_> {
             struct_size: size_of::<sys::fp8_write_rows_args>(),
             in_: self.raw_bits(launch),
             out: out.view().raw_bits(launch),
-            indices: launch.pointer(&indices),
+            indices: launch.retained_ptr(&indices),
             index_count: indices.len() as i64,
         };
         // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive. The
@@ -78,7 +79,7 @@ impl TensorRef<'_> {
     pub(crate) fn check_copy(&self, out: &TensorRef, shape: Shape, op: &str) -> Result<()> {
         ensure!(
             (out.dtype(), out.shape()) == (self.dtype(), shape),
-            "{op}: `out` must be {shape} of {}, but it is {} of {}",
+            op, "out" => "must be {shape} of {}, but it is {} of {}",
             self.dtype(),
             out.shape(),
             out.dtype()
@@ -86,24 +87,29 @@ impl TensorRef<'_> {
         Ok(())
     }
 
+    pub(super) fn check_apart(&self, op: &str, stream: &Stream, out: &TensorRef) -> Result<()> {
+        check_placement(op, stream, &[("source", Some(self))], &[("out", Some(out))])
+    }
+
     pub(crate) fn check_write(&self, indices: &TensorRef, out: &TensorRef) -> Result<()> {
         ensure!(
             indices.dtype() == DType::I32 && indices.is_packed(),
-            "{WRITE_ROWS}: `indices` must be packed i32, but they are {} of {} with a row stride of {}",
+            WRITE_ROWS, "indices" => "must be packed i32, but they are {} of {} with a row stride \
+             of {}",
             indices.shape(),
             indices.dtype(),
             indices.row_stride()
         );
         ensure!(
             self.dtype() == out.dtype(),
-            "{WRITE_ROWS}: `source` must be {} like the rows that it replaces, but it is {}",
+            WRITE_ROWS, "source" => "must be {} like the rows that it replaces, but it is {}",
             out.dtype(),
             self.dtype()
         );
         ensure!(
             self.cols() == out.cols() && (self.rows() == indices.len() || self.rows() == 1),
-            "{WRITE_ROWS}: `source` must be {} or one such row, but it is {}",
-            Shape::matrix(indices.len(), out.cols()),
+            WRITE_ROWS, "source" => "must be {} or one such row, but it is {}",
+            Shape::of([indices.len(), out.cols()]),
             self.shape()
         );
         Ok(())
@@ -179,17 +185,14 @@ impl TensorRef<'_> {
             let run = |index| self.slice_rows(index * period..)?.slice_rows(rows.clone());
             return (0..outer).map(run).collect();
         }
-        let (shape, stride) = (
-            Shape::matrix(outer, self.cols()),
-            period * self.row_stride(),
-        );
-        let lane = |row| {
+        let (shape, stride) = (Shape::of([outer, self.cols()]), period * self.row_stride());
+        let strided = |row| {
             Ok(Self {
                 layout: Layout::strided(COPY, self.dtype(), shape, stride)?,
                 ..self.slice_rows(row..)?
             })
         };
-        rows.map(lane).collect()
+        rows.map(strided).collect()
     }
 }
 
@@ -208,8 +211,8 @@ impl Tensor {
     ///
     /// # Errors
     ///
-    /// As for [`TensorRef::write_rows_into`], if an index is out of range or is repeated, and during
-    /// a capture.
+    /// As for [`TensorRef::write_rows_into`], if an index is out of range or is repeated, and
+    /// during a capture.
     pub fn write_rows<'a>(
         &mut self,
         indices: &[usize],
@@ -221,22 +224,22 @@ impl Tensor {
     }
 }
 
-/// Checks that each index names another of `rows` rows.
+/// Checks that the indices are distinct and under `rows`, and copies them to the device.
 pub(crate) fn upload_indices(device: &Device, indices: &[usize], rows: usize) -> Result<Tensor> {
     let mut seen = HashSet::new();
     let narrow = |(position, &index): (usize, &usize)| {
         ensure!(
             index < rows,
-            "{WRITE_ROWS}: `indices[{position}]` must be under the {rows} rows, but it is {index}"
+            WRITE_ROWS => "`indices[{position}]` must be under the {rows} rows, but it is {index}"
         );
         ensure!(
             seen.insert(index),
-            "{WRITE_ROWS}: a row must be named once, but `indices[{position}]` repeats {index}"
+            WRITE_ROWS => "a row must be named once, but `indices[{position}]` repeats {index}"
         );
         i32::try_from(index).map_err(|_| {
             error!(
                 Unsupported,
-                "{WRITE_ROWS}: `indices[{position}]` must fit in an i32, but it is {index}"
+                WRITE_ROWS => "`indices[{position}]` must fit in an i32, but it is {index}"
             )
         })
     };

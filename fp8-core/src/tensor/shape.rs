@@ -3,8 +3,11 @@
 use std::fmt;
 use std::ops::Deref;
 
-use crate::plumbing::{OPERAND_ALIGNMENT, ensure, error};
+use crate::error::{ensure, error};
 use crate::{DType, Result};
+
+/// TMA needs the base and the row pitch of a GEMM operand to be multiples of this many bytes.
+pub const OPERAND_ALIGNMENT: usize = 16;
 
 const MAX_RANK: usize = 8;
 
@@ -23,25 +26,17 @@ impl Shape {
         let rank = sizes.len();
         ensure!(
             rank <= MAX_RANK,
-            "{op}: a shape has at most {MAX_RANK} axes, but {sizes:?} has {rank}"
+            op => "a shape has at most {MAX_RANK} axes, but {sizes:?} has {rank}"
         );
         let sizes = std::array::from_fn(|axis| sizes.get(axis).copied().unwrap_or(0));
         Ok(Self { sizes, rank })
     }
 
     #[inline]
-    pub(crate) fn matrix(rows: usize, cols: usize) -> Self {
+    pub(crate) fn of<const RANK: usize>(given: [usize; RANK]) -> Self {
         let mut sizes = [0; MAX_RANK];
-        (sizes[0], sizes[1]) = (rows, cols);
-        Self { sizes, rank: 2 }
-    }
-
-    #[doc(hidden)]
-    #[inline]
-    pub fn stack(count: usize, rows: usize, cols: usize) -> Self {
-        let mut sizes = [0; MAX_RANK];
-        (sizes[0], sizes[1], sizes[2]) = (count, rows, cols);
-        Self { sizes, rank: 3 }
+        sizes[..RANK].copy_from_slice(&given);
+        Self { sizes, rank: RANK }
     }
 
     /// This shape with another size for one axis. A scalar counts as a vector of one.
@@ -127,14 +122,15 @@ impl Layout {
         let (rows, cols) = shape.flattened();
         ensure!(
             stride >= cols,
-            "{op}: the row stride must be at least the {cols} columns of {shape}, but it is {stride}"
+            op => "the row stride must be at least the {cols} columns of {shape}, but it is \
+             {stride}"
         );
         // Empty axes count as 1, so that no product of the others can overflow either.
         let bytes = (shape.with_cols(stride).iter())
             .try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
         ensure!(
             bytes.is_some_and(|bytes| isize::try_from(bytes).is_ok()),
-            "{op}: the size of {shape} in {dtype}, at a row stride of {stride}, overflows 63 bits"
+            op => "the size of {shape} in {dtype}, at a row stride of {stride}, overflows 63 bits"
         );
         Ok(Self {
             dtype,
@@ -172,10 +168,7 @@ impl Layout {
     pub fn reshaped(&self, op: &str, sizes: &[usize]) -> Result<Self> {
         let new = Self::packed(op, self.dtype, sizes)?;
         let (from, to) = (self.shape, new.shape);
-        ensure!(
-            new.len() == self.len(),
-            "{op}: {from} and {to} must have as many elements"
-        );
+        ensure!(new.len() == self.len(), op => "{from} and {to} must have as many elements");
         if new.cols == self.cols {
             Self::strided(op, self.dtype, to, self.stride)
         } else if self.is_packed() {
@@ -183,7 +176,8 @@ impl Layout {
         } else {
             Err(error!(
                 InvalidArgument,
-                "{op}: {from} has gaps between its rows (stride {}), so it cannot be viewed as {to}",
+                op => "{from} has gaps between its rows (stride {}), so it cannot be viewed as \
+                 {to}",
                 self.stride
             ))
         }
@@ -222,10 +216,7 @@ impl Layout {
 
     pub fn check_len(&self, op: &str, len: usize) -> Result<()> {
         let (shape, needed) = (self.shape, self.len());
-        ensure!(
-            len == needed,
-            "{op}: {shape} takes {needed} elements, but the slice has {len}"
-        );
+        ensure!(len == needed, op => "{shape} takes {needed} elements, but the slice has {len}");
         Ok(())
     }
 }

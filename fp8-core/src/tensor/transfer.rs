@@ -2,10 +2,82 @@
 
 use std::{ptr, slice};
 
-use crate::gpu::RowCopy;
-use crate::graph::refuse_during_capture;
-use crate::plumbing::{check_placement, ensure, error, new_output};
-use crate::{DType, Device, Element, Result, Stream, Tensor, TensorMut, TensorRef};
+use super::Layout;
+use crate::capture::refuse_during_capture;
+use crate::error::{ensure, error};
+use crate::gpu::{Fill, RowCopy};
+use crate::{DType, Device, Element, Format, Result, Tensor, TensorMut, TensorRef};
+
+impl Tensor {
+    /// A copy of row-major `values`.
+    ///
+    /// # Errors
+    ///
+    /// If `values` does not fill `shape` exactly, and as for [`Tensor::zeros`].
+    pub fn from_slice<T: Element>(
+        device: &Device,
+        values: &[T],
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
+        let (dtype, shape) = (T::DTYPE, shape.as_ref());
+        Self::upload("Tensor::from_slice", device, values, dtype, shape)
+    }
+
+    /// A copy of row-major FP8 `codes`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Tensor::from_slice`].
+    pub fn from_codes(
+        device: &Device,
+        codes: &[u8],
+        format: Format,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Self> {
+        let (dtype, shape) = (format.into(), shape.as_ref());
+        Self::upload("Tensor::from_codes", device, codes, dtype, shape)
+    }
+
+    pub(super) fn upload<T: Element>(
+        op: &str,
+        device: &Device,
+        values: &[T],
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Self> {
+        Layout::packed(op, dtype, shape)?.check_len(op, values.len())?;
+        let mut tensor = Self::allocate(op, device, dtype, shape, Fill::Anything)?;
+        tensor.copy_from_slice(values)?;
+        Ok(tensor)
+    }
+
+    /// Copies the elements to the host.
+    ///
+    /// # Errors
+    ///
+    /// As for [`TensorRef::to_vec`].
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.view().to_vec()
+    }
+
+    /// Copies the tensor to `device`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`TensorRef::to_device`].
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        self.view().to_device(device)
+    }
+
+    /// Overwrites the elements in place, where graphs that use this tensor will see them.
+    ///
+    /// # Errors
+    ///
+    /// As for [`TensorMut::copy_from_slice`].
+    pub fn copy_from_slice<T: Element>(&mut self, values: &[T]) -> Result<()> {
+        self.view_mut().copy_from_slice(values)
+    }
+}
 
 impl<'a> TensorRef<'a> {
     /// Copies the elements to the host, row by row. FP8 codes come as `u8`.
@@ -38,27 +110,6 @@ impl<'a> TensorRef<'a> {
         }
     }
 
-    /// A copy within the device, made once `stream` is idle. It waits for no other stream.
-    #[doc(hidden)]
-    pub fn duplicate(&self, stream: &Stream) -> Result<Tensor> {
-        const OP: &str = "duplicate";
-        check_placement(OP, stream, &[("tensor", Some(self))], &[])?;
-        let Some(gpu) = self.device.gpu().filter(|_| !self.is_empty()) else {
-            return self.to_device(self.device);
-        };
-        stream.synchronize()?;
-        let tensor = new_output(OP, self.device, self.dtype(), self.shape())?;
-        let copy = RowCopy {
-            from: (self.data, self.layout.pitch()),
-            to: (tensor.view().data, tensor.layout().pitch()),
-            rows: self.rows(),
-            row_bytes: self.layout.row_bytes(),
-        };
-        // SAFETY: both ends have these rows, and the second is new.
-        unsafe { gpu.copy(&copy) }?;
-        Ok(tensor)
-    }
-
     fn copy_as<T: Element>(&self, device: &Device) -> Result<Tensor> {
         let values = self.download::<T>("to_device")?;
         Tensor::upload("to_device", device, &values, self.dtype(), &self.shape())
@@ -67,7 +118,7 @@ impl<'a> TensorRef<'a> {
     fn download<T: Element>(&self, op: &str) -> Result<Vec<T>> {
         let mut values = Vec::<T>::new();
         (values.try_reserve_exact(self.len()))
-            .map_err(|_| error!(OutOfMemory, "{op}: out of memory on the host for {self:?}"))?;
+            .map_err(|_| error!(OutOfMemory, op => "out of memory on the host for {self:?}"))?;
         let from = (self.data.cast_const(), self.layout.pitch());
         // SAFETY: the vector has room for the packed rows, and the copy fills them.
         unsafe {
@@ -117,16 +168,16 @@ impl<'a> TensorRef<'a> {
             .owner
             .map_or_else(|| vec![gpu.default_stream()], |owner| owner.streams())
         {
-            if gpu.is_capturing(stream)? {
+            if gpu.primary().is_capturing(stream)? {
                 return Err(error!(
                     Unsupported,
-                    "{op}: not allowed during the capture of a stream that uses {self:?}"
+                    op => "not allowed during the capture of a stream that uses {self:?}"
                 ));
             }
-            gpu.synchronize(stream)?;
+            gpu.primary().synchronize(stream)?;
         }
         // SAFETY: the caller vouches for both ends.
-        unsafe { gpu.copy(&copy) }
+        unsafe { gpu.allocator().copy(&copy) }
     }
 
     fn holds<T: Element>(&self) -> bool {
@@ -136,7 +187,7 @@ impl<'a> TensorRef<'a> {
     fn check_element<T: Element>(&self, op: &str) -> Result<()> {
         ensure!(
             self.holds::<T>(),
-            "{op}: the host's elements must match the tensor's {}, but they are {}",
+            op => "the host's elements must match the tensor's {}, but they are {}",
             self.dtype(),
             T::DTYPE
         );
@@ -154,8 +205,12 @@ impl<'a> TensorRef<'a> {
     /// All elements of a packed tensor on the CPU. Panics like `host_row`, and if there are gaps.
     #[doc(hidden)]
     pub fn host_slice<T: Element>(&self) -> &'a [T] {
-        // SAFETY: as in `host_row`, and the rows are adjacent.
-        unsafe { slice::from_raw_parts(self.host_slice_start(), self.len()) }
+        assert!(self.is_packed());
+        match self.is_empty() {
+            true => &[],
+            // SAFETY: as in `host_row`, and the rows are adjacent.
+            false => unsafe { slice::from_raw_parts(self.host_row_start(0), self.len()) },
+        }
     }
 
     #[inline]
@@ -164,15 +219,6 @@ impl<'a> TensorRef<'a> {
         match self.cols() {
             0 => ptr::dangling_mut(),
             _ => self.data.wrapping_add(row * self.layout.pitch()).cast(),
-        }
-    }
-
-    fn host_slice_start<T: Element>(&self) -> *mut T {
-        assert!(self.is_packed());
-        if self.is_empty() {
-            ptr::dangling_mut()
-        } else {
-            self.host_row_start(0)
         }
     }
 }
@@ -201,13 +247,6 @@ impl TensorMut<'_> {
     pub fn host_row_mut<T: Element>(&mut self, row: usize) -> &mut [T] {
         // SAFETY: the row is initialized host memory, which `self` borrows exclusively.
         unsafe { slice::from_raw_parts_mut(self.0.host_row_start(row), self.cols()) }
-    }
-
-    /// As [`TensorRef::host_slice`], for writing.
-    #[doc(hidden)]
-    pub fn host_slice_mut<T: Element>(&mut self) -> &mut [T] {
-        // SAFETY: as in `host_row_mut`, and the rows are adjacent.
-        unsafe { slice::from_raw_parts_mut(self.0.host_slice_start(), self.len()) }
     }
 
     /// Every row at once, to share out among threads.

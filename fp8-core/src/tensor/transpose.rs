@@ -2,7 +2,11 @@
 
 use half::f16;
 
-use crate::plumbing::{Launch, check_placement, error, ffi, new_output};
+use crate::error::error;
+use crate::gpu::ffi;
+use crate::launch::Launch;
+
+use crate::tensor::new_output;
 use crate::{DType, Element, Result, Shape, Stream, Tensor, TensorMut, TensorRef};
 
 pub(crate) const TRANSPOSE: &str = "transpose";
@@ -29,12 +33,7 @@ impl TensorRef<'_> {
     pub fn transpose_into<'b>(&self, stream: &Stream, out: impl Into<TensorMut<'b>>) -> Result<()> {
         let out = out.into();
         self.check_copy(&out.view(), self.transposed_shape()?, TRANSPOSE)?;
-        check_placement(
-            TRANSPOSE,
-            stream,
-            &[("source", Some(self))],
-            &[("out", Some(&out.view()))],
-        )?;
+        self.check_apart(TRANSPOSE, stream, &out.view())?;
 
         let Some(launch) = Launch::on(stream) else {
             return match self.dtype().size() {
@@ -52,12 +51,11 @@ impl TensorRef<'_> {
         match (&*self.shape(), self.dtype()) {
             (_, DType::U64) => Err(error!(
                 Unsupported,
-                "{TRANSPOSE}: an element must have at most 4 bytes, but the tensor is u64"
+                TRANSPOSE => "an element must have at most 4 bytes, but the tensor is u64"
             )),
-            (&[rows, cols], _) => Ok(Shape::matrix(cols, rows)),
+            (&[rows, cols], _) => Ok(Shape::of([cols, rows])),
             _ => Err(error!(
-                InvalidArgument,
-                "{TRANSPOSE}: the tensor must be a matrix, but it is {}",
+                InvalidArgument, TRANSPOSE => "the tensor must be a matrix, but it is {}",
                 self.shape()
             )),
         }

@@ -5,9 +5,10 @@ use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
 use super::Layout;
+use super::describe::describe;
 use crate::buffer::Buffer;
 use crate::device::CPU;
-use crate::plumbing::ensure;
+use crate::error::ensure;
 use crate::{DType, Device, Element, Result, Shape};
 
 /// A read-only view of a [`Tensor`](crate::Tensor), a host slice, or the caller's device memory.
@@ -26,6 +27,8 @@ pub struct TensorRef<'a> {
 unsafe impl Send for TensorRef<'_> {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for TensorRef<'_> {}
+
+describe!(TensorRef<'_>);
 
 impl<'a> TensorRef<'a> {
     /// Views row-major `values` as a tensor on the CPU.
@@ -73,17 +76,14 @@ impl<'a> TensorRef<'a> {
         let layout = Layout::strided(OP, dtype, shape, row_stride)?;
         if layout.len() > 0 {
             let (address, size) = (data.addr(), dtype.size());
-            ensure!(
-                address != 0,
-                "{OP}: `data` must not be null for a tensor of {shape}"
-            );
+            ensure!(address != 0, OP, "data" => "must not be null for a tensor of {shape}");
             ensure!(
                 address.is_multiple_of(size),
-                "{OP}: `data` must be aligned to the {size} bytes of {dtype}, but it is {data:p}"
+                OP, "data" => "must be aligned to the {size} bytes of {dtype}, but it is {data:p}"
             );
             ensure!(
                 address.checked_add(layout.span()).is_some(),
-                "{OP}: a tensor of {shape} at {data:p} overflows the address space"
+                OP => "a tensor of {shape} at {data:p} overflows the address space"
             );
         }
         Ok(Self {
@@ -117,7 +117,7 @@ impl<'a> TensorRef<'a> {
         let rows = self.resolve("slice_rows", &rows, self.rows())?;
         self.data = self.data.wrapping_add(rows.start * self.layout.pitch());
         self.layout.rows = rows.len();
-        self.layout.shape = Shape::matrix(rows.len(), self.cols());
+        self.layout.shape = Shape::of([rows.len(), self.cols()]);
         Ok(self)
     }
 
@@ -153,14 +153,14 @@ impl<'a> TensorRef<'a> {
         let own = self.dtype();
         ensure!(
             own.size() == dtype.size(),
-            "reinterpret: {own} and {dtype} must have one size"
+            "reinterpret" => "{own} and {dtype} must have one size"
         );
         self.layout.dtype = dtype;
         Ok(self)
     }
 
     #[inline]
-    pub(super) fn layout(&self) -> &Layout {
+    fn layout(&self) -> &Layout {
         &self.layout
     }
 
@@ -182,7 +182,7 @@ impl<'a> TensorRef<'a> {
         };
         ensure!(
             start <= end && end <= len,
-            "{op}: the range must lie in 0..{len} for a tensor of {}, but it is {start}..{end}",
+            op => "the range must lie in 0..{len} for a tensor of {}, but it is {start}..{end}",
             self.shape()
         );
         Ok(start..end)

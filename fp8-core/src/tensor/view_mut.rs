@@ -4,11 +4,14 @@ use std::ffi::c_void;
 use std::ops::RangeBounds;
 
 use super::Layout;
+use super::describe::describe;
 use crate::{DType, Device, Element, Result, TensorRef};
 
 /// A writable view of a [`Tensor`](crate::Tensor), a host slice, or the caller's device memory.
 // The inner view is never handed out for `'a`, which would let it alias later writes.
 pub struct TensorMut<'a>(pub(crate) TensorRef<'a>);
+
+describe!(TensorMut<'_>);
 
 impl<'a> TensorMut<'a> {
     /// Views row-major `values` as a tensor on the CPU.
@@ -127,7 +130,7 @@ impl<'a> TensorMut<'a> {
     }
 
     #[inline]
-    pub(super) fn layout(&self) -> &Layout {
+    fn layout(&self) -> &Layout {
         &self.0.layout
     }
 }

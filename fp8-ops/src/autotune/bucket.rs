@@ -4,19 +4,18 @@ use std::fmt;
 
 use fp8_core::{Device, Granularity, Result};
 
-use crate::matmul::{Batching, Settings};
-use crate::{Accumulation, Backend, MatmulCall, MatmulProblem, Plan};
+use crate::matmul::{Accumulation, Backend, Batching, Call, Kind, MatmulProblem, Plan, Settings};
 
 /// No tile is narrower, so all smaller M run alike.
 const FIRST_BUCKET: usize = 8;
-/// Buckets double until they are this wide.
+/// Buckets double until they span this many values of M.
 const MIN_STEP: usize = 32;
 /// From there on, this many share each doubling of M, since a few more rows can cost a whole wave.
 const BUCKETS_PER_DOUBLING: usize = 4;
 /// How many plans are timed.
 const MAX_CANDIDATES: usize = 32;
 
-/// Problems that differ only a little in M. It holds the largest.
+/// Problems that differ only a little in M. It holds the one with the largest M.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
 pub(super) struct Bucket {
     problem: MatmulProblem,
@@ -37,9 +36,9 @@ impl Bucket {
     pub fn of(problem: &MatmulProblem) -> Option<Self> {
         let ([m, n, k], settings) = (problem.sizes, problem.settings);
         if problem.sizes.contains(&0)
-            || problem.count() == 0
+            || problem.batching.count() == Some(0)
             || settings.plan.is_some()
-            || !matches!(settings.backend, Backend::Auto | Backend::Cutlass)
+            || !settings.allows_our_kernels()
         {
             return None;
         }
@@ -48,7 +47,7 @@ impl Bucket {
             settings: Settings {
                 backend: Backend::Cutlass,
                 pad_k: false,
-                tuner_races_vendors: false,
+                tuner_times_vendors: false,
                 ..settings
             },
             ..*problem
@@ -59,17 +58,19 @@ impl Bucket {
         })
     }
 
-    /// The bucket in which back ends race for `call`. `None` if the vendors have no part in it.
-    pub fn of_backends(call: &MatmulCall) -> Option<Self> {
-        let problem = call.problem();
-        let is_for_vendors = !problem.sparse && problem.blocks.is_none() && call.groups().is_none();
-        if !problem.settings.races_vendors() || !is_for_vendors {
+    /// The bucket in which the back ends are compared for `call`. `None` if no vendor is to be
+    /// timed.
+    pub fn of_backends(call: &Call) -> Option<Self> {
+        let problem = call.problem;
+        let is_for_vendors =
+            problem.kind == Kind::Scaled && problem.blocks.is_none() && call.groups.is_none();
+        if !problem.settings.times_vendors() || !is_for_vendors {
             return None;
         }
         let both = [call.a.scales?, call.b.scales?];
-        let scales = if both.iter().any(|scales| scales.first().len() > 1) {
+        let scales = if both.iter().any(|scales| scales.first.len() > 1) {
             Scales::Row
-        } else if both.iter().any(|scales| scales.stride() > 0) {
+        } else if both.iter().any(|scales| scales.stride > 0) {
             Scales::Batch
         } else {
             Scales::Tensor
@@ -92,7 +93,8 @@ impl Bucket {
         self.problem.plans(device).unwrap_or_default()
     }
 
-    /// The planner's choice for `problem`, then the likeliest rivals that serve the whole bucket.
+    /// The planner's choice for `problem`, then the likeliest alternatives that serve the whole
+    /// bucket.
     pub fn candidates(self, device: &Device, problem: &MatmulProblem) -> Result<Vec<Plan>> {
         Ok(shortlist(problem.plans(device)?, &self.plans(device)))
     }
@@ -101,8 +103,8 @@ impl Bucket {
 fn shortlist<T: PartialEq>(ranked: Vec<T>, allowed: &[T]) -> Vec<T> {
     let mut ranked = ranked.into_iter();
     let planned = ranked.next().into_iter();
-    let rivals = ranked.filter(|plan| allowed.contains(plan));
-    planned.chain(rivals).take(MAX_CANDIDATES).collect()
+    let alternatives = ranked.filter(|plan| allowed.contains(plan));
+    planned.chain(alternatives).take(MAX_CANDIDATES).collect()
 }
 
 fn largest_m(m: usize) -> Option<usize> {
@@ -120,13 +122,13 @@ impl fmt::Display for Bucket {
             accumulation,
             add_to_output,
             batch_invariant,
-            overlap,
+            pdl,
             sm_limit,
             // These are the same in every bucket.
             backend: _,
             pad_k: _,
             plan: _,
-            tuner_races_vendors: _,
+            tuner_times_vendors: _,
         } = self.problem.settings;
         write!(f, "n={n} k={k} m<={m} a={a} b={b} out={out_dtype}")?;
         if let Some([Some(rows), Some(cols)]) = self.problem.blocks.map(Granularity::block_extent) {
@@ -138,11 +140,11 @@ impl fmt::Display for Bucket {
             Batching::Grouped(count) => write!(f, " groups={count}")?,
         }
         let flags = [
-            (self.problem.sparse, "sparse"),
+            (self.problem.kind == Kind::Sparse, "sparse"),
             (accumulation == Accumulation::Fast, "fast"),
             (add_to_output, "add_to_output"),
             (batch_invariant, "batch_invariant"),
-            (!overlap, "no_overlap"),
+            (!pdl, "no_overlap"),
         ];
         for (_, flag) in flags.iter().filter(|(set, _)| *set) {
             write!(f, " {flag}")?;
@@ -195,7 +197,10 @@ mod tests {
         let (sizes, options) = ([12, 48, 64], MatmulOptions::new(DType::BF16));
         let problems = [
             problem(sizes, options),
-            problem(sizes, options).sparse(),
+            MatmulProblem {
+                kind: Kind::Sparse,
+                ..problem(sizes, options)
+            },
             problem(sizes, options).b_granularity(Granularity::Group1x128),
             problem(sizes, options).b_granularity(Granularity::Block128x128),
             problem(sizes, options).batched(4),
@@ -234,7 +239,7 @@ mod tests {
     }
 
     #[test]
-    fn the_planners_choice_races_against_plans_that_serve_the_whole_bucket() {
+    fn the_planners_choice_is_timed_against_plans_that_serve_the_whole_bucket() {
         let odd: Vec<usize> = (1..200).step_by(2).collect();
         let list = shortlist((0..200).collect(), &odd);
         assert_eq!((&list[..3], list.len()), (&[0, 1, 3][..], MAX_CANDIDATES));

@@ -1,8 +1,8 @@
 //! The autotuner, which chooses plans by timing them.
 
+mod benchmark;
 mod bucket;
 mod cache;
-mod race;
 mod report;
 mod trial;
 
@@ -18,9 +18,8 @@ use self::bucket::Bucket;
 use self::cache::CacheFile;
 use self::report::Reporter;
 use self::trial::Trial;
-use crate::matmul::{Outputs, Route};
+use crate::matmul::{Call, MatmulProblem, Outputs, Plan, Route};
 use crate::vendor::Vendor;
-use crate::{MatmulCall, MatmulProblem, Plan};
 
 /// What the cache file says of a bucket in which nothing beat the untuned choice.
 const PLANNER: &str = "planner";
@@ -51,15 +50,15 @@ const PLANNER: &str = "planner";
 pub struct Autotuner {
     shared: Arc<Shared>,
     frozen: bool,
-    pub(crate) races_vendors: bool,
+    pub(crate) times_vendors: bool,
 }
 
 #[derive(Default)]
 struct Shared {
     /// By CUDA ordinal and bucket. Every call looks here, so the hash is a cheap one.
     choices: RwLock<FxHashMap<(Option<usize>, Bucket), Choice>>,
-    /// Held while timing, since two races at once would disturb each other.
-    racing: Mutex<()>,
+    /// Held while timing, since two benchmarks at once would disturb each other.
+    timing: Mutex<()>,
     cache: Option<PathBuf>,
     reporter: Reporter,
 }
@@ -67,7 +66,7 @@ struct Shared {
 #[derive(Clone, Copy, PartialEq)]
 enum Choice {
     /// Not tuned, and not in the cache file when that was last read.
-    Open,
+    Untuned,
     /// The planner chooses afresh for each M of the bucket.
     Planner,
     Plan(Plan),
@@ -107,14 +106,14 @@ impl Autotuner {
         }
     }
 
-    /// A clone under which [`Backend::Auto`](crate::Backend) also races cuBLASLt and cuDNN.
+    /// A clone under which [`Backend::Auto`](crate::Backend) also times cuBLASLt and cuDNN.
     ///
-    /// They meet our tuned kernel, and one that is missing or refuses stays out. Such a GEMM asks for
-    /// their workspace, and [`Backend::last_used`](crate::Backend::last_used) tells which won.
+    /// They are compared with our tuned kernel, unless they are missing or refuse. Such a GEMM asks
+    /// for their workspace, and [`Backend::last_used`](crate::Backend::last_used) tells which won.
     #[must_use]
     pub fn racing_vendors(&self) -> Self {
         Self {
-            races_vendors: true,
+            times_vendors: true,
             ..self.clone()
         }
     }
@@ -136,18 +135,18 @@ impl Autotuner {
     ///
     /// # Safety
     ///
-    /// As for [`MatmulCall::launch`].
+    /// As for [`Route::launch`].
     pub(crate) unsafe fn choose_plan(
         &self,
         stream: &Stream,
-        call: &MatmulCall,
+        call: &Call,
         outputs: &Outputs,
     ) -> Result<Option<Plan>> {
-        let Some(bucket) = Bucket::of(&call.problem()) else {
+        let Some(bucket) = Bucket::of(&call.problem) else {
             return Ok(None);
         };
         let routes = || {
-            let plans = bucket.candidates(stream.device(), &call.problem())?;
+            let plans = bucket.candidates(stream.device(), &call.problem)?;
             Ok(Vec::from_iter(
                 plans.into_iter().map(Some).map(Route::Kernels),
             ))
@@ -160,15 +159,15 @@ impl Autotuner {
     ///
     /// # Safety
     ///
-    /// As for [`MatmulCall::launch`].
+    /// As for [`Route::launch`].
     pub(crate) unsafe fn choose_vendor(
         &self,
         stream: &Stream,
-        call: &MatmulCall,
+        call: &Call,
         outputs: &Outputs,
         ours: Option<Route>,
     ) -> Result<Option<Vendor>> {
-        let bucket = self.races_vendors.then(|| Bucket::of_backends(call));
+        let bucket = self.times_vendors.then(|| Bucket::of_backends(call));
         let Some(bucket) = bucket.flatten() else {
             return Ok(None);
         };
@@ -180,34 +179,35 @@ impl Autotuner {
         // SAFETY: the caller's promise is passed on.
         match unsafe { self.choose(stream, call, outputs, bucket, routes) }? {
             Choice::Vendor(vendor) => Ok(Some(vendor)),
-            Choice::Open | Choice::Planner | Choice::Plan(_) => Ok(None),
+            Choice::Untuned | Choice::Planner | Choice::Plan(_) => Ok(None),
         }
     }
 
-    /// The choice for a bucket. If it is open and may be made now, `routes` race for it.
+    /// The choice for a bucket. If it is untuned and may be tuned now, it is the fastest of
+    /// `routes`.
     ///
     /// # Safety
     ///
-    /// As for [`MatmulCall::launch`].
+    /// As for [`Route::launch`].
     unsafe fn choose(
         &self,
         stream: &Stream,
-        call: &MatmulCall,
+        call: &Call,
         outputs: &Outputs,
         bucket: Bucket,
         routes: impl FnOnce() -> Result<Vec<Route>>,
     ) -> Result<Choice> {
         let device = stream.device();
         let choice = self.recall(device, bucket);
-        if choice != Choice::Open || self.frozen || !stream.may_synchronize()? {
+        if choice != Choice::Untuned || self.frozen || !stream.may_synchronize()? {
             return Ok(choice);
         }
 
-        let _racing = (self.shared.racing.lock()).unwrap_or_else(PoisonError::into_inner);
+        let _timing = (self.shared.timing.lock()).unwrap_or_else(PoisonError::into_inner);
         // Another thread or process may have tuned the bucket meanwhile.
         let choice = match self.remember(device, bucket, self.read_cache(device, bucket)) {
             // SAFETY: the caller's promise is passed on.
-            Choice::Open => unsafe { self.tune(stream, call, outputs, bucket, routes()?) }?,
+            Choice::Untuned => unsafe { self.tune(stream, call, outputs, bucket, routes()?) }?,
             known => known,
         };
         Ok(self.remember(device, bucket, choice))
@@ -220,11 +220,12 @@ impl Autotuner {
         known.unwrap_or_else(|| self.remember(device, bucket, self.read_cache(device, bucket)))
     }
 
-    /// Returns the choice that stands. The first is final, so that a call's bits stay the same.
+    /// Returns the choice that is now in force. The first is final, so that a call's bits stay the
+    /// same.
     fn remember(&self, device: &Device, bucket: Bucket, choice: Choice) -> Choice {
         let mut choices = (self.shared.choices.write()).unwrap_or_else(PoisonError::into_inner);
         let standing = choices.entry((device.ordinal(), bucket)).or_insert(choice);
-        if *standing == Choice::Open {
+        if *standing == Choice::Untuned {
             *standing = choice;
         }
         *standing
@@ -232,11 +233,11 @@ impl Autotuner {
 
     /// # Safety
     ///
-    /// As for [`MatmulCall::launch`].
+    /// As for [`Route::launch`].
     unsafe fn tune(
         &self,
         stream: &Stream,
-        call: &MatmulCall,
+        call: &Call,
         outputs: &Outputs,
         bucket: Bucket,
         mut routes: Vec<Route>,
@@ -256,7 +257,7 @@ impl Autotuner {
         };
         let choice = match routes[winner.index] {
             Route::Vendor(vendor) => Choice::Vendor(vendor),
-            Route::Kernels(Some(plan)) if winner.index != race::INCUMBENT => Choice::Plan(plan),
+            Route::Kernels(Some(plan)) if winner.index != benchmark::BASELINE => Choice::Plan(plan),
             Route::Kernels(_) | Route::Reference => Choice::Planner,
         };
         reporter.progress(format_args!(
@@ -271,16 +272,18 @@ impl Autotuner {
 
     fn read_cache(&self, device: &Device, bucket: Bucket) -> Choice {
         let Some(path) = &self.shared.cache else {
-            return Choice::Open;
+            return Choice::Untuned;
         };
         let choice = CacheFile::new(path, device).read().and_then(|plans| {
             let name = plans.get(&bucket.to_string());
-            name.map_or(Ok(Choice::Open), |name| Choice::named(name, device, bucket))
+            name.map_or(Ok(Choice::Untuned), |name| {
+                Choice::named(name, device, bucket)
+            })
         });
         choice.unwrap_or_else(|reason| {
             let warning = format!("ignoring the cache {}: {reason}", path.display());
             self.shared.reporter.warn(warning);
-            Choice::Open
+            Choice::Untuned
         })
     }
 
@@ -291,7 +294,7 @@ impl Autotuner {
         let name = match choice {
             Choice::Plan(plan) => plan.name(),
             Choice::Vendor(vendor) => vendor.backend().name(),
-            Choice::Open | Choice::Planner => PLANNER,
+            Choice::Untuned | Choice::Planner => PLANNER,
         };
         if let Err(error) = CacheFile::new(path, device).add(&bucket.to_string(), name) {
             let warning = format!("cannot save to the cache {}: {error}", path.display());
@@ -305,7 +308,7 @@ impl fmt::Debug for Autotuner {
         f.debug_struct("Autotuner")
             .field("cache", &self.shared.cache)
             .field("frozen", &self.frozen)
-            .field("races_vendors", &self.races_vendors)
+            .field("times_vendors", &self.times_vendors)
             .finish_non_exhaustive()
     }
 }
@@ -331,7 +334,7 @@ impl Choice {
     fn plan(self) -> Option<Plan> {
         match self {
             Self::Plan(plan) => Some(plan),
-            Self::Open | Self::Planner | Self::Vendor(_) => None,
+            Self::Untuned | Self::Planner | Self::Vendor(_) => None,
         }
     }
 }

@@ -1,12 +1,11 @@
 //! Times the routes of one call as a model would run them: back to back, from a graph, with weights
 //! that are not in L2.
 
-use fp8_core::plumbing::{Launch, device_info};
+use fp8_core::plumbing::{Launch, device_info, new_output};
 use fp8_core::{BatchRef, ErrorKind, Graph, Result, Stream, Tensor};
 
-use super::race::{self, Stage, Winner};
-use crate::MatmulCall;
-use crate::matmul::{Outputs, Route, is_refusal};
+use super::benchmark::{self, Stage, Winner};
+use crate::matmul::{Batch, Call, Outputs, Route, is_refusal};
 
 /// A graph runs about this long, so that its own launch hardly counts.
 const GRAPH_MICROSECONDS: f32 = 400.0;
@@ -22,41 +21,38 @@ const PROBES: usize = 3;
 /// A checked call, and the scratch memory that stands in for its output and its weights.
 pub(super) struct Trial<'a> {
     stream: &'a Stream,
-    call: &'a MatmulCall<'a>,
+    call: &'a Call<'a>,
     outputs: &'a Outputs<'a>,
     out: Tensor,
     copies_of_b: Vec<Tensor>,
 }
 
 impl<'a> Trial<'a> {
-    /// Drops the `routes` that refuse the call, and races the rest, of which the first is the
-    /// incumbent. There is no winner if all refuse. The call's outputs are not touched.
+    /// Drops the `routes` that refuse the call, and times the rest, of which the first is the
+    /// baseline. There is no winner if all refuse. The call's outputs are not touched.
     ///
     /// # Safety
     ///
-    /// As for [`MatmulCall::launch`].
+    /// As for [`Route::launch`].
     pub unsafe fn run(
         stream: &'a Stream,
-        call: &'a MatmulCall<'a>,
+        call: &'a Call<'a>,
         outputs: &'a Outputs<'a>,
         routes: &mut Vec<Route>,
     ) -> Result<Option<Winner>> {
+        let out = Tensor::zeros(stream.device(), call.problem.settings.out_dtype, call.shape)?;
         let mut trial = Self {
             stream,
             call,
             outputs,
-            out: Tensor::zeros(
-                stream.device(),
-                call.options.out_dtype(),
-                outputs.out.shape(),
-            )?,
+            out,
             copies_of_b: Vec::new(),
         };
         trial.warm_up(routes)?;
-        let Some(&incumbent) = routes.get(race::INCUMBENT) else {
+        let Some(&baseline) = routes.get(benchmark::BASELINE) else {
             return Ok(None);
         };
-        let launch_microseconds = trial.probe(incumbent)?;
+        let launch_microseconds = trial.probe(baseline)?;
         let repeats_within = |microseconds: f32, each: f32| {
             ((microseconds / each).round() as usize).clamp(1, MAX_LAUNCHES)
         };
@@ -67,16 +63,16 @@ impl<'a> Trial<'a> {
         if routes.is_empty() {
             return Ok(None);
         }
-        // Whole laps, or a replay would begin on weights that the one before it has just read.
+        // Use each copy equally often, or a replay would begin on weights that are still in L2.
         let launches = launches.next_multiple_of(trial.copies_of_b.len() + 1);
         let graph_microseconds = launch_microseconds * launches as f32;
         let final_replays = repeats_within(FINAL_TURN_MICROSECONDS, graph_microseconds);
 
         let graphs = routes.iter().map(|&route| trial.capture(route, launches));
         let graphs = graphs.collect::<Result<Vec<_>>>()?;
-        let winner = race::run(routes.len(), |stage, turns| {
+        let winner = benchmark::run(routes.len(), |stage, turns| {
             let replays = match stage {
-                Stage::Heat => 1,
+                Stage::Screening => 1,
                 Stage::Final => final_replays,
             };
             stream.time(turns.len(), |turn| {
@@ -105,7 +101,7 @@ impl<'a> Trial<'a> {
     fn probe(&self, route: Route) -> Result<f32> {
         let graph = self.capture(route, 1)?;
         let times = self.stream.time(PROBES, |_| graph.launch(self.stream))?;
-        Ok(race::median(times))
+        Ok(benchmark::median(times))
     }
 
     /// Makes enough copies for `launches` to find their weights cold, or as many as memory allows.
@@ -114,13 +110,16 @@ impl<'a> Trial<'a> {
         let Some(b) = self.call.b.storage.stacked() else {
             return Ok(());
         };
-        let l2_bytes = device_info(self.stream.device()).map_or(0, |info| info.l2_bytes as usize);
-        let lap = (COLD_L2_MULTIPLE * l2_bytes).div_ceil(b.len());
-        for _ in 1..lap.min(launches) {
-            match b.duplicate(self.stream) {
+        let device = self.stream.device();
+        let l2_bytes = device_info(device).map_or(0, |info| info.raw.l2_bytes as usize);
+        let copies = (COLD_L2_MULTIPLE * l2_bytes).div_ceil(b.len());
+        for _ in 1..copies.min(launches) {
+            let mut copy = match new_output("autotune", device, b.dtype(), b.shape()) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => break,
-                copy => self.copies_of_b.push(copy?),
-            }
+                copy => copy?,
+            };
+            b.copy_into(self.stream, &mut copy)?;
+            self.copies_of_b.push(copy);
         }
         Ok(())
     }
@@ -144,16 +143,16 @@ impl<'a> Trial<'a> {
             call.b.storage = b;
             // SAFETY: the call is checked, and `out` and `b` have the shapes of those that they
             // replace. A graph replays only while the call lasts, and only on its stream.
-            unsafe { call.launch(gpu, &outputs, route) }?;
+            unsafe { route.launch(gpu, &call, &outputs) }?;
         }
         Ok(())
     }
 }
 
 /// `tensor`, which has the shape of `original`, as the same kind of batch.
-fn in_place_of<'a>(original: &BatchRef, tensor: &'a Tensor) -> BatchRef<'a> {
-    match original.count() {
-        Some(_) => tensor.into(),
-        None => BatchRef::shared(tensor.view()),
+fn in_place_of<'a>(original: &Batch, tensor: &'a Tensor) -> Batch<'a> {
+    match original.count {
+        Some(_) => BatchRef::from(tensor).into(),
+        None => Batch::shared(tensor.view()),
     }
 }

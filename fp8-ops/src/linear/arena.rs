@@ -4,12 +4,12 @@ use fp8_core::plumbing::{OPERAND_ALIGNMENT, ensure, error};
 use fp8_core::{DType, Device, Result, TensorRef};
 
 /// Each piece starts on a cache line, if the memory does.
-const PIECE_ALIGNMENT: usize = 128;
+pub(super) const PIECE_ALIGNMENT: usize = 128;
 
 /// A quarter of the address space, at which nothing is ever mapped.
-const IMAGINARY: usize = usize::MAX / 4 + 1;
+const UNMAPPED: usize = usize::MAX / 4 + 1;
 
-/// Memory that is handed out from the front. To restore a copy frees all that was taken since.
+/// A bump allocator. Assigning an earlier copy of it frees all that was taken since.
 ///
 /// The views have no owner, so whoever queues work on them must keep the memory alive.
 #[derive(Clone, Copy)]
@@ -35,16 +35,16 @@ impl<'a> Arena<'a> {
     pub fn empty(device: &'a Device) -> Self {
         Self {
             capacity: 0,
-            ..Self::imaginary(device)
+            ..Self::unbacked(device)
         }
     }
 
-    /// Memory that does not exist, to find how much a pass takes. Its views are for size queries.
-    pub fn imaginary(device: &'a Device) -> Self {
+    /// Addresses with no memory behind them, for a dry run. Its views serve only for size queries.
+    pub fn unbacked(device: &'a Device) -> Self {
         Self {
             device,
-            start: std::ptr::without_provenance(IMAGINARY),
-            capacity: IMAGINARY,
+            start: std::ptr::without_provenance(UNMAPPED),
+            capacity: UNMAPPED,
             used: 0,
         }
     }
@@ -67,30 +67,30 @@ impl<'a> Arena<'a> {
         let (bytes, [rows, cols]) = (bytes_of(dtype, sizes), sizes);
         if bytes > self.left() {
             return Err(error!(
-                OutOfMemory,
-                "{op}: there is no room for a matrix of {rows}×{cols} in {dtype}"
+                OutOfMemory, op => "there is no room for a matrix of {rows}×{cols} in {dtype}"
             ));
         }
-        let (data, stride) = (self.next(), stride(dtype, cols));
+        let (data, stride) = (self.next(), cols.next_multiple_of(row_multiple(dtype)));
         self.used += bytes;
-        // SAFETY: the matrix lies within the memory that the arena borrows. If that is imaginary,
-        // no op is given the view.
+        // SAFETY: the matrix lies within the memory that the arena borrows. In a dry run, no op
+        // is given the view.
         unsafe { TensorRef::from_raw_parts(self.device, data.cast(), dtype, sizes, stride) }
     }
 }
 
 /// How much of an arena a matrix takes. A size that overflows fits in none.
 pub(super) fn bytes_of(dtype: DType, [rows, cols]: [usize; 2]) -> usize {
-    (rows.checked_mul(stride(dtype, cols)))
+    (rows.checked_mul(cols.next_multiple_of(row_multiple(dtype))))
         .and_then(|elements| elements.checked_mul(dtype.size()))
         .and_then(|bytes| bytes.checked_next_multiple_of(PIECE_ALIGNMENT))
         .unwrap_or(usize::MAX)
 }
 
-fn stride(dtype: DType, cols: usize) -> usize {
+/// The number of elements that each row is padded to a multiple of.
+pub(super) fn row_multiple(dtype: DType) -> usize {
     match dtype {
-        DType::F32 => cols,
-        _ => cols.next_multiple_of(OPERAND_ALIGNMENT / dtype.size()),
+        DType::F32 => 1,
+        _ => OPERAND_ALIGNMENT / dtype.size(),
     }
 }
 
@@ -108,7 +108,7 @@ pub(super) fn has_aligned_rows(matrix: &TensorRef) -> bool {
 pub(super) fn check_aligned(op: &str, name: &str, memory: &TensorRef) -> Result<()> {
     ensure!(
         memory.is_empty() || is_aligned(memory),
-        "{op}: `{name}` must be aligned to 16 bytes, but it is at {:p}",
+        op, name => "must be aligned to 16 bytes, but it is at {:p}",
         memory.as_ptr()
     );
     Ok(())

@@ -11,7 +11,7 @@ use super::product::{Factor, Product, run_both};
 use super::runner::{Operand, Runner};
 use super::saved::{Kept, KeptInput, Layout, Rest};
 use super::{Cast, DelayedScales, GradientsMut, Keep, Recipe};
-use crate::vendor::{Transpose, WideMm};
+use crate::vendor::UnquantizedMm;
 
 /// One backward pass, over tensors that the caller owns. See [`Forward`](super::Forward).
 ///
@@ -86,8 +86,8 @@ impl<'a> Backward<'a> {
     /// Leaves the input's gradient to a later pass, and fills `rest` for [`resume`](Self::resume).
     /// It is a vector of [`rest_size`](Self::rest_size) u8, aligned to 16.
     ///
-    /// G is still quantized in one go, and the bits are the same. But the caller can free the input,
-    /// or what was saved of it, before it allocates the input's gradient.
+    /// G is still quantized in one pass, and the bits are the same. But the caller can free the
+    /// input, or what was saved of it, before it allocates the input's gradient.
     pub fn suspend(mut self, rest: impl Into<TensorMut<'a>>) -> Self {
         self.stage = Stage::Suspend(rest.into());
         self
@@ -119,7 +119,7 @@ impl<'a> Backward<'a> {
     /// this stage, or `saved`, `rest` or `delayed` does not fit the recipe.
     pub fn workspace_size(&self) -> Result<usize> {
         self.check()?;
-        self.rehearse()
+        self.dry_run()
     }
 
     /// Queues the pass on `stream`.
@@ -135,7 +135,7 @@ impl<'a> Backward<'a> {
             Stage::Suspend(rest) => (Some(rest.view()), None),
             Stage::Resume(rest) => (None, Some(rest)),
         };
-        let delayed = self.delayed.sample();
+        let delayed = self.delayed.any_tensor();
         let inputs = [
             ("rest", read),
             ("grad_output", Some(&self.grad_output)),
@@ -169,9 +169,9 @@ impl<'a> Backward<'a> {
         check_matrix(op, "grad_bias", grad_bias.as_ref(), [1, n])?;
         ensure!(
             grad_weight.is_none()
-                || self.x.is_some()
-                || matches!(self.saved, Some((Keep::Input, _))),
-            "{op}: `grad_weight` needs the input, but it is neither given nor saved"
+            || self.x.is_some()
+            || matches!(self.saved, Some((Keep::Input, _))),
+            op, "grad_weight" => "needs the input, but it is neither given nor saved"
         );
         ensure!(
             match self.stage {
@@ -179,7 +179,7 @@ impl<'a> Backward<'a> {
                 Stage::Suspend(_) => grad_input.is_none(),
                 Stage::Resume(_) => grad_weight.is_none() && grad_bias.is_none(),
             },
-            "{op}: `grad_input` must be given to the pass that resumes, and the parameters' \
+            op, "grad_input" => "must be given to the pass that resumes, and the parameters' \
              gradients to the one that suspends"
         );
         self.delayed.check(op, &self.recipe)
@@ -211,7 +211,7 @@ impl<'a> Backward<'a> {
     /// Those of `G·W` and `Gᵀ·X` that are wanted, and are FP8 products.
     fn products<'r>(&'r self, kept: &Kept<'r>) -> [Option<Product<'r>>; 2] {
         let [grad_input, grad_weight] = self.outputs();
-        let loan = |other: Option<Output<'r>>| match other {
+        let spare = |other: Option<Output<'r>>| match other {
             Some((buffer, false)) => Arena::over(buffer),
             _ => Arena::empty(self.device()),
         };
@@ -229,7 +229,7 @@ impl<'a> Backward<'a> {
             factor,
             options: self.recipe.matmul_options(out.dtype()).add_to_output(add),
             out,
-            loan: loan(other),
+            spare: spare(other),
         };
         let for_input = (self.recipe.grad_input.zip(grad_input)).map(|([g, w], out)| {
             let factor = fresh(Role::Weight, self.weight, w, kept.weight_amax);
@@ -300,20 +300,20 @@ impl<'a> Backward<'a> {
             _ => self.x,
         };
         let (recipe, weight) = (&self.recipe, Some(self.weight));
-        for (casts, factor, transpose, out) in [
-            (recipe.grad_input, weight, Transpose::Neither, grad_input),
-            (recipe.grad_weight, x, Transpose::A, grad_weight),
+        for (casts, factor, transposes_g, out) in [
+            (recipe.grad_input, weight, false, grad_input),
+            (recipe.grad_weight, x, true, grad_weight),
         ] {
             if let (None, Some(b), Some((out, add_to_output))) = (casts, factor, out) {
-                let product = WideMm {
+                let product = UnquantizedMm {
                     op: Self::OP,
                     a: self.grad_output,
                     b,
-                    transpose,
+                    transposed: [transposes_g, false],
                     bias: None,
                     add_to_output,
                 };
-                runner.multiply_wide(product, self.grad_output.dtype(), out)?;
+                runner.multiply_unquantized(product, self.grad_output.dtype(), out)?;
             }
         }
         Ok(())

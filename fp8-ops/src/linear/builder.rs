@@ -60,7 +60,7 @@ impl Uses {
         second.check(OP, second_name)?;
         ensure!(
             !second.is_delayed() || second == first,
-            "{OP}: a tensor has one history, so `{second_name}` can be delayed only exactly as \
+            OP => "a tensor has one history, so `{second_name}` can be delayed only exactly as \
              `{first_name}` is, but they are {second:?} and {first:?}"
         );
         Ok(())

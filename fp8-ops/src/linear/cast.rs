@@ -10,10 +10,11 @@ use crate::ScaleRule;
 /// How one operand of one product is quantized.
 ///
 /// The granularity describes the operand as its GEMM takes it, with the contracted axis last. So
-/// `PerRow` always gives a scale to each line along that axis, whichever axis of the tensor it is.
+/// `PerRow` always means that a scale spans the contracted axis, whichever axis of the tensor it
+/// is.
 ///
 /// It prints as torchao's do: `dyn_ten_e4m3` is dynamic, per tensor, and E4M3. The other words are
-/// `del` for delayed, `axs` for lines, `grp` for groups and `blk` for blocks.
+/// `del` for delayed, `axs` for axiswise (per row), `grp` for 1×128 and `blk` for 128×128 blocks.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct Cast {
@@ -65,16 +66,16 @@ impl Cast {
         } = *self;
         ensure!(
             matches!(format, Format::E4M3 | Format::E5M2),
-            "{op}: `{name}` must be E4M3 or E5M2, which the tensor cores take, but it is {format}"
+            op, name => "must be E4M3 or E5M2, which the tensor cores take, but it is {format}"
         );
         ensure!(
             granularity.block_extent()[1] != Some(1),
-            "{op}: the scales of `{name}` must run along the contracted axis, but {granularity} \
+            op => "the scales of `{name}` must run along the contracted axis, but {granularity} \
              they lie across it; a cast describes its operand with that axis last"
         );
         ensure!(
             self.history_len != Some(0),
-            "{op}: the history of `{name}` must hold at least 1 step, but it holds 0"
+            op => "the history of `{name}` must hold at least 1 step, but it holds 0"
         );
         self.rule.check(&format!("{op}: `{name}`"))
     }
@@ -102,8 +103,8 @@ pub(super) fn check_pair(op: &str, a: (&str, Granularity), b: (&str, Granularity
             (a.1, b.1),
             (PerTensor | PerRow, PerTensor | PerRow) | (Group1x128, Group1x128 | Block128x128)
         ),
-        "{op}: `{}` is scaled {} and `{}` {}, but both must be per tensor or row, or else the \
-         first per 1×128 group and the second per such group or 128×128 block",
+        op => "`{}` is scaled {} and `{}` {}, but both must be per tensor or row, or else the \
+         first per 1×128 block and the second per 1×128 or 128×128 block",
         a.0,
         a.1,
         b.0,

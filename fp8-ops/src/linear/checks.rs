@@ -9,12 +9,9 @@ pub(super) fn check_unquantized(op: &str, name: &str, tensor: &TensorRef) -> Res
 
 /// N and K.
 pub(super) fn weight_sizes(op: &str, weight: Shape) -> Result<[usize; 2]> {
-    <[usize; 2]>::try_from(&*weight).map_err(|_| {
-        error!(
-            InvalidArgument,
-            "{op}: `weight` must be a matrix of N×K, but it is {weight}"
-        )
-    })
+    <[usize; 2]>::try_from(&*weight).map_err(
+        |_| error!(InvalidArgument, op, "weight" => "must be a matrix of N×K, but it is {weight}"),
+    )
 }
 
 /// Checks the input of a layer with such a weight, and gives the shape of the output.
@@ -23,7 +20,7 @@ pub(super) fn output_shape(op: &str, x: &TensorRef, weight: Shape) -> Result<Sha
     check_unquantized(op, "x", x)?;
     ensure!(
         x.shape().last() == Some(&k),
-        "{op}: `x` must have {k} columns, as `weight` is {weight}, but it is {}",
+        op, "x" => "must have {k} columns, as `weight` is {weight}, but it is {}",
         x.shape()
     );
     Ok(x.shape().with_cols(n))
@@ -39,7 +36,7 @@ pub(super) fn check_matrix(
     let Some(tensor) = tensor else { return Ok(()) };
     ensure!(
         (tensor.rows(), tensor.cols()) == (rows, cols),
-        "{op}: `{name}` must be {rows}×{cols} with its leading axes flattened, but it is {}",
+        op, name => "must be {rows}×{cols} with its leading axes flattened, but it is {}",
         tensor.shape()
     );
     check_unquantized(op, name, tensor)

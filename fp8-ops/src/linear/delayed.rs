@@ -60,7 +60,7 @@ impl DelayedScales {
         let own = self.0.each_ref().map(|state| Some(state.as_ref()?.0));
         ensure!(
             own == delayed_casts(recipe),
-            "{op}: `delayed` must be given, and made for the recipe, whose casts are {recipe}"
+            op, "delayed" => "must be given, and made for the recipe, whose casts are {recipe}"
         );
         Ok(())
     }
@@ -86,8 +86,8 @@ impl DelayedScales {
             .map(|(_, state)| state.amax())
     }
 
-    /// One of its tensors, by which a pass checks its device before anything is written.
-    pub(super) fn sample(&self) -> Option<TensorRef<'_>> {
+    /// Any one of its tensors, so that a pass can check the device before anything is written.
+    pub(super) fn any_tensor(&self) -> Option<TensorRef<'_>> {
         let (_, state) = self.0.iter().flatten().next()?;
         Some(state.multipliers())
     }

@@ -8,7 +8,7 @@ use super::pass::Pass;
 use super::runner::{Operand, Runner, Target};
 use super::saved::{Kept, KeptInput, Layout};
 use super::{Cast, DelayedScales, Keep, Recipe};
-use crate::vendor::{Transpose, WideMm};
+use crate::vendor::UnquantizedMm;
 
 /// One forward pass, `out = x · weightᵀ + bias`, over tensors that the caller owns.
 ///
@@ -106,7 +106,7 @@ impl<'a> Forward<'a> {
     /// If a shape or a dtype does not fit, or `saved` or `delayed` does not fit the recipe.
     pub fn workspace_size(&self) -> Result<usize> {
         self.check()?;
-        self.rehearse()
+        self.dry_run()
     }
 
     /// Queues the pass on `stream`.
@@ -118,7 +118,7 @@ impl<'a> Forward<'a> {
     pub fn run(self, stream: &Stream, workspace: &mut Workspace) -> Result<()> {
         self.check()?;
         let (out, saved) = (self.out.view(), self.saved().map(|(_, bytes)| bytes));
-        let delayed = self.delayed.sample();
+        let delayed = self.delayed.any_tensor();
         let inputs = [
             ("x", Some(&self.x)),
             ("weight", Some(&self.weight)),
@@ -213,15 +213,15 @@ unsafe impl Pass for Forward<'_> {
             runner.convert(self.x, copy)?;
         }
         let Some([input_cast, weight_cast]) = self.recipe.output else {
-            let product = WideMm {
+            let product = UnquantizedMm {
                 op: Self::OP,
                 a: self.x,
                 b: self.weight,
-                transpose: Transpose::B,
+                transposed: [false, true],
                 bias: self.bias,
                 add_to_output: false,
             };
-            return runner.multiply_wide(product, out.dtype(), out);
+            return runner.multiply_unquantized(product, out.dtype(), out);
         };
 
         let input = (Role::Input, self.x, input_cast);

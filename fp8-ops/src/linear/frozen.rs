@@ -11,8 +11,10 @@ use super::cast::check_pair;
 use super::checks::{check_bias, check_matrix, output_shape};
 use super::pass::Pass;
 use super::runner::{Operand, Runner};
-use super::{Cast, FrozenWeight, WeightFacts};
-use crate::{MatmulOptions, ScaleRule, Scaling, check_granularity, check_tensor_core_format};
+use super::weight::Weight;
+use super::{Cast, FrozenWeight};
+use crate::matmul::{Matmul, check_granularity, check_tensor_core_format};
+use crate::{MatmulOptions, ScaleRule, Scaling, quantize};
 
 const NEW: &str = "FrozenLinear::new";
 const FORWARD: &str = "FrozenLinear::forward";
@@ -44,22 +46,23 @@ impl Activations {
         }
     }
 
-    fn check(self, weight: &WeightFacts) -> Result<()> {
+    fn check(self, weight: Weight) -> Result<()> {
+        let granularity = weight.parts().granularity;
         if let Self::Static(value) | Self::Capped(value) = self {
             ensure!(
                 value.is_normal() && value > 0.0,
-                "{NEW}: `activations` must hold a finite and positive value, but it is {self:?}"
+                NEW, "activations" => "must hold a finite and positive value, but it is {self:?}"
             );
         }
         let Some(cast) = self.cast() else {
             ensure!(
-                weight.dense.is_some(),
-                "{NEW}: a sparse weight needs quantized `activations`, but they are {self:?}"
+                matches!(weight, Weight::Dense(_)),
+                NEW => "a sparse weight needs quantized `activations`, but they are {self:?}"
             );
-            return check_granularity(NEW, "weight", weight.granularity);
+            return check_granularity(NEW, "weight", granularity);
         };
         let activations = ("activations", cast.granularity);
-        check_pair(NEW, activations, ("weight", weight.granularity))
+        check_pair(NEW, activations, ("weight", granularity))
     }
 }
 
@@ -95,10 +98,34 @@ pub struct FrozenLinear<W = ScaledTensor> {
     input_scale: Option<Tensor>,
 }
 
+impl FrozenLinear {
+    /// Quantizes a copy of an `[N, K]` weight to E4M3, on the default stream, and copies the bias.
+    ///
+    /// The weight gets a scale for each row, or for each 128×128 block if the activations have one
+    /// for each 1×128 block.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new) and [`quantize`].
+    pub fn quantize<'a>(
+        weight: impl Into<TensorRef<'a>>,
+        bias: Option<TensorRef>,
+        activations: Activations,
+    ) -> Result<Self> {
+        let granularity = match activations {
+            Activations::Dynamic(Granularity::Group1x128) => Granularity::Block128x128,
+            _ => Granularity::PerRow,
+        };
+        let weight = quantize(weight.into(), Format::E4M3, granularity)?;
+        let bias = bias.map(|bias| bias.to_device(weight.device()));
+        Self::new(weight, bias.transpose()?, activations)
+    }
+}
+
 impl<W: FrozenWeight> FrozenLinear<W> {
     /// Joins the parts.
     ///
-    /// Activations in 1×128 groups go with a weight in such groups or in 128×128 blocks. All others
+    /// Activations in 1×128 blocks go with a weight in 1×128 or 128×128 blocks. All others
     /// go with a weight that is scaled per tensor or per row.
     ///
     /// # Errors
@@ -107,15 +134,15 @@ impl<W: FrozenWeight> FrozenLinear<W> {
     /// - The bias is not `[N]` of f32, f16 or bf16 on the same device.
     /// - The activations do not go with the weight, or their scale or cap is not positive.
     pub fn new(weight: W, bias: Option<Tensor>, activations: Activations) -> Result<Self> {
-        let (facts, bias_view) = (weight.facts(), bias.as_ref().map(Tensor::view));
-        let device = facts.scales.device();
-        check_bias(NEW, bias_view.as_ref(), facts.shape)?;
+        let (parts, bias_view) = (weight.as_weight().parts(), bias.as_ref().map(Tensor::view));
+        let device = parts.scales.device();
+        check_bias(NEW, bias_view.as_ref(), parts.shape)?;
         let stream = device.default_stream();
         check_placement(NEW, &stream, &[("bias", bias_view.as_ref())], &[])?;
         if !device.is_cpu() {
-            check_tensor_core_format(NEW, "weight", facts.format)?;
+            check_tensor_core_format(NEW, "weight", parts.format)?;
         }
-        activations.check(&facts)?;
+        activations.check(weight.as_weight())?;
         let input_scale = match activations {
             Activations::Static(scale) => Some(Tensor::from_slice(device, &[scale], [1])?),
             _ => None,
@@ -150,11 +177,9 @@ impl<W: FrozenWeight> FrozenLinear<W> {
     /// If `x` has another width or device, or is not f32, f16 or bf16. Also if the device is out of
     /// memory, or during a capture.
     pub fn forward<'a>(&self, x: impl Into<TensorRef<'a>>) -> Result<Tensor> {
-        let (x, weight) = (x.into(), self.weight.facts());
-        let (device, shape) = (
-            weight.scales.device(),
-            output_shape(FORWARD, &x, weight.shape)?,
-        );
+        let (x, weight) = (x.into(), self.weight.as_weight().parts());
+        let device = weight.scales.device();
+        let shape = output_shape(FORWARD, &x, weight.shape)?;
         let options = MatmulOptions::new(x.dtype());
         let mut workspace = Workspace::new(device, self.workspace_size(x, &options)?)?;
         let mut out = new_output(FORWARD, device, x.dtype(), shape)?;
@@ -174,11 +199,11 @@ impl<W: FrozenWeight> FrozenLinear<W> {
         x: impl Into<TensorRef<'a>>,
         options: &MatmulOptions,
     ) -> Result<usize> {
-        let (x, weight) = (x.into(), self.weight.facts().shape);
+        let (x, weight) = (x.into(), self.weight.as_weight().parts().shape);
         output_shape(FORWARD, &x, weight)?;
         let sizes = [x.rows(), weight[0]];
-        let out = Arena::imaginary(x.device()).take(FORWARD, options.out_dtype(), sizes)?;
-        self.pass(x, options, out).rehearse()
+        let out = Arena::unbacked(x.device()).take(FORWARD, options.out_dtype(), sizes)?;
+        self.pass(x, options, out).dry_run()
     }
 
     /// [`forward`](Self::forward) with no allocation or synchronization, so it can be captured.
@@ -197,7 +222,7 @@ impl<W: FrozenWeight> FrozenLinear<W> {
         out: impl Into<TensorMut<'a>>,
         workspace: &mut Workspace,
     ) -> Result<()> {
-        let (x, out, weight) = (x.into(), out.into(), self.weight.facts());
+        let (x, out, weight) = (x.into(), out.into(), self.weight.as_weight().parts());
         let out = out.view();
         output_shape(FORWARD, &x, weight.shape)?;
         check_matrix(FORWARD, "out", Some(&out), [x.rows(), weight.shape[0]])?;
@@ -226,7 +251,7 @@ struct Inference<'a, W> {
     layer: &'a FrozenLinear<W>,
     x: TensorRef<'a>,
     options: MatmulOptions<'a>,
-    /// Borrowed mutably, or imaginary.
+    /// Borrowed mutably, except in a dry run.
     out: TensorRef<'a>,
 }
 
@@ -246,8 +271,10 @@ unsafe impl<W: FrozenWeight> Pass for Inference<'_, W> {
                 _ if has_aligned_rows(&x) => x,
                 dtype => runner.copy_as(x, dtype)?,
             };
-            let weight = layer.weight.facts().dense.expect("`new` has checked it");
-            return runner.multiply_weight_only(x, weight, &self.options, self.out);
+            let Weight::Dense(weight) = layer.weight.as_weight() else {
+                unreachable!("`new` has checked it")
+            };
+            return runner.run(&Matmul::weight_only(x, weight, &self.options)?, self.out);
         };
         let operand = Operand {
             source: x,

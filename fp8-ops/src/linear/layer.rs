@@ -4,16 +4,13 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use fp8_core::plumbing::{check_placement, ensure, error, new_output};
-use fp8_core::{
-    DType, Device, Format, Granularity, Result, Shape, Tensor, TensorMut, TensorRef, Workspace,
-};
+use fp8_core::{DType, Device, Result, Shape, Tensor, TensorMut, TensorRef, Workspace};
 
 use super::checks::{check_bias, check_unquantized, output_shape};
 use super::{
     Activations, Backward, DelayedScales, Forward, FrozenLinear, Gradients, GradientsMut, Keep,
     Recipe,
 };
-use crate::quantize;
 
 const BACKWARD: &str = "Linear::backward";
 
@@ -35,7 +32,8 @@ pub struct Linear {
     version: u64,
 }
 
-/// What [`Linear::forward`] leaves for [`Linear::backward`]. The input is in it, so need not be kept.
+/// What [`Linear::forward`] leaves for [`Linear::backward`]. The input is in it, so need not be
+/// kept.
 #[derive(Debug)]
 pub struct Saved {
     bytes: Tensor,
@@ -141,7 +139,7 @@ impl Linear {
         let mut out = self.new_output(OP, &x)?;
         let output = (out.dtype(), out.shape());
         let pass = Forward::new(self.recipe, x, &self.weight, &mut out).delayed(&mut self.delayed);
-        let size = Shape::new(OP, &[pass.saved_size(Keep::Input)?])?;
+        let size = [pass.saved_size(Keep::Input)?];
         let mut bytes = new_output(OP, self.weight.device(), DType::U8, size)?;
         let pass = pass.save(Keep::Input, &mut bytes);
         run_forward(self.weight.device(), pass, self.bias.as_ref())?;
@@ -181,7 +179,8 @@ impl Linear {
         saved: &Saved,
         grad_output: impl Into<TensorRef<'a>>,
     ) -> Result<Gradients> {
-        let like = |(dtype, shape)| new_output(BACKWARD, self.device(), dtype, shape);
+        let like =
+            |(dtype, shape): (DType, Shape)| new_output(BACKWARD, self.device(), dtype, shape);
         let like_tensor = |tensor: &Tensor| like((tensor.dtype(), tensor.shape()));
         let mut gradients = Gradients {
             input: like(saved.input)?,
@@ -213,19 +212,13 @@ impl Linear {
     }
 
     /// A copy for inference, whose weight is E4M3 with a scale for each row. Against activations
-    /// in 1×128 groups it has one for each 128×128 block instead.
+    /// in 1×128 blocks it has one for each 128×128 block instead.
     ///
     /// # Errors
     ///
     /// As for [`FrozenLinear::new`], and if the copy cannot be allocated.
     pub fn freeze(&self, activations: Activations) -> Result<FrozenLinear> {
-        let granularity = match activations {
-            Activations::Dynamic(Granularity::Group1x128) => Granularity::Block128x128,
-            _ => Granularity::PerRow,
-        };
-        let weight = quantize(&self.weight, Format::E4M3, granularity)?;
-        let bias = self.bias.as_ref().map(|bias| bias.to_device(self.device()));
-        FrozenLinear::new(weight, bias.transpose()?, activations)
+        FrozenLinear::quantize(&self.weight, self.bias(), activations)
     }
 
     fn new_output(&self, op: &str, x: &TensorRef) -> Result<Tensor> {
@@ -239,22 +232,25 @@ impl Linear {
     fn check_saved(&self, saved: &Saved, grad_output: &TensorRef) -> Result<()> {
         ensure!(
             saved.id == self.id,
-            "{BACKWARD}: `saved` must come from this layer's forward pass, but it is from another layer"
+            BACKWARD, "saved" => "must come from this layer's forward pass, but it is from another \
+             layer"
         );
         if let Some(change) = saved.recipe.difference(&self.recipe) {
             return Err(error!(
                 InvalidArgument,
-                "{BACKWARD}: both passes must use one recipe, but since `saved` was made {change}"
+                BACKWARD => "both passes must use one recipe, but since `saved` was made {change}"
             ));
         }
         ensure!(
             saved.version == self.version,
-            "{BACKWARD}: both passes must see one weight, but `weight_mut` was called since `saved` was made"
+            BACKWARD => "both passes must see one weight, but `weight_mut` was called since \
+             `saved` was made"
         );
         let (dtype, shape) = saved.output;
         ensure!(
             (grad_output.dtype(), grad_output.shape()) == saved.output,
-            "{BACKWARD}: `grad_output` must be {shape} of {dtype} like the output, but it is {} of {}",
+            BACKWARD, "grad_output" => "must be {shape} of {dtype} like the output, but it is {} \
+             of {}",
             grad_output.shape(),
             grad_output.dtype()
         );

@@ -37,10 +37,11 @@ mod frozen;
 mod gradients;
 mod layer;
 mod pass;
+mod presets;
 mod product;
 mod recipe;
 mod runner;
-mod saved;
+pub(crate) mod saved;
 mod weight;
 
 pub use backward::Backward;
@@ -55,5 +56,3 @@ pub use layer::{Linear, Saved};
 pub use recipe::Recipe;
 pub use saved::Keep;
 pub use weight::FrozenWeight;
-#[doc(hidden)]
-pub use weight::WeightFacts;

@@ -1,8 +1,9 @@
 //! The FP8 products of the backward pass, and how they keep its workspace small.
 //!
-//! One pass over G quantizes it for both products, so three operands are alive during the first.
-//! But the second's output is still free then, and holds what it can of the first's operands. A
-//! large transposed operand that finds no room there is made and multiplied in halves.
+//! One pass over G quantizes it for both products, so three FP8 operands exist while the first
+//! product runs. But the output buffer of the second is still unused then, so it serves as spare
+//! memory for the first's operands. A large transposed operand that does not fit there is quantized
+//! and multiplied one half at a time.
 
 use std::ops::Range;
 
@@ -12,9 +13,10 @@ use super::arena::Arena;
 use super::runner::{Operand, Runner, Target};
 use crate::{MatmulOptions, Scaling};
 
-/// Half a product must still fill a GPU for a few waves, without a split of K to change its bits.
+/// The fewest output elements in half a product. It must still fill a GPU for a few waves, or the
+/// planner would split K, which changes the bits.
 const LEAST_HALF_OUTPUT: usize = 1 << 22;
-/// Halves meet on the edge of a tile, and so of a block of scales.
+/// The halves are cut at a multiple of this, which splits no tile and no block of scales.
 const TILE: usize = 256;
 
 /// A product of G, or its transpose, with another tensor.
@@ -27,7 +29,7 @@ pub(super) struct Product<'a> {
     pub options: MatmulOptions<'a>,
     pub out: TensorRef<'a>,
     /// The buffer of the other product, for use before that runs.
-    pub loan: Arena<'a>,
+    pub spare: Arena<'a>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,11 +44,11 @@ pub(super) fn run_both<'a>(
     for_input: Product<'a>,
     for_weight: Product<'a>,
 ) -> Result<()> {
-    // In a layer that widens its input, G is most of the memory. Where its scales need no common
-    // amax, one more read of it spares a whole copy of its codes.
+    // If N is much larger than K, G takes most of the memory. Unless its scales need the amax of
+    // the whole, reading it once for each product saves a whole copy of its codes.
     if for_weight.gradient_halves().is_some() {
         runner.scope(|runner| for_input.run(runner, None))?;
-        return for_weight.without_loan().run(runner, None);
+        return for_weight.without_spare().run(runner, None);
     }
     let input_first = for_input.footprint_before(&for_weight);
     let (first, second) = match input_first <= for_weight.footprint_before(&for_input) {
@@ -55,7 +57,7 @@ pub(super) fn run_both<'a>(
     };
     let waiting = runner.place(second.gradient, None)?;
     runner.scope(|runner| first.run(runner, Some(waiting)))?;
-    second.without_loan().finish(runner, waiting.1)
+    second.without_spare().finish(runner, waiting.1)
 }
 
 impl<'a> Product<'a> {
@@ -64,11 +66,12 @@ impl<'a> Product<'a> {
         if let (None, Some(halves)) = (waiting, self.gradient_halves()) {
             return self.run_in_halves(runner, halves);
         }
-        let ([gradient_bytes, factor_bytes], room) = (self.code_bytes(), self.loan.left());
-        // If the loan holds either operand but not both, the larger takes it.
-        let yields = gradient_bytes < factor_bytes
+        let ([gradient_bytes, factor_bytes], room) = (self.code_bytes(), self.spare.left());
+        // If the spare memory holds either operand but not both, the larger takes it.
+        let factor_takes_it = gradient_bytes < factor_bytes
             && (factor_bytes..gradient_bytes.saturating_add(factor_bytes)).contains(&room);
-        let gradient = runner.place(self.gradient, (!yields).then_some(&mut self.loan))?;
+        let gradient =
+            runner.place(self.gradient, (!factor_takes_it).then_some(&mut self.spare))?;
         runner.quantize(gradient, waiting, self.amax_out)?;
         self.finish(runner, gradient.1)
     }
@@ -81,7 +84,7 @@ impl<'a> Product<'a> {
             return halves.into_iter().try_for_each(|cols| {
                 let out = self.out.slice_cols(cols.clone())?;
                 runner.scope(|runner| {
-                    let half = runner.prepare(factor.lines(cols)?, None)?;
+                    let half = runner.prepare(factor.rows(cols)?, None)?;
                     runner.multiply(gradient, &half, &self.options, out)
                 })
             });
@@ -95,7 +98,7 @@ impl<'a> Product<'a> {
         halves.into_iter().try_for_each(|rows| {
             let out = self.out.slice_rows(rows.clone())?;
             runner.scope(|runner| {
-                let half = runner.prepare(self.gradient.lines(rows)?, None)?;
+                let half = runner.prepare(self.gradient.rows(rows)?, None)?;
                 runner.multiply(half, &factor, &self.options, out)
             })
         })
@@ -104,24 +107,24 @@ impl<'a> Product<'a> {
     fn whole_factor(&mut self, runner: &mut Runner<'a>) -> Result<ScaledTensorRef<'a>> {
         match self.factor {
             Factor::Saved(saved) => Ok(saved),
-            Factor::Fresh(operand) => runner.prepare(operand, Some(&mut self.loan)),
+            Factor::Fresh(operand) => runner.prepare(operand, Some(&mut self.spare)),
         }
     }
 
-    fn without_loan(self) -> Self {
-        let loan = Arena::empty(self.out.device());
-        Self { loan, ..self }
+    fn without_spare(self) -> Self {
+        let spare = Arena::empty(self.out.device());
+        Self { spare, ..self }
     }
 
-    /// The lines of each half of `operand`, if it can and should be quantized in halves.
+    /// The rows of each half of `operand`, if it can and should be quantized in halves.
     fn halves(&self, operand: &Operand) -> Option<[Range<usize>; 2]> {
-        let lines = operand.source.cols();
+        let rows = operand.source.cols();
         let needs_all =
             operand.cast.needs_tensor_amax() && matches!(operand.scaling, Scaling::Dynamic(_));
-        let is_large = lines >= 2 * TILE && self.out.len() >= 2 * LEAST_HALF_OUTPUT;
-        let middle = (lines / 2).next_multiple_of(TILE);
-        (operand.transposed && !needs_all && is_large && operand.code_bytes() > self.loan.left())
-            .then_some([0..middle, middle..lines])
+        let is_large = rows >= 2 * TILE && self.out.len() >= 2 * LEAST_HALF_OUTPUT;
+        let middle = (rows / 2).next_multiple_of(TILE);
+        (operand.transposed && !needs_all && is_large && operand.code_bytes() > self.spare.left())
+            .then_some([0..middle, middle..rows])
     }
 
     fn gradient_halves(&self) -> Option<[Range<usize>; 2]> {
@@ -138,7 +141,7 @@ impl<'a> Product<'a> {
 
     /// A bound on the bytes of codes that the workspace holds, if `self` runs before `second`.
     fn footprint_before(&self, second: &Self) -> usize {
-        let ([gradient, factor], room) = (self.code_bytes(), self.loan.left());
+        let ([gradient, factor], room) = (self.code_bytes(), self.spare.left());
         let both = gradient.saturating_add(factor);
         let fitting = [both, gradient, factor].into_iter().filter(|&n| n <= room);
         let [waiting, last] = second.code_bytes();

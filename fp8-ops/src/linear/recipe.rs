@@ -1,13 +1,11 @@
 //! How the three products of a training step are computed.
 
 use std::fmt;
-use std::str::FromStr;
 
-use fp8_core::plumbing::error;
-use fp8_core::{DType, Error, Format, Granularity, Result};
+use fp8_core::DType;
 
-use super::{Cast, RecipeBuilder};
-use crate::{Accumulation, Backend, MatmulOptions, ScaleRule};
+use super::Cast;
+use crate::{Accumulation, Backend, MatmulOptions};
 
 /// The casts of a product's two operands, or `None` if it is not quantized.
 pub(super) type Casts = Option<[Cast; 2]>;
@@ -36,35 +34,6 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    /// One scale for each tensor. X and W are E4M3, and G is E5M2. This is the default.
-    pub fn tensorwise() -> Self {
-        Self::builder().assemble()
-    }
-
-    /// E4M3, with a power-of-two scale for each line along the contracted axis.
-    pub fn rowwise() -> Self {
-        Self::with_rows().assemble()
-    }
-
-    /// As [`rowwise`](Self::rowwise), but the weight's gradient is not quantized, and W has one
-    /// scale in the input's gradient.
-    pub fn rowwise_with_gw_hp() -> Self {
-        Self::with_rows()
-            .weight_for_grad_input(power_of_two(Granularity::PerTensor))
-            .quantize_grad_weight(false)
-            .assemble()
-    }
-
-    /// E4M3, with X and G in groups of 128 along the contracted axis, and W in 128×128 blocks.
-    pub fn blockwise() -> Self {
-        let groups = Cast::dynamic(Format::E4M3, Granularity::Group1x128);
-        Self::builder()
-            .input(groups)
-            .weight(Cast::dynamic(Format::E4M3, Granularity::Block128x128))
-            .grad_output(groups)
-            .assemble()
-    }
-
     /// No FP8: every product is in the output's dtype. On a GPU that needs cuBLASLt.
     pub fn unquantized() -> Self {
         Self {
@@ -74,11 +43,6 @@ impl Recipe {
             forward_accumulation: Accumulation::default(),
             backend: Backend::default(),
         }
-    }
-
-    /// Starts a custom recipe from [`tensorwise`](Self::tensorwise).
-    pub fn builder() -> RecipeBuilder {
-        RecipeBuilder::new()
     }
 
     /// How the output's product accumulates. The gradients are always precise.
@@ -93,11 +57,6 @@ impl Recipe {
     #[doc(alias = "emulate")]
     pub fn backend(self, backend: Backend) -> Self {
         Self { backend, ..self }
-    }
-
-    fn with_rows() -> RecipeBuilder {
-        let rows = power_of_two(Granularity::PerRow);
-        Self::builder().input(rows).weight(rows).grad_output(rows)
     }
 
     /// The first cast that each of X, W and G meets.
@@ -136,36 +95,6 @@ impl Recipe {
             .or_else(|| compare("`forward_accumulation`", accumulations.0, accumulations.1))
             .or_else(|| compare("the casts", self.to_string(), other.to_string()))
             .or_else(|| compare("the casts' rules or histories", self, other))
-    }
-}
-
-fn power_of_two(granularity: Granularity) -> Cast {
-    Cast::dynamic(Format::E4M3, granularity).rule(ScaleRule::new().power_of_two(true))
-}
-
-impl Default for Recipe {
-    fn default() -> Self {
-        Self::tensorwise()
-    }
-}
-
-impl FromStr for Recipe {
-    type Err = Error;
-
-    /// The recipe whose constructor has this name.
-    fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "tensorwise" => Ok(Self::tensorwise()),
-            "rowwise" => Ok(Self::rowwise()),
-            "rowwise_with_gw_hp" => Ok(Self::rowwise_with_gw_hp()),
-            "blockwise" => Ok(Self::blockwise()),
-            "unquantized" => Ok(Self::unquantized()),
-            _ => Err(error!(
-                InvalidArgument,
-                "Recipe: the name must be tensorwise, rowwise, rowwise_with_gw_hp, blockwise or \
-                 unquantized, but it is {name:?}"
-            )),
-        }
     }
 }
 

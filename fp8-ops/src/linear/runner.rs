@@ -9,24 +9,18 @@ use fp8_core::{
 };
 
 use super::arena::{Arena, bytes_of};
-use super::{Cast, FrozenWeight, WeightFacts};
-use crate::vendor::{WideMm, wide_mm_into, wide_mm_workspace_size};
+use super::weight::Weight;
+use super::{Cast, FrozenWeight};
+use crate::matmul::Matmul;
+use crate::vendor::UnquantizedMm;
 use crate::{
-    MatmulOptions, MatmulProblem, QuantizeOptions, Scaling, WriteMode, amax_into,
-    amax_workspace_size, cast_into, column_sums_into, column_sums_workspace_size, quantize_into,
-    quantize_workspace_size, weight_only_mm_into,
+    MatmulOptions, QuantizeOptions, Scaling, WriteMode, amax_into, amax_workspace_size, cast_into,
+    column_sums_into, column_sums_workspace_size, quantize_into, quantize_workspace_size,
 };
 
 /// The most scratch memory that an unquantized product asks for. It is enough to split K where the
 /// output is small, and cuBLASLt's advised 32 MiB would outweigh the codes of many a layer.
-const WIDE_SCRATCH: usize = 4 << 20;
-
-/// Orders the free of `view`'s memory behind what is about to be queued on `stream`.
-pub(super) fn keep_alive(stream: &Stream, view: &TensorRef) {
-    if let Some(launch) = Launch::on(stream) {
-        launch.pointer::<u8>(view);
-    }
-}
+const UNQUANTIZED_SCRATCH: usize = 4 << 20;
 
 /// A tensor or its transpose, to be quantized for one product.
 #[derive(Clone, Copy)]
@@ -48,8 +42,8 @@ impl Operand<'_> {
     }
 
     /// Some rows of an operand that is transposed.
-    pub fn lines(self, lines: Range<usize>) -> Result<Self> {
-        let source = self.source.slice_cols(lines)?;
+    pub fn rows(self, rows: Range<usize>) -> Result<Self> {
+        let source = self.source.slice_cols(rows)?;
         Ok(Self { source, ..self })
     }
 
@@ -64,7 +58,7 @@ pub(super) type Target<'a> = (Operand<'a>, ScaledTensorRef<'a>);
 pub(super) struct Runner<'a> {
     op: &'static str,
     arena: Arena<'a>,
-    /// `None` in a rehearsal.
+    /// `None` in a dry run.
     stream: Option<&'a Stream>,
     /// The most of the arena that has been in use, with the scratch memory of ops.
     pub peak: usize,
@@ -94,15 +88,15 @@ impl<'a> Runner<'a> {
         Ok(matrix)
     }
 
-    /// Finds memory for `operand`. Its codes go in `loan`, if that has room.
+    /// Allocates for `operand`. Its codes go in `spare`, if that has room.
     pub fn place(
         &mut self,
         operand: Operand<'a>,
-        loan: Option<&mut Arena<'a>>,
+        spare: Option<&mut Arena<'a>>,
     ) -> Result<Target<'a>> {
         let (dtype, sizes) = (operand.cast.format.into(), operand.sizes());
-        let codes = match loan.filter(|loan| operand.code_bytes() <= loan.left()) {
-            Some(loan) => loan.take(self.op, dtype, sizes)?,
+        let codes = match spare.filter(|spare| operand.code_bytes() <= spare.left()) {
+            Some(spare) => spare.take(self.op, dtype, sizes)?,
             None => self.take(dtype, sizes)?,
         };
         let granularity = operand.cast.granularity;
@@ -141,9 +135,9 @@ impl<'a> Runner<'a> {
     pub fn prepare(
         &mut self,
         operand: Operand<'a>,
-        loan: Option<&mut Arena<'a>>,
+        spare: Option<&mut Arena<'a>>,
     ) -> Result<ScaledTensorRef<'a>> {
-        let target = self.place(operand, loan)?;
+        let target = self.place(operand, spare)?;
         self.quantize(target, None, None)?;
         Ok(target.1)
     }
@@ -165,33 +159,24 @@ impl<'a> Runner<'a> {
         options: &MatmulOptions,
         out: TensorRef<'a>,
     ) -> Result<()> {
-        let out = self.writable(out)?;
-        match self.live()? {
-            Some((stream, ref mut scratch)) => b.multiply_into(stream, a, options, out, scratch),
-            None => self.needs(gemm_workspace_size(a.codes(), b.facts(), options)?),
+        match b.as_weight() {
+            Weight::Dense(b) => self.run(&Matmul::scaled(a, b, options)?, out),
+            Weight::Packed(b) => self.run(&Matmul::sparse(a, b, options)?, out),
         }
     }
 
-    pub fn multiply_weight_only(
-        &mut self,
-        a: TensorRef,
-        b: ScaledTensorRef,
-        options: &MatmulOptions,
-        out: TensorRef<'a>,
-    ) -> Result<()> {
+    pub fn run(&mut self, matmul: &Matmul, out: TensorRef<'a>) -> Result<()> {
         let out = self.writable(out)?;
         match self.live()? {
-            Some((stream, ref mut scratch)) => {
-                weight_only_mm_into(stream, a, b, options, out, scratch)
-            }
-            None => self.needs(gemm_workspace_size(a, b.into(), options)?),
+            Some((stream, ref mut scratch)) => matmul.run(stream, out, scratch),
+            None => self.needs(matmul.workspace_size()?),
         }
     }
 
     /// Runs an unquantized product in `dtype`, after converting the operands that need it.
-    pub fn multiply_wide(
+    pub fn multiply_unquantized(
         &mut self,
-        product: WideMm<'a>,
+        product: UnquantizedMm<'a>,
         dtype: DType,
         out: TensorRef<'a>,
     ) -> Result<()> {
@@ -199,12 +184,12 @@ impl<'a> Runner<'a> {
         if out.dtype() == DType::F16 && dtype != DType::F16 {
             return self.scope(|runner| {
                 let out = out.slice_rows(..)?;
-                let sums = match product.add_to_output {
+                let in_f32 = match product.add_to_output {
                     true => runner.copy_as(out, DType::F32)?,
                     false => runner.take(DType::F32, [out.rows(), out.cols()])?,
                 };
-                runner.multiply_wide(product, dtype, sums)?;
-                runner.convert(sums, out)
+                runner.multiply_unquantized(product, dtype, in_f32)?;
+                runner.convert(in_f32, out)
             });
         }
         let dtype = match out.dtype() {
@@ -213,7 +198,7 @@ impl<'a> Runner<'a> {
         };
         self.scope(|runner| {
             let bias = product.bias.map(|bias| runner.converted(bias, out.dtype()));
-            let product = WideMm {
+            let product = UnquantizedMm {
                 a: runner.converted(product.a, dtype)?,
                 b: runner.converted(product.b, dtype)?,
                 bias: bias.transpose()?,
@@ -221,8 +206,9 @@ impl<'a> Runner<'a> {
             };
             let out = runner.writable(out)?;
             match runner.live()? {
-                Some((stream, ref mut scratch)) => wide_mm_into(stream, &product, out, scratch),
-                None => runner.needs(wide_mm_workspace_size(out.device()).min(WIDE_SCRATCH)),
+                Some((stream, ref mut scratch)) => product.run(stream, out, scratch),
+                None if out.device().is_cpu() => Ok(()),
+                None => runner.needs(UNQUANTIZED_SCRATCH),
             }
         })
     }
@@ -263,7 +249,7 @@ impl<'a> Runner<'a> {
         }
     }
 
-    /// The stream, and the free end of the arena as one op's scratch memory.
+    /// The stream, and the free end of the arena as one op's scratch memory. `None` in a dry run.
     fn live(&self) -> Result<Option<(&'a Stream, Workspace)>> {
         let Some(stream) = self.stream else {
             return Ok(None);
@@ -280,11 +266,11 @@ impl<'a> Runner<'a> {
     }
 
     fn writable(&self, view: TensorRef<'a>) -> Result<TensorMut<'a>> {
-        if let Some(stream) = self.stream {
-            keep_alive(stream, &view);
+        if let Some(gpu) = self.stream.and_then(Launch::on) {
+            gpu.retain(&view);
         }
         let (data, shape, stride) = (view.as_ptr().cast_mut(), view.shape(), view.row_stride());
-        // SAFETY: a `Pass` names only memory that it may write, and a rehearsal writes none. Each
+        // SAFETY: a `Pass` names only memory that it may write, and a dry run writes none. Each
         // op checks that its outputs overlap no other argument.
         unsafe { TensorMut::from_raw_parts(view.device(), data, view.dtype(), shape, stride) }
     }
@@ -293,14 +279,4 @@ impl<'a> Runner<'a> {
         let (codes, scales) = (self.writable(view.codes())?, self.writable(view.scales())?);
         ScaledTensorMut::from_parts(codes, scales, view.granularity(), view.original_dtype())
     }
-}
-
-fn gemm_workspace_size(a: TensorRef, b: WeightFacts, options: &MatmulOptions) -> Result<usize> {
-    let (sizes, dtypes) = (
-        [a.rows(), b.shape[0], a.cols()],
-        [a.dtype(), b.format.into()],
-    );
-    let problem = MatmulProblem::new(sizes, dtypes, options).b_granularity(b.granularity);
-    let problem = b.dense.map_or(problem.sparse(), |_| problem);
-    problem.workspace_size(a.device())
 }

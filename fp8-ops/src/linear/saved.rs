@@ -3,10 +3,10 @@
 use std::fmt;
 
 use fp8_core::plumbing::ensure;
-use fp8_core::{DType, Device, Result, ScaledTensorRef, TensorRef};
+use fp8_core::{DType, Device, Granularity, Result, ScaledTensorRef, TensorRef};
 
-use super::arena::{Arena, check_aligned};
-use super::{Cast, Recipe};
+use super::Recipe;
+use super::arena::{Arena, PIECE_ALIGNMENT, check_aligned, row_multiple};
 
 /// What a forward pass saves for the backward one. The gradients have the same bits either way,
 /// and if nothing is saved.
@@ -33,6 +33,55 @@ pub(super) struct Kept<'a> {
     pub input_amax: Option<TensorRef<'a>>,
     pub weight_amax: Option<TensorRef<'a>>,
     pub input: Option<KeptInput<'a>>,
+}
+
+/// One matrix of the saved state, for an input of any M×K. The parts lie one after another.
+///
+/// It is data so that Python can work out the state's size where M and K are symbols.
+#[derive(Clone, Copy)]
+pub struct SavedPart {
+    /// The type of its elements.
+    pub dtype: DType,
+    /// Whether it follows the input's transpose, K×M.
+    pub transposed: bool,
+    /// The rows and columns of that which one element stands for. `None` spans the whole axis.
+    pub block: [Option<usize>; 2],
+}
+
+impl SavedPart {
+    /// Each part is padded to a multiple of this many bytes.
+    pub const ALIGNMENT: usize = PIECE_ALIGNMENT;
+
+    /// The amaxes of the input and the weight, then the input's values or codes, then their scales.
+    pub fn all(recipe: &Recipe, keep: Keep, output_dtype: DType) -> [Option<Self>; 4] {
+        let part = |dtype, transposed, block| {
+            Some(Self {
+                dtype,
+                transposed,
+                block,
+            })
+        };
+        let amax = part(DType::F32, false, Granularity::PerTensor.block_extent());
+        let [values, scales] = match (keep, recipe.grad_weight) {
+            (Keep::Amax, _) => [None, None],
+            (Keep::Input, None) => [part(output_dtype, false, [Some(1); 2]), None],
+            (Keep::Input, Some([_, cast])) => [
+                part(cast.format.into(), true, [Some(1); 2]),
+                part(DType::F32, true, cast.granularity.block_extent()),
+            ],
+        };
+        [amax, amax, values, scales]
+    }
+
+    /// Each row is padded to a multiple of this many elements.
+    pub fn row_multiple(&self) -> usize {
+        row_multiple(self.dtype)
+    }
+
+    fn sizes(&self, [m, k]: [usize; 2]) -> [usize; 2] {
+        let sizes = if self.transposed { [k, m] } else { [m, k] };
+        [0, 1].map(|axis| self.block[axis].map_or(1, |block| sizes[axis].div_ceil(block)))
+    }
 }
 
 /// All that the layout of the saved state depends on.
@@ -62,26 +111,25 @@ impl Layout<'_> {
     }
 
     fn carve<'a>(&self, keep: Keep, arena: &mut Arena<'a>) -> Result<Kept<'a>> {
-        let (op, [m, k]) = (self.op, self.input);
         let [input_cast, weight_cast] =
             [self.recipe.grad_weight, self.recipe.grad_input].map(|casts| Some(casts?[1]));
-        let [input_amax, weight_amax] = [(); 2].map(|()| arena.take(op, DType::F32, [1, 1]));
-        let input = match (keep, input_cast) {
-            (Keep::Amax, _) => None,
-            (Keep::Input, None) => Some(KeptInput::Unquantized(arena.take(
-                op,
-                self.output_dtype,
-                [m, k],
-            )?)),
-            (Keep::Input, Some(cast)) => {
-                Some(KeptInput::Transposed(take_scaled(op, arena, cast, [k, m])?))
+        let mut take = |part: SavedPart| arena.take(self.op, part.dtype, part.sizes(self.input));
+        let parts = SavedPart::all(self.recipe, keep, self.output_dtype);
+        let [input_amax, weight_amax, values, scales] =
+            parts.map(|part| part.map(&mut take).transpose());
+        let input = match (values?, scales?.zip(input_cast)) {
+            (Some(codes), Some((scales, cast))) => {
+                let input =
+                    ScaledTensorRef::from_parts(codes, scales, cast.granularity, DType::F32);
+                Some(KeptInput::Transposed(input?))
             }
+            (values, _) => values.map(KeptInput::Unquantized),
         };
         let [keeps_input_amax, keeps_weight_amax] =
             [input_cast, weight_cast].map(|cast| cast.is_some_and(|cast| cast.needs_tensor_amax()));
         Ok(Kept {
-            input_amax: (keeps_input_amax && input.is_none()).then_some(input_amax?),
-            weight_amax: keeps_weight_amax.then_some(weight_amax?),
+            input_amax: input_amax?.filter(|_| keeps_input_amax && input.is_none()),
+            weight_amax: weight_amax?.filter(|_| keeps_weight_amax),
             input,
         })
     }
@@ -127,27 +175,19 @@ impl<'a> Rest<'a> {
             return Ok(None);
         };
         let amax = arena.take(op, DType::F32, [1, 1])?;
+        let sizes = [grad_output.rows(), grad_output.cols()];
+        let codes = arena.take(op, cast.format.into(), sizes)?;
+        let shape = cast.granularity.scales_shape(codes.shape());
+        let scales = arena.take(op, DType::F32, [shape[0], shape[1]])?;
         Ok(Some(Self {
-            gradient: take_scaled(op, arena, cast, [grad_output.rows(), grad_output.cols()])?,
+            gradient: ScaledTensorRef::from_parts(codes, scales, cast.granularity, DType::F32)?,
             weight_amax: weight_cast.needs_tensor_amax().then_some(amax),
         }))
     }
 }
 
-fn take_scaled<'a>(
-    op: &str,
-    arena: &mut Arena<'a>,
-    cast: Cast,
-    sizes: [usize; 2],
-) -> Result<ScaledTensorRef<'a>> {
-    let codes = arena.take(op, cast.format.into(), sizes)?;
-    let shape = cast.granularity.scales_shape(codes.shape());
-    let scales = arena.take(op, DType::F32, [shape[0], shape[1]])?;
-    ScaledTensorRef::from_parts(codes, scales, cast.granularity, DType::F32)
-}
-
 fn size<'a, T>(device: &'a Device, carve: impl Fn(&mut Arena<'a>) -> Result<T>) -> Result<usize> {
-    let mut arena = Arena::imaginary(device);
+    let mut arena = Arena::unbacked(device);
     carve(&mut arena)?;
     Ok(arena.used())
 }
@@ -161,7 +201,7 @@ fn open<'a, T>(
     let size = size(bytes.device(), &carve)?;
     ensure!(
         bytes.dtype() == DType::U8 && bytes.shape() == [size],
-        "{op}: `{name}` must be a vector of {size} u8, for {purpose} under this recipe, but it \
+        op, name => "must be a vector of {size} u8, for {purpose} under this recipe, but it \
          is {} of {}",
         bytes.shape(),
         bytes.dtype()

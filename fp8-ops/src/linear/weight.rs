@@ -1,65 +1,56 @@
 //! What a layer needs of an FP8 weight, however its codes are stored.
 
-use fp8_core::{
-    Format, Granularity, Result, ScaledTensor, ScaledTensorRef, Shape, Stream, TensorMut,
-    TensorRef, Workspace,
-};
+use fp8_core::{ScaledTensor, ScaledTensorRef};
 
-use crate::{MatmulOptions, scaled_mm_into};
+use crate::matmul::{PackedWeight, WeightParts};
 
-/// The weight of a [`FrozenLinear`](super::FrozenLinear). Only this library's types implement it.
-pub trait FrozenWeight {
-    #[doc(hidden)]
-    fn facts(&self) -> WeightFacts<'_>;
+/// The weight of a [`FrozenLinear`](super::FrozenLinear): a [`ScaledTensor`], a sparse weight of
+/// `fp8-sparse`, or a view of either. Only this library's types implement it.
+pub trait FrozenWeight: AsWeight {}
 
-    #[doc(hidden)]
-    fn multiply_into(
-        &self,
-        stream: &Stream,
-        a: ScaledTensorRef,
-        options: &MatmulOptions,
-        out: TensorMut,
-        workspace: &mut Workspace,
-    ) -> Result<()> {
-        let b = self
-            .facts()
-            .dense
-            .expect("a sparse weight has its own GEMM");
-        scaled_mm_into(stream, a, b, options, out, workspace)
-    }
+impl<W: AsWeight> FrozenWeight for W {}
+
+/// No other crate can name it, which seals [`FrozenWeight`].
+pub trait AsWeight {
+    fn as_weight(&self) -> Weight<'_>;
 }
 
-#[derive(Clone, Copy, Debug)]
-#[doc(hidden)]
-pub struct WeightFacts<'a> {
-    pub shape: Shape,
-    pub format: Format,
-    pub granularity: Granularity,
-    pub scales: TensorRef<'a>,
-    /// Absent if the weight is sparse.
-    pub dense: Option<ScaledTensorRef<'a>>,
+#[derive(Clone, Copy)]
+#[expect(clippy::large_enum_variant, reason = "it is a short-lived view")]
+pub enum Weight<'a> {
+    Dense(ScaledTensorRef<'a>),
+    Packed(&'a dyn PackedWeight),
 }
 
-impl<'a> From<ScaledTensorRef<'a>> for WeightFacts<'a> {
-    fn from(weight: ScaledTensorRef<'a>) -> Self {
-        Self {
-            shape: weight.shape(),
-            format: weight.format(),
-            granularity: weight.granularity(),
-            scales: weight.scales(),
-            dense: Some(weight),
+impl<'a> Weight<'a> {
+    pub(super) fn parts(self) -> WeightParts<'a> {
+        match self {
+            Self::Packed(weight) => weight.parts(),
+            Self::Dense(weight) => WeightParts {
+                storage: weight.codes(),
+                scales: weight.scales(),
+                shape: weight.shape(),
+                format: weight.format(),
+                granularity: weight.granularity(),
+            },
         }
     }
 }
 
-impl FrozenWeight for ScaledTensor {
-    fn facts(&self) -> WeightFacts<'_> {
-        self.view().into()
+impl AsWeight for ScaledTensor {
+    fn as_weight(&self) -> Weight<'_> {
+        Weight::Dense(self.view())
     }
 }
 
-impl FrozenWeight for ScaledTensorRef<'_> {
-    fn facts(&self) -> WeightFacts<'_> {
-        (*self).into()
+impl AsWeight for ScaledTensorRef<'_> {
+    fn as_weight(&self) -> Weight<'_> {
+        Weight::Dense(*self)
+    }
+}
+
+impl<W: PackedWeight> AsWeight for W {
+    fn as_weight(&self) -> Weight<'_> {
+        Weight::Packed(self)
     }
 }

@@ -2,13 +2,11 @@
 
 use std::cell::Cell;
 use std::fmt;
-use std::path::Path;
+
 use std::str::FromStr;
 
 use fp8_core::plumbing::error;
 use fp8_core::{Error, Result};
-
-use crate::vendor::{Vendor, VendorLibrary, in_op};
 
 /// What computes a GEMM. It prints and parses as its name in lower case.
 ///
@@ -61,45 +59,6 @@ impl Backend {
     /// It is never `Auto`, and is `Reference` after a GEMM on the CPU.
     pub fn last_used() -> Option<Self> {
         LAST_USED.get()
-    }
-
-    /// The vendor's library behind this back end, which is loaded if need be. It needs no GPU.
-    ///
-    /// It comes from the path in `FP8_CUBLASLT_PATH` or `FP8_CUDNN_PATH` if that is set. Otherwise
-    /// it is the first found in the process, on the loader's path, in the CUDA toolkit, or among
-    /// Python's packages.
-    ///
-    /// # Errors
-    ///
-    /// If the back end is not a vendor's, or its library is missing or too old.
-    pub fn library(self) -> Result<&'static VendorLibrary> {
-        let library = self.vendor().and_then(Vendor::library);
-        library.map_err(|error| in_op("Backend::library", &error))
-    }
-
-    /// Loads the vendor's library from a file or a folder, for the whole process.
-    ///
-    /// # Errors
-    ///
-    /// As for [`library`](Self::library), and if another copy is already in use.
-    ///
-    /// # Safety
-    ///
-    /// `path` is the vendor's library, or a folder that holds it: its code is run.
-    pub unsafe fn load_from(self, path: impl AsRef<Path>) -> Result<&'static VendorLibrary> {
-        // SAFETY: the caller's promise is passed on.
-        let load = |vendor: Vendor| unsafe { vendor.load_from(path.as_ref()) };
-        (self.vendor().and_then(load)).map_err(|error| in_op("Backend::load_from", &error))
-    }
-
-    fn vendor(self) -> Result<Vendor> {
-        let vendor = Vendor::ALL.into_iter().find(|&one| one.backend() == self);
-        vendor.ok_or_else(|| {
-            error!(
-                InvalidArgument,
-                "only `cublaslt` and `cudnn` have a library to load, but this is `{self}`"
-            )
-        })
     }
 
     pub(crate) fn name(self) -> &'static str {

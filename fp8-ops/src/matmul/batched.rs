@@ -1,13 +1,8 @@
 //! Many GEMMs of one shape, in one launch.
 
-use fp8_core::plumbing::{ensure, error};
 use fp8_core::{BatchMut, Result, Shape, Stream, Tensor, Workspace};
 
-use super::call::Kind;
-use super::checks::check_depth;
-use super::{MatmulCall, MatmulOptions, ScaledBatch};
-
-pub(super) const OP: &str = "batched_mm";
+use super::{Batching, Kind, Matmul, MatmulOptions, ScaledBatch};
 
 /// Multiplies each matrix of `a[b, M, K]` by the transpose of its own in `b[b, N, K]`, into a new
 /// tensor of `[b, M, N]`.
@@ -35,7 +30,7 @@ pub fn batched_mm<'a>(
     b: impl Into<ScaledBatch<'a>>,
     options: &MatmulOptions,
 ) -> Result<Tensor> {
-    call(a.into(), b.into(), options).allocate_and_run()
+    Matmul::batched(a.into(), b.into(), None, options)?.allocate_and_run()
 }
 
 /// [`batched_mm`] on `stream`, into the caller's `out`. It can be captured in a graph.
@@ -52,7 +47,8 @@ pub fn batched_mm_into<'a>(
     out: impl Into<BatchMut<'a>>,
     workspace: &mut Workspace,
 ) -> Result<()> {
-    call(a.into(), b.into(), options).run(stream, out.into(), None, workspace)
+    let matmul = Matmul::batched(a.into(), b.into(), None, options)?;
+    matmul.run_batch(stream, out.into(), None, workspace)
 }
 
 /// `[b, M, K]` and `[b, N, K]` give `[b, M, N]`. One of the two may lack its first axis.
@@ -61,34 +57,5 @@ pub fn batched_mm_into<'a>(
 ///
 /// If the shapes are not of that form, or differ in `b` or in K.
 pub fn batched_mm_shape(a: impl AsRef<[usize]>, b: impl AsRef<[usize]>) -> Result<Shape> {
-    product_shape(OP, Shape::new(OP, a.as_ref())?, Shape::new(OP, b.as_ref())?)
-}
-
-pub(super) fn product_shape(op: &str, a: Shape, b: Shape) -> Result<Shape> {
-    let (count, m, n, k) = match (&*a, &*b) {
-        (&[count, m, _], &[other, n, k]) => {
-            ensure!(
-                count == other,
-                "{op}: `a` and `b` must have as many matrices, but `a` is {a} and `b` is {b}"
-            );
-            (count, m, n, k)
-        }
-        (&[count, m, _], &[n, k]) | (&[m, _], &[count, n, k]) => (count, m, n, k),
-        _ => {
-            return Err(error!(
-                InvalidArgument,
-                "{op}: one operand must have three axes and the other two or three, but `a` is {a} \
-                 and `b` is {b}"
-            ));
-        }
-    };
-    check_depth(op, &a, &b, k)?;
-    Ok(Shape::stack(count, m, n))
-}
-
-fn call<'a>(a: ScaledBatch<'a>, b: ScaledBatch<'a>, options: &'a MatmulOptions) -> MatmulCall<'a> {
-    MatmulCall {
-        kind: Kind::Batched,
-        ..MatmulCall::single(OP, a.0, b.0, options)
-    }
+    Kind::Scaled.output_shape(Batching::Batched(0), a.as_ref(), b.as_ref())
 }

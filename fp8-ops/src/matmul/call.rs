@@ -1,122 +1,45 @@
-//! One GEMM of any kind, from its arguments to the back end that computes it.
+//! One GEMM of any kind, as the back ends and the autotuner see it.
 
-use fp8_core::plumbing::{Launch, ensure, new_output};
-use fp8_core::{BatchMut, BatchRef, Result, Stream, Tensor, TensorMut, TensorRef, Workspace};
+use fp8_core::{Shape, TensorRef};
 
-use super::{Backend, Groups, MatmulOperand, MatmulOptions};
+use super::{Batch, Groups, MatmulProblem, Operand, PackedWeight};
 
-/// All that a GEMM reads.
-#[derive(Clone, Copy, Debug)]
-#[doc(hidden)]
-pub struct MatmulCall<'a> {
-    pub(crate) op: &'static str,
-    pub(crate) a: MatmulOperand<'a>,
-    pub(crate) b: MatmulOperand<'a>,
-    pub(crate) kind: Kind<'a>,
-    pub(crate) options: &'a MatmulOptions<'a>,
-}
-
-/// How many products a call has.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Kind<'a> {
-    Single,
-    Batched,
-    Grouped(&'a Groups<'a>),
+/// A problem that has passed its check, and all that its GEMM reads.
+#[derive(Clone, Copy)]
+pub(crate) struct Call<'a> {
+    pub problem: MatmulProblem,
+    /// The shape of the output.
+    pub shape: Shape,
+    pub a: Operand<'a>,
+    pub b: Operand<'a>,
+    /// Present if the problem is sparse.
+    pub packed: Option<&'a dyn PackedWeight>,
+    /// Present if the problem is grouped.
+    pub groups: Option<&'a Groups<'a>>,
+    pub bias: Option<&'a TensorRef<'a>>,
+    pub multiplier: Option<&'a TensorRef<'a>>,
 }
 
 /// Where a GEMM writes. These views are of memory that is borrowed exclusively.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(crate) struct Outputs<'a> {
-    pub out: BatchRef<'a>,
+    pub out: Batch<'a>,
     pub amax: Option<TensorRef<'a>>,
     pub workspace: Option<TensorRef<'a>>,
 }
 
-impl<'a> MatmulCall<'a> {
+impl Call<'_> {
+    /// M, N and K of one product. Unlike the problem's, M is all the rows that groups may use.
     #[inline]
-    pub fn single(
-        op: &'static str,
-        a: MatmulOperand<'a>,
-        b: MatmulOperand<'a>,
-        options: &'a MatmulOptions<'a>,
-    ) -> Self {
-        Self {
-            op,
-            a,
-            b,
-            kind: Kind::Single,
-            options,
-        }
+    pub fn sizes(&self) -> [usize; 3] {
+        let [_, n, k] = self.problem.sizes;
+        [self.a.storage.first.rows(), n, k]
     }
 
-    /// The number of products, unless there is just the one of a plain GEMM.
+    /// The elements from the bias of one product to that of the next.
     #[inline]
-    pub(crate) fn count(&self) -> Option<usize> {
-        match self.kind {
-            Kind::Single => None,
-            Kind::Batched => [self.a.shape(), self.b.shape()]
-                .into_iter()
-                .find_map(|shape| (shape.len() == 3).then(|| shape[0])),
-            Kind::Grouped(groups) => Some(groups.values.len()),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn groups(&self) -> Option<&'a Groups<'a>> {
-        match self.kind {
-            Kind::Grouped(groups) => Some(groups),
-            Kind::Single | Kind::Batched => None,
-        }
-    }
-
-    /// Runs the call on the default stream, with a new output and a new workspace.
-    pub fn allocate_and_run(&self) -> Result<Tensor> {
-        let (op, dtype) = (self.op, self.options.out_dtype());
-        ensure!(
-            !self.options.settings.add_to_output,
-            "{op}: `add_to_output` needs an output to add to; call `{op}_into`"
-        );
-        let device = self.a.storage.first().device();
-        let shape = self.shape()?;
-        self.check_scales()?;
-        let mut workspace = Workspace::new(device, self.problem().workspace_size(device)?)?;
-        let mut out = match self.kind {
-            // Rows may belong to no group.
-            Kind::Grouped(_) => Tensor::zeros(device, dtype, shape),
-            Kind::Single | Kind::Batched => new_output(op, device, dtype, shape),
-        }?;
-        let view = match self.kind {
-            Kind::Single => BatchMut::single(out.view_mut()),
-            Kind::Batched | Kind::Grouped(_) => out.view_mut().into(),
-        };
-        self.run(&device.default_stream(), view, None, &mut workspace)?;
-        Ok(out)
-    }
-
-    /// Checks the call, then queues it on a GPU or computes it on the CPU.
-    pub fn run(
-        &self,
-        stream: &Stream,
-        out: BatchMut,
-        amax: Option<TensorMut>,
-        workspace: &mut Workspace,
-    ) -> Result<()> {
-        let workspace = workspace.view_mut();
-        let outputs = Outputs {
-            out: out.view(),
-            amax: amax.as_ref().map(TensorMut::view),
-            workspace: workspace.as_ref().map(TensorMut::view),
-        };
-        self.check(stream, &outputs)?;
-        if self.count() == Some(0) {
-            return Ok(());
-        }
-        let Some(gpu) = Launch::on(stream) else {
-            self.emulate(out, amax);
-            Backend::Reference.note_use();
-            return Ok(());
-        };
-        // SAFETY: the call has been checked with these outputs, on this stream.
-        unsafe { self.dispatch(gpu, &outputs) }
+    pub fn bias_stride(&self) -> usize {
+        let one_each = self.bias.filter(|bias| bias.rows() > 1 && !bias.is_empty());
+        one_each.map_or(0, TensorRef::row_stride)
     }
 }

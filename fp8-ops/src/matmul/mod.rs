@@ -1,40 +1,47 @@
 //! The GEMMs: `out = (a · bᵀ) × (scale_a × scale_b) + bias`.
 //!
-//! Each op's file turns its arguments into one [`MatmulCall`]. That passes `checks`, and then goes
-//! to the C API in its `raw` form, or to `cpu`.
+//! Each op's file states its arguments as a [`Matmul`], which checks the [`MatmulProblem`]: shapes,
+//! dtypes and granularities. To run it checks its `memory`, and then either computes on the `cpu`,
+//! or has `dispatch` choose a `route`: the C API, which takes the call's `raw` form, or a vendor.
 
 mod backend;
+mod batch;
 mod batched;
 mod call;
-mod checks;
 mod cpu;
 mod dispatch;
 mod grouped;
+mod groups;
+mod memory;
 mod operand;
 mod options;
+mod packed;
 mod plan;
+mod planning;
 mod problem;
 mod raw;
+mod route;
+mod run;
 mod scaled;
+mod settings;
 mod weight_only;
 
 pub use backend::Backend;
+pub(crate) use batch::Batch;
 pub use batched::{batched_mm, batched_mm_into, batched_mm_shape};
-pub(crate) use call::Outputs;
-pub(crate) use dispatch::{Route, is_refusal};
-pub use grouped::{Groups, grouped_mm, grouped_mm_into, grouped_mm_shape};
+pub(crate) use call::{Call, Outputs};
+pub use grouped::{grouped_mm, grouped_mm_into, grouped_mm_shape};
+pub use groups::Groups;
+pub(crate) use operand::Operand;
 pub use operand::ScaledBatch;
-pub(crate) use options::Settings;
-pub use options::{Accumulation, MatmulOptions};
+pub use options::MatmulOptions;
+pub use packed::{PackedWeight, WeightParts};
 pub use plan::Plan;
-pub(crate) use problem::Batching;
-pub use problem::MatmulProblem;
+pub(crate) use problem::{Batching, Kind};
+pub use problem::{MatmulProblem, check_granularity, check_tensor_core_format};
+pub(crate) use route::{Route, is_refusal};
+pub use run::Matmul;
 pub use scaled::{scaled_mm, scaled_mm_amax_into, scaled_mm_into, scaled_mm_shape};
+pub use settings::Accumulation;
+pub(crate) use settings::Settings;
 pub use weight_only::{weight_only_mm, weight_only_mm_into, weight_only_mm_shape};
-
-#[doc(hidden)]
-pub use self::{
-    call::MatmulCall,
-    checks::{check_granularity, check_tensor_core_format, product_shape},
-    operand::{MatmulOperand, SparseLayout},
-};

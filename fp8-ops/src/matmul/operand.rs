@@ -1,18 +1,19 @@
 //! The operands of a GEMM.
 
-use std::ops::Range;
-
 use fp8_core::plumbing::ensure;
 use fp8_core::{
-    BatchRef, DType, Format, Granularity, Result, ScaledTensor, ScaledTensorRef, Shape, TensorRef,
+    BatchRef, DType, Granularity, Result, ScaledTensor, ScaledTensorRef, Shape, TensorRef,
 };
+
+use super::batch::Batch;
+use super::packed::WeightParts;
 
 /// A batch of FP8 matrices with their scales: an operand of a batched or a grouped GEMM.
 ///
 /// A scaled tensor of `[b, rows, K]` converts to a batch of `b`, and a scaled matrix to an operand
 /// that every GEMM shares. [`from_parts`](Self::from_parts) serves for other layouts.
 #[derive(Clone, Copy, Debug)]
-pub struct ScaledBatch<'a>(pub(super) MatmulOperand<'a>);
+pub struct ScaledBatch<'a>(pub(super) Operand<'a>);
 
 impl<'a> ScaledBatch<'a> {
     /// Joins codes and scales. Here `granularity` applies to each matrix by itself.
@@ -46,39 +47,46 @@ impl<'a> ScaledBatch<'a> {
         granularity: Granularity,
     ) -> Result<Self> {
         const OP: &str = "ScaledBatch::from_parts";
-        let (codes, mut scales) = (codes.into(), scales.into());
-        let (dtype, scales_dtype) = (codes.first().dtype(), scales.first().dtype());
+        let (codes, scales): (BatchRef, BatchRef) = (codes.into(), scales.into());
+        let (mut shape, scales_shape) = (codes.shape(), scales.shape());
+        let (storage, mut scales) = (Batch::from(codes), Batch::from(scales));
+        let (dtype, each) = (storage.first.dtype(), storage.first.shape());
         ensure!(
-            dtype.format().is_some() && codes.first().shape().len() == 2,
-            "{OP}: `codes` must be FP8, with two or three axes, but they are {} of {dtype}",
-            codes.shape()
+            dtype.format().is_some() && each.len() == 2,
+            OP, "codes" => "must be FP8, with two or three axes, but they are {shape} of {dtype}"
         );
         ensure!(
-            scales_dtype == DType::F32 && scales.first().is_packed(),
-            "{OP}: `scales` must be packed f32, but they are {} of {scales_dtype} with a row \
+            scales.first.dtype() == DType::F32 && scales.first.is_packed(),
+            OP, "scales" => "must be packed f32, but they are {scales_shape} of {} with a row \
              stride of {}",
-            scales.shape(),
-            scales.first().row_stride()
+            scales.first.dtype(),
+            scales.first.row_stride()
         );
-        if codes.count().is_some() && scales.shape() == [1, 1, 1] {
-            scales = BatchRef::shared(scales.matrix(0));
+        match (storage.count, scales.count) {
+            (Some(_), _) if scales_shape == [1, 1, 1] => scales.count = None,
+            (None, Some(count)) => shape = Shape::new(OP, &[count, each[0], each[1]])?,
+            _ => {}
         }
-        let operand = MatmulOperand::new(codes, Some(scales), granularity);
-        let counts = codes.count().zip(scales.count());
+        let operand = Operand {
+            storage,
+            scales: Some(scales),
+            granularity,
+            shape,
+            dtype,
+        };
         ensure!(
-            operand.scales_fit() && counts.is_none_or(|(codes, scales)| codes == scales),
-            "{OP}: codes of {} scaled {granularity} need scales of {} for each matrix, but \
-             `scales` is {}",
-            codes.shape(),
-            granularity.scales_shape(codes.first().shape()),
-            scales.shape()
+            operand.scales_fit() && scales.count.is_none_or(|count| count == shape[0]),
+            OP, "scales" => "must be {} for each matrix, as the codes are {} and scaled \
+             {granularity}, but they are {scales_shape}",
+            granularity.scales_shape(each),
+            codes.shape()
         );
         Ok(Self(operand))
     }
 
     /// `[b, rows, K]`, or `[rows, K]` if the operand is shared.
     pub fn shape(&self) -> Shape {
-        self.0.shape()
+        self.0.shape
     }
 }
 
@@ -89,12 +97,15 @@ impl<'a> From<ScaledTensorRef<'a>> for ScaledBatch<'a> {
             // A block that spans two matrices stays as it is, for the op to refuse.
             (&[count, rows, _], [Some(block), _]) if count <= 1 || rows.is_multiple_of(block) => {
                 let each = scales.reshape([count, rows.div_ceil(block), scales.cols()]);
-                each.expect("each matrix has whole rows of scales").into()
+                BatchRef::from(each.expect("each matrix has whole rows of scales")).into()
             }
-            _ => BatchRef::shared(scales),
+            _ => Batch::shared(scales),
         };
-        let codes = tensor.codes().into();
-        Self(MatmulOperand::new(codes, Some(scales), granularity))
+        Self(Operand {
+            storage: BatchRef::from(tensor.codes()).into(),
+            scales: Some(scales),
+            ..tensor.into()
+        })
     }
 }
 
@@ -106,98 +117,59 @@ impl<'a> From<&'a ScaledTensor> for ScaledBatch<'a> {
 
 /// One side of any GEMM.
 #[derive(Clone, Copy, Debug)]
-#[doc(hidden)]
-pub struct MatmulOperand<'a> {
-    /// The values or the codes. Those of a sparse operand are one row of bytes.
-    pub(crate) storage: BatchRef<'a>,
+pub(crate) struct Operand<'a> {
+    /// The values, the codes, or the bytes of a packed weight.
+    pub storage: Batch<'a>,
     /// Absent if the values are not quantized.
-    pub(crate) scales: Option<BatchRef<'a>>,
-    pub(crate) granularity: Granularity,
-    pub(crate) sparse: Option<&'a SparseLayout>,
-}
-
-/// What the bytes of a packed 2:4 matrix stand for.
-#[derive(Debug)]
-#[doc(hidden)]
-pub struct SparseLayout {
+    pub scales: Option<Batch<'a>>,
+    pub granularity: Granularity,
+    /// Those of the values that `storage` stands for, with the axis of a batch.
     pub shape: Shape,
-    pub format: Format,
-    /// Given the bytes, writes the values of a row over a range of K.
-    pub decode: fn(&Self, &[u8], usize, Range<usize>, &mut [f32]),
+    pub dtype: DType,
 }
 
-impl<'a> MatmulOperand<'a> {
-    #[inline]
-    fn new(storage: BatchRef<'a>, scales: Option<BatchRef<'a>>, granularity: Granularity) -> Self {
-        Self {
-            storage,
-            scales,
-            granularity,
-            sparse: None,
-        }
-    }
-
-    pub(super) fn unquantized(values: TensorRef<'a>) -> Self {
-        Self::new(BatchRef::shared(values), None, Granularity::PerTensor)
-    }
-
-    /// # Safety
-    ///
-    /// `packed` has the size of `layout`'s matrix, and `scales` are those of that matrix.
-    pub unsafe fn sparse(
-        packed: TensorRef<'a>,
-        layout: &'a SparseLayout,
-        scales: TensorRef<'a>,
-        granularity: Granularity,
-    ) -> Self {
-        let (storage, scales) = (BatchRef::shared(packed), BatchRef::shared(scales));
-        Self {
-            sparse: Some(layout),
-            ..Self::new(storage, Some(scales), granularity)
-        }
-    }
-
-    pub(crate) fn shape(&self) -> Shape {
-        let count = (self.storage.count()).or_else(|| self.scales.as_ref()?.count());
-        match (self.sparse, count) {
-            (Some(sparse), _) => sparse.shape,
-            (None, Some(count)) => Shape::stack(count, self.rows(), self.cols()),
-            (None, None) => self.storage.shape(),
-        }
-    }
-
-    /// The rows of one matrix.
-    #[inline]
-    pub(crate) fn rows(&self) -> usize {
-        (self.sparse).map_or(self.storage.first().rows(), |sparse| sparse.shape[0])
-    }
-
-    #[inline]
-    pub(crate) fn cols(&self) -> usize {
-        (self.sparse).map_or(self.storage.first().cols(), |sparse| sparse.shape[1])
-    }
-
-    #[inline]
-    pub(crate) fn dtype(&self) -> DType {
-        (self.sparse).map_or(self.storage.first().dtype(), |sparse| sparse.format.into())
-    }
-
+impl Operand<'_> {
     /// Whether each matrix of a batch has the scales that its granularity calls for.
     pub(super) fn scales_fit(&self) -> bool {
-        let expected = self.granularity.scales_shape(self.storage.first().shape());
-        (self.scales.as_ref().map(BatchRef::first))
-            .is_none_or(|scales| expected == [scales.rows(), scales.cols()])
+        let expected = self.granularity.scales_shape(self.storage.first.shape());
+        (self.scales.as_ref())
+            .is_none_or(|scales| expected == [scales.first.rows(), scales.first.cols()])
     }
 }
 
-impl<'a> From<ScaledTensorRef<'a>> for MatmulOperand<'a> {
-    /// One matrix, into whose rows the leading axes flatten.
+impl<'a> From<TensorRef<'a>> for Operand<'a> {
+    #[inline]
+    fn from(values: TensorRef<'a>) -> Self {
+        Self {
+            storage: Batch::shared(values),
+            scales: None,
+            granularity: Granularity::PerTensor,
+            shape: values.shape(),
+            dtype: values.dtype(),
+        }
+    }
+}
+
+impl<'a> From<ScaledTensorRef<'a>> for Operand<'a> {
     #[inline]
     fn from(tensor: ScaledTensorRef<'a>) -> Self {
-        Self::new(
-            BatchRef::shared(tensor.codes()),
-            Some(BatchRef::shared(tensor.scales())),
-            tensor.granularity(),
-        )
+        Self {
+            scales: Some(Batch::shared(tensor.scales())),
+            granularity: tensor.granularity(),
+            ..tensor.codes().into()
+        }
+    }
+}
+
+impl<'a> From<WeightParts<'a>> for Operand<'a> {
+    #[inline]
+    fn from(weight: WeightParts<'a>) -> Self {
+        Self {
+            storage: Batch::shared(weight.storage),
+            scales: Some(Batch::shared(weight.scales)),
+            granularity: weight.granularity,
+            shape: weight.shape,
+            dtype: weight.format.into(),
+        }
     }
 }

@@ -1,25 +1,9 @@
 //! The choices that a GEMM offers.
 
-use fp8_core::plumbing::sys;
 use fp8_core::{DType, TensorRef};
 
-use super::{Backend, Plan, Route};
+use super::{Accumulation, Backend, Batching, Kind, MatmulProblem, Plan, Settings};
 use crate::Autotuner;
-use crate::vendor::Vendor;
-
-/// How the tensor cores add up products. The CPU and the reference back end always add in f32.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Accumulation {
-    /// Partial sums move to f32 every 128 values of K.
-    #[default]
-    Precise,
-    /// Sums stay in the tensor cores' narrower accumulator.
-    ///
-    /// The error grows with K, most of all when the products share a sign: on such data it passes
-    /// 10% by K = 8192.
-    Fast,
-}
 
 /// The output's dtype, and all that is optional in a GEMM.
 ///
@@ -37,22 +21,6 @@ pub struct MatmulOptions<'a> {
     pub(super) settings: Settings,
 }
 
-/// The options that borrow nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Settings {
-    pub out_dtype: DType,
-    pub accumulation: Accumulation,
-    pub backend: Backend,
-    pub pad_k: bool,
-    pub add_to_output: bool,
-    pub batch_invariant: bool,
-    pub overlap: bool,
-    pub sm_limit: usize,
-    pub plan: Option<Plan>,
-    /// Whether the autotuner is one that [races the vendors](Autotuner::racing_vendors).
-    pub tuner_races_vendors: bool,
-}
-
 impl<'a> MatmulOptions<'a> {
     /// The defaults, for an output of f32, f16, bf16, E4M3 or E5M2. FP8 output saturates.
     pub fn new(out_dtype: DType) -> Self {
@@ -63,10 +31,10 @@ impl<'a> MatmulOptions<'a> {
             pad_k: false,
             add_to_output: false,
             batch_invariant: false,
-            overlap: true,
+            pdl: true,
             sm_limit: 0,
             plan: None,
-            tuner_races_vendors: false,
+            tuner_times_vendors: false,
         };
         Self {
             bias: None,
@@ -130,11 +98,12 @@ impl<'a> MatmulOptions<'a> {
         self
     }
 
-    /// Lets the kernel set itself up while the stream's previous one ends. It is on by default.
+    /// Programmatic dependent launch (PDL): lets the kernel set itself up while the stream's
+    /// previous one ends. It is on by default.
     ///
     /// The kernel still waits before it reads or writes memory, so the results are the same.
     pub fn overlap(mut self, overlap: bool) -> Self {
-        self.settings.overlap = overlap;
+        self.settings.pdl = overlap;
         self
     }
 
@@ -149,7 +118,7 @@ impl<'a> MatmulOptions<'a> {
     /// The CPU has no use for it, nor has a back end other than `Auto` and `Cutlass`.
     pub fn autotuner(mut self, autotuner: &'a Autotuner) -> Self {
         self.autotuner = Some(autotuner);
-        self.settings.tuner_races_vendors = autotuner.races_vendors;
+        self.settings.tuner_times_vendors = autotuner.times_vendors;
         self
     }
 
@@ -157,58 +126,25 @@ impl<'a> MatmulOptions<'a> {
     pub fn out_dtype(&self) -> DType {
         self.settings.out_dtype
     }
-
-    #[doc(hidden)]
-    pub fn adds_to_output(&self) -> bool {
-        self.settings.add_to_output
-    }
-
-    #[inline]
-    pub(super) fn uses_tensor_cores(&self) -> bool {
-        self.settings.backend != Backend::Reference
-    }
-
-    #[doc(hidden)]
-    pub fn allows_our_kernels(&self) -> bool {
-        matches!(self.settings.backend, Backend::Auto | Backend::Cutlass)
-    }
 }
 
-impl Settings {
-    /// The route that a GPU takes without tuning. `None` is each vendor in turn.
-    #[inline]
-    pub fn route(&self, is_hopper: bool, sparse: bool) -> Option<Route> {
-        Some(match self.backend {
-            // Only our kernels know the sparse layout, so it is for them to refuse another GPU.
-            _ if sparse => Route::Kernels(self.plan),
-            Backend::Auto if !is_hopper && self.plan.is_none() => return None,
-            Backend::Auto | Backend::Cutlass => Route::Kernels(self.plan),
-            Backend::CublasLt => Route::Vendor(Vendor::CublasLt),
-            Backend::Cudnn => Route::Vendor(Vendor::Cudnn),
-            Backend::Reference => Route::Reference,
-        })
-    }
-
-    pub fn races_vendors(&self) -> bool {
-        self.tuner_races_vendors && self.backend == Backend::Auto && self.plan.is_none()
-    }
-
-    pub fn raw_accumulation(&self) -> sys::fp8_accumulation {
-        match self.accumulation {
-            Accumulation::Precise => sys::FP8_ACCUMULATION_PRECISE,
-            Accumulation::Fast => sys::FP8_ACCUMULATION_FAST,
+impl MatmulProblem {
+    /// The problem of sizes `[M, N, K]`, with the formats or the dtypes of `a` and `b`.
+    ///
+    /// An `a` that is not FP8 makes it that of [`weight_only_mm`](super::weight_only_mm).
+    pub fn new(sizes: [usize; 3], dtypes: [impl Into<DType>; 2], options: &MatmulOptions) -> Self {
+        let dtypes = dtypes.map(Into::into);
+        let kind = match dtypes[0].is_high_precision() {
+            true => Kind::WeightOnly,
+            false => Kind::Scaled,
+        };
+        Self {
+            kind,
+            batching: Batching::Single,
+            sizes,
+            dtypes,
+            blocks: None,
+            settings: options.settings,
         }
-    }
-
-    pub fn raw_flags(&self) -> u32 {
-        let flag = |set: bool, bit: u32| if set { bit } else { 0 };
-        flag(self.pad_k, sys::FP8_GEMM_PAD_K)
-            | flag(self.add_to_output, sys::FP8_GEMM_ADD_TO_OUTPUT)
-            | flag(self.batch_invariant, sys::FP8_GEMM_BATCH_INVARIANT)
-            | flag(!self.overlap, sys::FP8_GEMM_NO_OVERLAP)
-    }
-
-    pub fn raw_sm_limit(&self) -> i32 {
-        self.sm_limit.try_into().unwrap_or(i32::MAX)
     }
 }

@@ -27,11 +27,10 @@ impl Plan {
     pub fn from_name(name: &str) -> Result<Self> {
         const OP: &str = "Plan::from_name";
         let terminated = CString::new(name)
-            .map_err(|_| error!(InvalidArgument, "{OP}: no plan is named {name:?}"))?;
+            .map_err(|_| error!(InvalidArgument, OP => "no plan is named {name:?}"))?;
         let mut plan = ptr::null();
         // SAFETY: the name is terminated, and `plan` is writable.
-        unsafe { ffi!(fp8_gemm_find_plan(terminated.as_ptr(), &mut plan)) }
-            .map_err(|error| error.in_op(OP))?;
+        unsafe { ffi!(fp8_gemm_find_plan(terminated.as_ptr(), &mut plan) as OP) }?;
         Ok(Self(plan))
     }
 
@@ -39,10 +38,6 @@ impl Plan {
     pub fn name(self) -> &'static str {
         // SAFETY: the pointer came from the C API.
         unsafe { plan_name(self.0) }
-    }
-
-    pub(crate) fn as_raw(self) -> *const sys::fp8_gemm_plan {
-        self.0
     }
 }
 

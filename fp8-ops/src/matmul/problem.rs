@@ -1,19 +1,9 @@
-//! What can be asked about a GEMM without running it.
+//! A GEMM without its data, and the rules that need no data to check.
 
-use std::ptr;
+use fp8_core::plumbing::{ensure, error};
+use fp8_core::{DType, Format, Granularity, Result, Shape};
 
-use fp8_core::plumbing::{device_info, ensure, ffi, is_hopper, raw_dtype, sys};
-use fp8_core::{DType, Device, Granularity, Result, ScaledTensorRef};
-
-use super::checks::{
-    check_granularities, check_granularity, check_output_dtype, check_tensor_core_dtypes,
-};
-use super::options::Settings;
-use super::{MatmulCall, MatmulOptions, Plan, Route, batched, grouped, scaled, weight_only};
-use crate::vendor;
-
-/// Room for every plan of a problem, so that one ranking lists them all.
-const USUAL_PLANS: usize = 4096;
+use super::Settings;
 
 /// A GEMM without its data: all that its plan and its workspace depend on.
 ///
@@ -30,13 +20,25 @@ const USUAL_PLANS: usize = 4096;
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MatmulProblem {
+    pub(crate) kind: Kind,
+    pub(crate) batching: Batching,
+    /// M, N and K.
     pub(crate) sizes: [usize; 3],
     pub(crate) dtypes: [DType; 2],
     /// The granularity of `b`, if its scales vary along K.
     pub(crate) blocks: Option<Granularity>,
-    pub(crate) batching: Batching,
     pub(crate) settings: Settings,
-    pub(crate) sparse: bool,
+}
+
+/// What a problem multiplies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    /// Two dense FP8 operands.
+    Scaled,
+    /// A high-precision `a`, and a dense FP8 `b`.
+    WeightOnly,
+    /// A dense FP8 `a`, and a 2:4 sparse `b`.
+    Sparse,
 }
 
 /// How many products a problem has.
@@ -44,40 +46,11 @@ pub struct MatmulProblem {
 pub(crate) enum Batching {
     Single,
     Batched(usize),
+    /// One for each expert, over a group of rows whose size is on the device.
     Grouped(usize),
 }
 
 impl MatmulProblem {
-    /// The problem of sizes `[M, N, K]`, with the formats or the dtypes of `a` and `b`.
-    ///
-    /// An `a` that is not FP8 makes it that of [`weight_only_mm`](super::weight_only_mm).
-    pub fn new(sizes: [usize; 3], dtypes: [impl Into<DType>; 2], options: &MatmulOptions) -> Self {
-        Self {
-            sizes,
-            dtypes: dtypes.map(Into::into),
-            blocks: None,
-            batching: Batching::Single,
-            settings: options.settings,
-            sparse: false,
-        }
-    }
-
-    /// The problem of [`scaled_mm`](super::scaled_mm) with these arguments.
-    ///
-    /// # Errors
-    ///
-    /// If the shapes or the granularities do not go together.
-    pub fn of<'a>(
-        a: impl Into<ScaledTensorRef<'a>>,
-        b: impl Into<ScaledTensorRef<'a>>,
-        options: &MatmulOptions,
-    ) -> Result<Self> {
-        let call = MatmulCall::single(scaled::OP, a.into().into(), b.into().into(), options);
-        call.shape()?;
-        call.check_scales()?;
-        Ok(call.problem())
-    }
-
     /// The same problem with `b` scaled so, and `a` to match. Block scales have plans of their own.
     #[must_use]
     pub fn b_granularity(mut self, granularity: Granularity) -> Self {
@@ -101,191 +74,167 @@ impl MatmulProblem {
         self
     }
 
-    /// The same problem with a 2:4 sparse `b`.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn sparse(self) -> Self {
-        Self {
-            sparse: true,
-            ..self
+    /// The public function that solves such a problem, which errors name.
+    #[inline]
+    pub(crate) fn op(&self) -> &'static str {
+        self.kind.op(self.batching)
+    }
+
+    /// The granularities of `a` and `b`, as far as a problem without operands tells.
+    pub(super) fn granularities(&self) -> [Granularity; 2] {
+        self.blocks
+            .map_or([Granularity::PerRow; 2], |b| [Granularity::Group1x128, b])
+    }
+
+    /// The rules that hold on every device and back end, given how `a` and `b` are scaled.
+    #[inline]
+    pub(super) fn check(&self, [a_scales, b_scales]: [Granularity; 2]) -> Result<()> {
+        use Granularity::{Block128x128, Group1x128, PerRow, PerTensor};
+        let (op, [a, b], out) = (self.op(), self.dtypes, self.settings.out_dtype);
+        let (sizes, count) = (self.sizes, self.batching.count().unwrap_or(1));
+        let fits = |size| i64::try_from(size).is_ok();
+        ensure!(sizes.into_iter().all(fits), op => "the sizes {sizes:?} overflow 63 bits");
+        ensure!(fits(count), op => "a count of {count} overflows 63 bits");
+        ensure!(
+            out.is_high_precision() || matches!(out, DType::E4M3 | DType::E5M2),
+            op, "out" => "must be f32, f16, bf16, E4M3 or E5M2, but it is {out}"
+        );
+        ensure!(
+            out.is_high_precision() || !self.settings.add_to_output,
+            op, "out" => "is {out}, but adding to the output needs f32, f16 or bf16"
+        );
+        ensure!(b.format().is_some(), op, "b" => "must be FP8, but it is {b}");
+        if self.kind == Kind::WeightOnly {
+            ensure!(a.is_high_precision(), op, "a" => "must be f32, f16 or bf16, but it is {a}");
+            return check_granularity(op, "b", b_scales);
         }
-    }
-
-    /// A workspace size in bytes, under 33 MiB, for every plan and every M up to this one.
-    ///
-    /// The vendors run with less than they ask for, but then have fewer kernels to choose from.
-    ///
-    /// # Errors
-    ///
-    /// If the device cannot take these sizes, dtypes or options.
-    pub fn workspace_size(&self, device: &Device) -> Result<usize> {
-        let mut bytes = 0;
-        if let Some((_, problem)) = self.for_tensor_cores(device)? {
-            // SAFETY: the problem states its size, and `bytes` is writable.
-            unsafe { ffi!(fp8_gemm_workspace_size(&problem, &mut bytes)) }
-                .map_err(|error| error.in_op(self.op()))?;
-        }
-        let [m, n, _] = self.sizes;
-        let for_vendors = match self.route(device) {
-            _ if device.is_cpu() => 0,
-            Some(Route::Vendor(vendor)) => vendor.workspace_size([m, n], self.count()),
-            Some(_) if !self.settings.races_vendors() => 0,
-            _ => vendor::LARGEST_WORKSPACE_BYTES,
-        };
-        Ok(bytes.max(for_vendors))
-    }
-
-    /// The plan that the GEMM uses: the forced one, or else the first of [`plans`](Self::plans).
-    ///
-    /// It is `None` on the CPU and for back ends other than ours. Under an autotuner, ask
-    /// [`Autotuner::plan`](crate::Autotuner::plan) instead.
-    ///
-    /// # Errors
-    ///
-    /// As for [`workspace_size`](Self::workspace_size).
-    pub fn plan(&self, device: &Device) -> Result<Option<Plan>> {
-        let best = self.plans(device)?.first().copied();
-        Ok(best.map(|best| self.settings.plan.unwrap_or(best)))
-    }
-
-    /// Every plan that serves the problem, by rising estimated time.
-    ///
-    /// There are none on the CPU or for back ends other than ours.
-    ///
-    /// # Errors
-    ///
-    /// As for [`workspace_size`](Self::workspace_size).
-    pub fn plans(&self, device: &Device) -> Result<Vec<Plan>> {
-        let Some((info, problem)) = self.for_tensor_cores(device)? else {
-            return Ok(Vec::new());
-        };
-        let list = |plans: &mut [*const sys::fp8_gemm_plan]| {
-            let (mut count, capacity) = (0, plans.len());
-            // SAFETY: both structs state their size, and `plans` has room for `capacity`.
-            unsafe {
-                ffi!(fp8_gemm_list_plans(
-                    info,
-                    &problem,
-                    plans.as_mut_ptr(),
-                    capacity,
-                    &mut count
-                ))
+        ensure!(a.format().is_some(), op, "a" => "must be FP8, but it is {a}");
+        match (a_scales, b_scales) {
+            (PerTensor | PerRow, PerTensor | PerRow) => Ok(()),
+            _ if self.kind == Kind::Sparse => {
+                check_granularity(op, "b", b_scales)?;
+                check_granularity(op, "a", a_scales)
             }
-            .map(|()| count)
-            .map_err(|error| error.in_op(self.op()))
-        };
-        let mut plans = vec![ptr::null(); USUAL_PLANS];
-        let count = list(&mut plans)?;
-        plans.resize(count, ptr::null());
-        if count > USUAL_PLANS {
-            list(&mut plans)?;
-        }
-        Ok(plans.into_iter().map(Plan).collect())
-    }
-
-    fn op(&self) -> &'static str {
-        match self.batching {
-            Batching::Batched(_) => batched::OP,
-            Batching::Grouped(_) => grouped::OP,
-            Batching::Single if self.sparse => "sparse_mm",
-            Batching::Single if self.dtypes[0].is_high_precision() => weight_only::OP,
-            Batching::Single => scaled::OP,
+            (Group1x128, Group1x128 | Block128x128) => Ok(()),
+            _ => Err(error!(Unsupported, op, "a" => "is scaled {a_scales} and").with(|message| {
+                message.other = "b".into();
+                message.detail = format!(
+                    " {b_scales}, but each must be scaled per tensor or per row, or else the first \
+                     per 1×128 block and the second per 1×128 or 128×128 block"
+                );
+            })),
         }
     }
 
-    fn route(&self, device: &Device) -> Option<Route> {
-        self.settings.route(is_hopper(device), self.sparse)
-    }
-
-    /// The number of products.
-    pub(crate) fn count(&self) -> usize {
-        match self.batching {
-            Batching::Single => 1,
-            Batching::Batched(count) | Batching::Grouped(count) => count,
+    /// The further rules of a GPU's tensor cores.
+    #[inline]
+    pub(super) fn check_tensor_core_dtypes(&self) -> Result<()> {
+        if self.dtypes[0] == DType::F32 {
+            return Err(error!(
+                Unsupported,
+                self.op(), "a" => "is f32, but the tensor cores take f16 or bf16; cast it, or use \
+                 the `reference` back end"
+            ));
         }
-    }
-
-    fn check(&self) -> Result<()> {
-        let (op, [a, b]) = (self.op(), self.dtypes);
-        check_output_dtype(op, &self.settings)?;
-        ensure!(
-            self.sizes.iter().all(|&size| i64::try_from(size).is_ok()),
-            "{op}: the sizes {:?} overflow 63 bits",
-            self.sizes
-        );
-        let count = self.count();
-        ensure!(
-            i64::try_from(count).is_ok(),
-            "{op}: a count of {count} overflows 63 bits"
-        );
-        ensure!(
-            (a.is_high_precision() || a.format().is_some()) && b.format().is_some(),
-            "{op}: `a` must be FP8, f32, f16 or bf16 and `b` FP8, but they are {a} and {b}"
-        );
-        match self.blocks {
-            Some(b) if a.is_high_precision() || self.sparse => check_granularity(op, "b", b),
-            Some(b) => check_granularities(op, Granularity::Group1x128, b),
-            None => Ok(()),
+        for (name, dtype) in ["a", "b"].into_iter().zip(self.dtypes) {
+            if let Some(format) = dtype.format() {
+                check_tensor_core_format(self.op(), name, format)?;
+            }
         }
-    }
-
-    /// Checks the problem, and states it for the planner unless no plan will run it.
-    fn for_tensor_cores<'d>(
-        &self,
-        device: &'d Device,
-    ) -> Result<Option<(&'d sys::fp8_device_info, sys::fp8_gemm_problem)>> {
-        self.check()?;
-        let settings = &self.settings;
-        let runs_a_plan =
-            is_hopper(device) && matches!(self.route(device), Some(Route::Kernels(_)));
-        let Some(info) = device_info(device).filter(|_| runs_a_plan) else {
-            return Ok(None);
-        };
-        check_tensor_core_dtypes(self.op(), self.dtypes)?;
-        let [m, n, k] = self.sizes.map(|size| size as i64);
-        let [a_dtype, b_dtype] = self.dtypes.map(raw_dtype);
-        let problem = sys::fp8_gemm_problem {
-            struct_size: size_of::<sys::fp8_gemm_problem>(),
-            m,
-            n,
-            k,
-            a_dtype,
-            b_dtype,
-            out_dtype: raw_dtype(settings.out_dtype),
-            accumulation: settings.raw_accumulation(),
-            flags: settings.raw_flags(),
-            sm_limit: settings.raw_sm_limit(),
-            sparse: self.sparse.into(),
-            scaling: match self.blocks {
-                None => sys::FP8_GEMM_SCALING_ROWS,
-                Some(Granularity::Group1x128) => sys::FP8_GEMM_SCALING_GROUPS,
-                Some(_) => sys::FP8_GEMM_SCALING_BLOCKS,
-            },
-            batches: match self.batching {
-                Batching::Single => 0,
-                Batching::Batched(count) | Batching::Grouped(count) => count as i64,
-            },
-            grouped: matches!(self.batching, Batching::Grouped(1..)).into(),
-        };
-        Ok(Some((info, problem)))
+        Ok(())
     }
 }
 
-impl MatmulCall<'_> {
-    pub(crate) fn problem(&self) -> MatmulProblem {
-        let Self { a, b, options, .. } = self;
-        let (m, batching) = match (self.count(), self.groups()) {
-            (None, _) => (a.rows(), Batching::Single),
-            (Some(count), None) => (a.rows(), Batching::Batched(count)),
-            (Some(count), Some(groups)) => {
-                (groups.average_rows(a.rows()), Batching::Grouped(count))
+impl Kind {
+    #[inline]
+    pub fn op(self, batching: Batching) -> &'static str {
+        match (batching, self) {
+            (Batching::Batched(_), _) => "batched_mm",
+            (Batching::Grouped(_), _) => "grouped_mm",
+            (Batching::Single, Self::Scaled) => "scaled_mm",
+            (Batching::Single, Self::WeightOnly) => "weight_only_mm",
+            (Batching::Single, Self::Sparse) => "sparse_mm",
+        }
+    }
+
+    /// The shape of the output, if operands of these shapes go together.
+    #[inline]
+    pub fn output_shape(self, batching: Batching, a: &[usize], b: &[usize]) -> Result<Shape> {
+        let op = self.op(batching);
+        let (a, b) = (Shape::new(op, a)?, Shape::new(op, b)?);
+        let shape = match (batching, &*a, &*b) {
+            (Batching::Single, _, &[n, _]) | (Batching::Grouped(_), [_, _], &[_, n, _]) => {
+                a.with_cols(n)
+            }
+            (Batching::Single, ..) => {
+                return Err(
+                    error!(InvalidArgument, op, "b" => "must be an N×K matrix, but it is {b}"),
+                );
+            }
+            (_, &[count, m, _], &[b_count, n, _]) => {
+                ensure!(
+                    count == b_count,
+                    op => "the operands must have as many matrices, but they are {a} and {b}"
+                );
+                Shape::new(op, &[count, m, n])?
+            }
+            (Batching::Grouped(_), ..) => {
+                return Err(error!(
+                    InvalidArgument,
+                    op, "b" => "must be E×N×K, against M×K or E×M×K, but the operands are {a} and \
+                     {b}"
+                ));
+            }
+            (_, &[count, m, _], &[n, _]) | (_, &[m, _], &[count, n, _]) => {
+                Shape::new(op, &[count, m, n])?
+            }
+            _ => {
+                return Err(error!(
+                    InvalidArgument,
+                    op => "one operand must have three axes and the other two or three, but they \
+                     are {a} and {b}"
+                ));
             }
         };
-        let plain = MatmulProblem::new([m, b.rows(), a.cols()], [a.dtype(), b.dtype()], options);
-        MatmulProblem {
-            batching,
-            sparse: b.sparse.is_some(),
-            ..plain.b_granularity(b.granularity)
+        ensure!(
+            a.last() == b.last(),
+            op, "a" => "is {a}, but must have the same K columns as the other operand, which is {b}"
+        );
+        Ok(shape)
+    }
+}
+
+impl Batching {
+    /// The number of products, unless there is just the one of a plain GEMM.
+    #[inline]
+    pub fn count(self) -> Option<usize> {
+        match self {
+            Self::Single => None,
+            Self::Batched(count) | Self::Grouped(count) => Some(count),
         }
+    }
+}
+
+/// Checks that the argument `name` is E4M3 or E5M2.
+#[inline]
+pub fn check_tensor_core_format(op: &str, name: &str, format: Format) -> Result<()> {
+    match format {
+        Format::E4M3 | Format::E5M2 => Ok(()),
+        _ => Err(error!(
+            Unsupported,
+            op, name => "is {format}, which NVIDIA's tensor cores cannot multiply; \
+             requantize it to E4M3 or E5M2"
+        )),
+    }
+}
+
+/// Checks that the argument `name` is scaled per tensor or per row.
+pub fn check_granularity(op: &str, name: &str, granularity: Granularity) -> Result<()> {
+    match granularity {
+        Granularity::PerTensor | Granularity::PerRow => Ok(()),
+        _ => Err(error!(
+            Unsupported,
+            op, name => "must be scaled per tensor or per row, but it is scaled {granularity}"
+        )),
     }
 }

@@ -2,89 +2,89 @@
 
 use std::ptr;
 
-use fp8_core::plumbing::{Launch, raw_dtype, sys};
-use fp8_core::{BatchRef, TensorRef};
+use fp8_core::Result;
+use fp8_core::plumbing::{Launch, ffi, raw_dtype, sys};
 
-use super::call::Outputs;
-use super::{MatmulCall, MatmulOperand};
+use super::{Batch, Call, Operand, Outputs, Plan};
 
-impl MatmulCall<'_> {
-    /// The first GEMM, with no `plan` and no `batch`.
+impl Call<'_> {
+    /// Passes `call_c` the arguments, which may point to a batch on this function's stack.
     #[inline]
-    pub(crate) fn raw_args(&self, gpu: Launch, outputs: &Outputs) -> sys::fp8_gemm_args {
-        let Self { a, b, options, .. } = self;
-        let settings = &options.settings;
-        let bias = options.bias.as_ref().map(|bias| sys::fp8_matrix {
+    pub(super) fn with_raw_args<T>(
+        &self,
+        gpu: Launch,
+        outputs: &Outputs,
+        plan: Option<Plan>,
+        call_c: impl FnOnce(&sys::fp8_gemm_args) -> T,
+    ) -> T {
+        let (settings, [_, n, k]) = (&self.problem.settings, self.sizes());
+        let scales = |operand: &Operand| {
+            let raw = |scales: &Batch| gpu.scales(&scales.first, operand.granularity);
+            operand.scales.as_ref().map(raw).unwrap_or_default()
+        };
+        let bias = self.bias.map(|bias| sys::fp8_matrix {
             rows: 1,
             ..gpu.matrix(bias)
         });
-        sys::fp8_gemm_args {
+        let (workspace, workspace_bytes) = gpu.workspace(outputs.workspace.as_ref());
+        let batch = self.raw_batch(gpu, outputs);
+        call_c(&sys::fp8_gemm_args {
             struct_size: size_of::<sys::fp8_gemm_args>(),
-            a: a.raw_matrix(gpu),
-            b: b.raw_matrix(gpu),
-            a_scales: a.raw_scales(gpu),
-            b_scales: b.raw_scales(gpu),
+            a: gpu.matrix(&self.a.storage.first),
+            // The storage of a packed weight has another shape and dtype than its values.
+            b: sys::fp8_matrix {
+                rows: n as i64,
+                cols: k as i64,
+                dtype: raw_dtype(self.b.dtype),
+                ..gpu.matrix(&self.b.storage.first)
+            },
+            a_scales: scales(&self.a),
+            b_scales: scales(&self.b),
             bias: bias.unwrap_or_default(),
-            out: gpu.matrix(outputs.out.first()),
-            out_multiplier: optional_pointer(gpu, options.result_multiplier.as_ref()),
-            out_amax: optional_pointer(gpu, outputs.amax.as_ref()),
+            out: gpu.matrix(&outputs.out.first),
+            out_multiplier: gpu.optional_ptr(self.multiplier),
+            out_amax: gpu.optional_ptr(outputs.amax.as_ref()),
             accumulation: settings.raw_accumulation(),
             flags: settings.raw_flags(),
             sm_limit: settings.raw_sm_limit(),
-            plan: ptr::null(),
-            workspace: optional_pointer(gpu, outputs.workspace.as_ref()),
-            workspace_bytes: outputs.workspace.as_ref().map_or(0, TensorRef::len),
-            batch: ptr::null(),
-        }
+            plan: plan.map_or(ptr::null(), |plan| plan.0),
+            workspace,
+            workspace_bytes,
+            batch: batch.as_ref().map_or(ptr::null(), ptr::from_ref),
+        })
+    }
+
+    /// Queues the reference kernel, which takes any dense problem.
+    ///
+    /// # Safety
+    ///
+    /// The call would pass `check_memory` with `outputs` on `gpu`'s stream.
+    pub(crate) unsafe fn launch_reference(&self, gpu: Launch, outputs: &Outputs) -> Result<()> {
+        // SAFETY: every pointer is a checked view on this GPU, which `gpu` keeps alive.
+        self.with_raw_args(gpu, outputs, None, |args| unsafe {
+            ffi!(fp8_gemm_reference(gpu.context(), args, gpu.stream()))
+        })
     }
 
     #[inline]
-    pub(crate) fn raw_batch(&self, gpu: Launch, outputs: &Outputs) -> Option<sys::fp8_gemm_batch> {
-        let count = self.count()?;
-        let Self { a, b, options, .. } = self;
-        let stride = |batch: Option<&BatchRef>| batch.map_or(0, BatchRef::stride) as i64;
-        let own_bias = (options.bias.as_ref()).filter(|bias| bias.rows() > 1 && !bias.is_empty());
-        let groups = self.groups();
-        let values = |packed: bool| {
-            let groups = groups.filter(|groups| groups.packed == packed);
-            optional_pointer(gpu, groups.map(|groups| &groups.values))
+    fn raw_batch(&self, gpu: Launch, outputs: &Outputs) -> Option<sys::fp8_gemm_batch> {
+        let count = self.problem.batching.count()?;
+        let values = |contiguous: bool| {
+            let groups = self.groups.filter(|groups| groups.contiguous == contiguous);
+            gpu.optional_ptr(groups.map(|groups| &groups.values))
         };
         Some(sys::fp8_gemm_batch {
             struct_size: size_of::<sys::fp8_gemm_batch>(),
             count: count as i64,
-            a_stride: stride(Some(&a.storage)),
-            b_stride: stride(Some(&b.storage)),
-            a_scales_stride: stride(a.scales.as_ref()),
-            b_scales_stride: stride(b.scales.as_ref()),
-            bias_stride: own_bias.map_or(0, TensorRef::row_stride) as i64,
-            out_stride: stride(Some(&outputs.out)),
+            a_stride: self.a.storage.stride as i64,
+            b_stride: self.b.storage.stride as i64,
+            a_scales_stride: self.a.scales.as_ref().map_or(0, |scales| scales.stride) as i64,
+            b_scales_stride: self.b.scales.as_ref().map_or(0, |scales| scales.stride) as i64,
+            bias_stride: self.bias_stride() as i64,
+            out_stride: outputs.out.stride as i64,
             offsets: values(true),
             counts: values(false),
-            expected_rows: groups.map_or(0, |groups| groups.average_rows(a.rows())) as i64,
+            expected_rows: self.groups.map_or(0, |_| self.problem.sizes[0]) as i64,
         })
     }
-}
-
-impl MatmulOperand<'_> {
-    #[inline]
-    fn raw_matrix(&self, gpu: Launch) -> sys::fp8_matrix {
-        sys::fp8_matrix {
-            rows: self.rows() as i64,
-            cols: self.cols() as i64,
-            dtype: raw_dtype(self.dtype()),
-            ..gpu.matrix(self.storage.first())
-        }
-    }
-
-    #[inline]
-    fn raw_scales(&self, gpu: Launch) -> sys::fp8_scales {
-        (self.scales.as_ref())
-            .map(|scales| gpu.scales(scales.first(), self.granularity))
-            .unwrap_or_default()
-    }
-}
-
-#[inline]
-fn optional_pointer<T>(gpu: Launch, view: Option<&TensorRef>) -> *mut T {
-    view.map_or(ptr::null_mut(), |view| gpu.pointer(view))
 }

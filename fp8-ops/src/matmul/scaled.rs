@@ -1,10 +1,8 @@
 //! One GEMM of two FP8 operands.
 
-use fp8_core::{BatchMut, Result, ScaledTensorRef, Shape, Stream, Tensor, TensorMut, Workspace};
+use fp8_core::{Result, ScaledTensorRef, Shape, Stream, Tensor, TensorMut, Workspace};
 
-use super::{MatmulCall, MatmulOptions, product_shape};
-
-pub(super) const OP: &str = "scaled_mm";
+use super::{Batching, Kind, Matmul, MatmulOptions, MatmulProblem};
 
 /// Multiplies `a[…, K]` by the transpose of `b[N, K]`, into a new tensor of `[…, N]`.
 ///
@@ -12,7 +10,7 @@ pub(super) const OP: &str = "scaled_mm";
 /// rounded to the output's dtype. Each operand is E4M3 or E5M2, and scaled per tensor or per row.
 /// The work goes on the device's default stream.
 ///
-/// With block scales, `a` is scaled per 1×128 group, and `b` per such group or per 128×128 block.
+/// With block scales, `a` is scaled per 1×128 block, and `b` per 1×128 or 128×128 block.
 /// Each 128 values of K are then summed, scaled and added in f32, whatever the accumulation.
 ///
 /// ```
@@ -41,7 +39,7 @@ pub fn scaled_mm<'a>(
     b: impl Into<ScaledTensorRef<'a>>,
     options: &MatmulOptions,
 ) -> Result<Tensor> {
-    call(a.into(), b.into(), options).allocate_and_run()
+    Matmul::scaled(a.into(), b.into(), options)?.allocate_and_run()
 }
 
 /// [`scaled_mm`] on `stream`, into the caller's `out`.
@@ -86,8 +84,7 @@ pub fn scaled_mm_into<'a>(
     out: impl Into<TensorMut<'a>>,
     workspace: &mut Workspace,
 ) -> Result<()> {
-    let out = BatchMut::single(out.into());
-    call(a.into(), b.into(), options).run(stream, out, None, workspace)
+    Matmul::scaled(a.into(), b.into(), options)?.run(stream, out.into(), workspace)
 }
 
 /// [`scaled_mm_into`], which also overwrites `amax` with the largest magnitude of the result.
@@ -107,8 +104,8 @@ pub fn scaled_mm_amax_into<'a>(
     amax: impl Into<TensorMut<'a>>,
     workspace: &mut Workspace,
 ) -> Result<()> {
-    let out = BatchMut::single(out.into());
-    call(a.into(), b.into(), options).run(stream, out, Some(amax.into()), workspace)
+    let (out, amax) = (out.into().slice_rows(..)?.into(), Some(amax.into()));
+    Matmul::scaled(a.into(), b.into(), options)?.run_batch(stream, out, amax, workspace)
 }
 
 /// The shape of the product of operands of these shapes: `[…, K]` and `[N, K]` give `[…, N]`.
@@ -117,14 +114,20 @@ pub fn scaled_mm_amax_into<'a>(
 ///
 /// If `a` is a scalar, `b` is not a matrix, or they differ in K.
 pub fn scaled_mm_shape(a: impl AsRef<[usize]>, b: impl AsRef<[usize]>) -> Result<Shape> {
-    product_shape(OP, Shape::new(OP, a.as_ref())?, Shape::new(OP, b.as_ref())?)
+    Kind::Scaled.output_shape(Batching::Single, a.as_ref(), b.as_ref())
 }
 
-#[inline]
-fn call<'a>(
-    a: ScaledTensorRef<'a>,
-    b: ScaledTensorRef<'a>,
-    options: &'a MatmulOptions,
-) -> MatmulCall<'a> {
-    MatmulCall::single(OP, a.into(), b.into(), options)
+impl MatmulProblem {
+    /// The problem of [`scaled_mm`] with these arguments.
+    ///
+    /// # Errors
+    ///
+    /// If the shapes or the granularities do not go together, or no GEMM writes the output's dtype.
+    pub fn of<'a>(
+        a: impl Into<ScaledTensorRef<'a>>,
+        b: impl Into<ScaledTensorRef<'a>>,
+        options: &MatmulOptions,
+    ) -> Result<Self> {
+        Ok(Matmul::scaled(a.into(), b.into(), options)?.call.problem)
+    }
 }

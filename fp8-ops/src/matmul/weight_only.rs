@@ -1,12 +1,8 @@
 //! The GEMM whose activations are not quantized.
 
-use fp8_core::{
-    BatchMut, Result, ScaledTensorRef, Shape, Stream, Tensor, TensorMut, TensorRef, Workspace,
-};
+use fp8_core::{Result, ScaledTensorRef, Shape, Stream, Tensor, TensorMut, TensorRef, Workspace};
 
-use super::{MatmulCall, MatmulOperand, MatmulOptions, product_shape};
-
-pub(super) const OP: &str = "weight_only_mm";
+use super::{Batching, Kind, Matmul, MatmulOptions};
 
 /// Multiplies f16 or bf16 `a[…, K]` by the transpose of FP8 `b[N, K]`, into a new tensor of
 /// `[…, N]`.
@@ -34,7 +30,7 @@ pub fn weight_only_mm<'a>(
     b: impl Into<ScaledTensorRef<'a>>,
     options: &MatmulOptions,
 ) -> Result<Tensor> {
-    call(a.into(), b.into(), options).allocate_and_run()
+    Matmul::weight_only(a.into(), b.into(), options)?.allocate_and_run()
 }
 
 /// [`weight_only_mm`] on `stream`, into the caller's `out`. It can be captured in a graph.
@@ -51,8 +47,7 @@ pub fn weight_only_mm_into<'a>(
     out: impl Into<TensorMut<'a>>,
     workspace: &mut Workspace,
 ) -> Result<()> {
-    let out = BatchMut::single(out.into());
-    call(a.into(), b.into(), options).run(stream, out, None, workspace)
+    Matmul::weight_only(a.into(), b.into(), options)?.run(stream, out.into(), workspace)
 }
 
 /// `[…, K]` and `[N, K]` give `[…, N]`.
@@ -61,14 +56,5 @@ pub fn weight_only_mm_into<'a>(
 ///
 /// If `a` is a scalar, `b` is not a matrix, or they differ in K.
 pub fn weight_only_mm_shape(a: impl AsRef<[usize]>, b: impl AsRef<[usize]>) -> Result<Shape> {
-    product_shape(OP, Shape::new(OP, a.as_ref())?, Shape::new(OP, b.as_ref())?)
-}
-
-#[inline]
-fn call<'a>(
-    a: TensorRef<'a>,
-    b: ScaledTensorRef<'a>,
-    options: &'a MatmulOptions,
-) -> MatmulCall<'a> {
-    MatmulCall::single(OP, MatmulOperand::unquantized(a), b.into(), options)
+    Kind::WeightOnly.output_shape(Batching::Single, a.as_ref(), b.as_ref())
 }

@@ -4,7 +4,7 @@ use fp8_core::plumbing::{Launch, check_placement, ffi, new_output, sys};
 use fp8_core::{DType, Granularity, Result, Stream, Tensor, TensorMut, TensorRef, Workspace};
 
 use super::checks::{check_high_precision, check_one_per_block};
-use super::lanes::Lanes;
+use super::matrices::Matrices;
 use super::{Source, cpu};
 
 const OP: &str = "amax";
@@ -31,13 +31,8 @@ pub fn amax<'a>(x: impl Into<TensorRef<'a>>, granularity: Granularity) -> Result
     let device = x.device();
     let mut workspace = Workspace::new(device, amax_workspace_size(x, granularity)?)?;
     let mut out = new_output(OP, device, DType::F32, granularity.scales_shape(x.shape()))?;
-    amax_into(
-        &device.default_stream(),
-        x,
-        granularity,
-        &mut out,
-        &mut workspace,
-    )?;
+    let stream = device.default_stream();
+    amax_into(&stream, x, granularity, &mut out, &mut workspace)?;
     Ok(out)
 }
 
@@ -56,10 +51,11 @@ pub fn amax_workspace_size<'a>(
     let Some(launch) = Launch::on(&stream) else {
         return Ok(0);
     };
-    let args = raw_args(launch, &Lanes::of(granularity, &[x]).get(x, 0), granularity);
+    let first = Matrices::of(granularity, &[x]).get(x, 0)?;
+    let args = raw_args(launch, &first, granularity);
     let mut bytes = 0;
     // SAFETY: the query reads `args`, follows none of its pointers, and writes `bytes`.
-    unsafe { ffi!(fp8_amax_workspace_size(&args, &mut bytes)) }.map_err(|error| error.in_op(OP))?;
+    unsafe { ffi!(fp8_amax_workspace_size(&args, &mut bytes) as OP) }?;
     Ok(bytes)
 }
 
@@ -85,23 +81,21 @@ pub fn amax_into<'a, 'b>(
     let outputs = [("out", Some(&out.view())), ("workspace", scratch.as_ref())];
     check_placement(OP, stream, &[("x", Some(&x))], &outputs)?;
 
-    let mut out = out.reshape(granularity.scales_shape(x.shape()))?;
-    let lanes = Lanes::of(granularity, &[x]);
-    (0..lanes.count()).try_for_each(|lane| {
-        let (x, out) = (lanes.get(x, lane), lanes.get_mut(&mut out, lane));
-        let Some(launch) = Launch::on(stream) else {
-            cpu::amax(&Source::from(x), granularity, out);
-            return Ok(());
-        };
-        let mut args = raw_args(launch, &x, granularity);
-        args.out = launch.matrix(&out.view());
-        if let Some(scratch) = &scratch {
-            (args.workspace, args.workspace_bytes) = (launch.pointer(scratch), scratch.len());
-        }
-        // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive.
-        unsafe { ffi!(fp8_amax(launch.context(), &args, launch.stream())) }
-            .map_err(|error| error.in_op(OP))
-    })
+    let out = out.reshape(granularity.scales_shape(x.shape()))?;
+    let matrices = Matrices::of(granularity, &[x]);
+    (0..)
+        .zip(matrices.split(out)?)
+        .try_for_each(|(index, out)| {
+            let x = matrices.get(x, index)?;
+            let Some(launch) = Launch::on(stream) else {
+                return cpu::amax(&Source::from(x), granularity, out);
+            };
+            let mut args = raw_args(launch, &x, granularity);
+            args.out = launch.matrix(&out.view());
+            (args.workspace, args.workspace_bytes) = launch.workspace(scratch.as_ref());
+            // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive.
+            unsafe { ffi!(fp8_amax(launch.context(), &args, launch.stream()) as OP) }
+        })
 }
 
 /// The arguments of the C API, with an output that has a shape but no memory yet.

@@ -1,6 +1,6 @@
 //! Casts between dtypes, with no scale.
 
-use fp8_core::plumbing::{Launch, check_placement, ensure, ffi, new_output, sys};
+use fp8_core::plumbing::{Launch, check_placement, ensure, error, ffi, new_output, sys};
 use fp8_core::{DType, Overflow, Result, Stream, Tensor, TensorMut, TensorRef};
 
 use super::checks::check_shape;
@@ -70,19 +70,21 @@ pub fn cast_into<'a, 'b>(
         },
     };
     // SAFETY: both matrices are whole views on this GPU, which `launch` keeps alive.
-    unsafe { ffi!(fp8_cast(launch.context(), &args, launch.stream())) }
-        .map_err(|error| error.in_op(OP))
+    unsafe { ffi!(fp8_cast(launch.context(), &args, launch.stream()) as OP) }
 }
 
 fn check_dtypes(from: DType, to: DType) -> Result<()> {
     let is_fp8 = |dtype: DType| dtype.format().is_some();
-    ensure!(
-        !(is_fp8(from) && is_fp8(to)),
-        "{OP}: there is no direct cast from {from} to {to}; use `requantize`, which chooses new scales"
-    );
+    if is_fp8(from) && is_fp8(to) {
+        let error = error!(
+            InvalidArgument,
+            OP => "there is no direct cast from {from} to {to}; quantize the values anew"
+        );
+        return Err(error.with(|message| message.rust_remedy = ", with `requantize`"));
+    }
     ensure!(
         (is_fp8(from) || from.is_high_precision()) && (is_fp8(to) || to.is_high_precision()),
-        "{OP}: each side must be FP8, f32, f16 or bf16, but this is from {from} to {to}"
+        OP => "each side must be FP8, f32, f16 or bf16, but this is from {from} to {to}"
     );
     Ok(())
 }

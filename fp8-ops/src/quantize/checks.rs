@@ -4,18 +4,12 @@ use fp8_core::plumbing::ensure;
 use fp8_core::{DType, Granularity, Result, Shape, TensorRef};
 
 pub(crate) fn check_high_precision(op: &str, name: &str, dtype: DType) -> Result<()> {
-    ensure!(
-        dtype.is_high_precision(),
-        "{op}: `{name}` must be f32, f16 or bf16, but it is {dtype}"
-    );
+    ensure!(dtype.is_high_precision(), op, name => "must be f32, f16 or bf16, but it is {dtype}");
     Ok(())
 }
 
 pub(crate) fn check_shape(op: &str, name: &str, actual: Shape, expected: Shape) -> Result<()> {
-    ensure!(
-        actual == expected,
-        "{op}: `{name}` must be {expected}, but it is {actual}"
-    );
+    ensure!(actual == expected, op, name => "must be {expected}, but it is {actual}");
     Ok(())
 }
 
@@ -34,7 +28,7 @@ pub(super) fn check_one_per_block(
         || (actual.len() == 2 && actual.last() == expected.last());
     ensure!(
         actual == expected || (is_flat && values.len() == expected.iter().product::<usize>()),
-        "{op}: `{name}` must be {expected} for {shape} scaled {granularity}, but it is {actual}"
+        op, name => "must be {expected} for {shape} scaled {granularity}, but it is {actual}"
     );
     check_packed(op, name, values)
 }
@@ -42,7 +36,7 @@ pub(super) fn check_one_per_block(
 pub(super) fn check_packed(op: &str, name: &str, tensor: &TensorRef) -> Result<()> {
     ensure!(
         tensor.is_packed(),
-        "{op}: `{name}` must be packed, but it is {} with a row stride of {}",
+        op, name => "must be packed, but it is {} with a row stride of {}",
         tensor.shape(),
         tensor.row_stride()
     );

@@ -1,7 +1,7 @@
 //! Statistics of FP8 codes.
 
 use fp8_core::plumbing::{Launch, check_placement, ensure, error, ffi, new_output, sys};
-use fp8_core::{DType, Result, Shape, Stream, Tensor, TensorMut, TensorRef};
+use fp8_core::{DType, Result, Stream, Tensor, TensorMut, TensorRef};
 
 use super::cpu;
 
@@ -25,7 +25,7 @@ const OP: &str = "count_codes";
 /// If `codes` is not FP8, or the result cannot be allocated.
 pub fn count_codes<'a>(codes: impl Into<TensorRef<'a>>) -> Result<Tensor> {
     let codes = codes.into();
-    let mut counts = new_output(OP, codes.device(), DType::U64, Shape::new(OP, &[2])?)?;
+    let mut counts = new_output(OP, codes.device(), DType::U64, [2])?;
     count_codes_into(&codes.device().default_stream(), codes, &mut counts)?;
     Ok(counts)
 }
@@ -43,15 +43,11 @@ pub fn count_codes_into<'a, 'b>(
 ) -> Result<()> {
     let (codes, mut counts) = (codes.into(), counts.into());
     let dtype = codes.dtype();
-    let format = (dtype.format()).ok_or_else(|| {
-        error!(
-            InvalidArgument,
-            "{OP}: `codes` must be FP8, but it is {dtype}"
-        )
-    })?;
+    let format = (dtype.format())
+        .ok_or_else(|| error!(InvalidArgument, OP, "codes" => "must be FP8, but it is {dtype}"))?;
     ensure!(
         (counts.dtype(), counts.rows(), counts.cols()) == (DType::U64, 1, 2),
-        "{OP}: `counts` must be a vector of 2 u64, but it is {} of {}",
+        OP, "counts" => "must be a vector of 2 u64, but it is {} of {}",
         counts.shape(),
         counts.dtype()
     );
@@ -68,9 +64,8 @@ pub fn count_codes_into<'a, 'b>(
     let args = sys::fp8_count_codes_args {
         struct_size: size_of::<sys::fp8_count_codes_args>(),
         codes: launch.matrix(&codes),
-        counts: launch.pointer(&counts.view()),
+        counts: launch.retained_ptr(&counts.view()),
     };
     // SAFETY: both are whole views on this GPU, which `launch` keeps alive, and `counts` has room.
-    unsafe { ffi!(fp8_count_codes(launch.context(), &args, launch.stream())) }
-        .map_err(|error| error.in_op(OP))
+    unsafe { ffi!(fp8_count_codes(launch.context(), &args, launch.stream()) as OP) }
 }

@@ -94,10 +94,7 @@ impl DelayedScaling {
     /// If the history is empty, the rule is out of range, or the state cannot be allocated.
     pub fn new(device: &Device, tensors: usize, options: DelayedOptions) -> Result<Self> {
         const OP: &str = "DelayedScaling::new";
-        ensure!(
-            options.history_len > 0,
-            "{OP}: `history_len` must be at least 1, but it is 0"
-        );
+        ensure!(options.history_len > 0, OP, "history_len" => "must be at least 1, but it is 0");
         options.rule.check(OP)?;
         Ok(Self {
             options,
@@ -117,7 +114,7 @@ impl DelayedScaling {
         let count = self.amax.len();
         ensure!(
             tensor < count,
-            "DelayedScaling::options: `tensor` must be less than {count}, but it is {tensor}"
+            "DelayedScaling::options", "tensor" => "must be less than {count}, but it is {tensor}"
         );
         let multiplier = self.multipliers.view().slice_cols(tensor..=tensor)?;
         let amax = self.amax.view_mut().slice_cols(tensor..=tensor)?;
@@ -142,10 +139,10 @@ impl DelayedScaling {
         let args = sys::fp8_update_scales_args {
             struct_size: size_of::<sys::fp8_update_scales_args>(),
             history: launch.matrix(&history),
-            amax: launch.pointer(&self.amax.view()),
-            multipliers: launch.pointer(&self.multipliers.view()),
+            amax: launch.retained_ptr(&self.amax.view()),
+            multipliers: launch.retained_ptr(&self.multipliers.view()),
             scales: std::ptr::null_mut(),
-            non_finite: launch.pointer(&self.non_finite.view()),
+            non_finite: launch.retained_ptr(&self.non_finite.view()),
             dtype: raw_dtype(self.options.format.into()),
             choice: match self.options.choice {
                 AmaxChoice::Max => sys::FP8_AMAX_CHOICE_MAX,
@@ -154,8 +151,7 @@ impl DelayedScaling {
             rule: self.options.rule.to_raw(),
         };
         // SAFETY: `new` sized each tensor for the history's rows, and `launch` keeps them alive.
-        unsafe { ffi!(fp8_update_scales(launch.context(), &args, launch.stream())) }
-            .map_err(|error| error.in_op(OP))
+        unsafe { ffi!(fp8_update_scales(launch.context(), &args, launch.stream()) as OP) }
     }
 
     fn update_on_cpu(&mut self) -> Result<()> {
@@ -169,7 +165,7 @@ impl DelayedScaling {
             (self.history.view_mut(), self.multipliers.view_mut());
         let states = histories
             .host_rows_mut::<f32>()
-            .zip(multipliers.host_slice_mut::<f32>());
+            .zip(multipliers.host_row_mut::<f32>(0));
         for ((history, multiplier), amax) in states.zip(self.amax.view().host_slice::<f32>()) {
             if !amax.is_finite() {
                 self.non_finite.copy_from_slice(&[1u32])?;

@@ -4,7 +4,7 @@ use fp8_core::plumbing::{Launch, check_placement, ffi, new_output, sys};
 use fp8_core::{DType, Overflow, Result, ScaledTensorRef, Stream, Tensor, TensorMut};
 
 use super::checks::{check_high_precision, check_shape};
-use super::lanes::Lanes;
+use super::matrices::Matrices;
 use super::{Source, cpu};
 
 const OP: &str = "dequantize";
@@ -45,26 +45,27 @@ pub fn dequantize_into<'a, 'b>(
     x: impl Into<ScaledTensorRef<'a>>,
     out: impl Into<TensorMut<'b>>,
 ) -> Result<()> {
-    let (x, mut out) = (x.into(), out.into());
+    let (x, out) = (x.into(), out.into());
     check_high_precision(OP, "out", out.dtype())?;
     check_shape(OP, "out", out.shape(), x.shape())?;
     let inputs = [("x", Some(&x.codes())), ("x.scales", Some(&x.scales()))];
     check_placement(OP, stream, &inputs, &[("out", Some(&out.view()))])?;
 
-    let lanes = Lanes::of(x.granularity(), &[x.codes(), out.view()]);
-    (0..lanes.count()).try_for_each(|lane| {
-        let (x, out) = (lanes.get_scaled(x, lane)?, lanes.get_mut(&mut out, lane));
-        let Some(launch) = Launch::on(stream) else {
-            return cpu::convert(&Source::from(x), Overflow::default(), out);
-        };
-        let args = sys::fp8_dequantize_args {
-            struct_size: size_of::<sys::fp8_dequantize_args>(),
-            codes: launch.matrix(&x.codes()),
-            scales: launch.scales(&x.scales(), x.granularity()),
-            out: launch.matrix(&out.view()),
-        };
-        // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive.
-        unsafe { ffi!(fp8_dequantize(launch.context(), &args, launch.stream())) }
-            .map_err(|error| error.in_op(OP))
-    })
+    let matrices = Matrices::of(x.granularity(), &[x.codes(), out.view()]);
+    (0..)
+        .zip(matrices.split(out)?)
+        .try_for_each(|(index, out)| {
+            let x = matrices.get_scaled(x, index)?;
+            let Some(launch) = Launch::on(stream) else {
+                return cpu::convert(&Source::from(x), Overflow::default(), out);
+            };
+            let args = sys::fp8_dequantize_args {
+                struct_size: size_of::<sys::fp8_dequantize_args>(),
+                codes: launch.matrix(&x.codes()),
+                scales: launch.scales(&x.scales(), x.granularity()),
+                out: launch.matrix(&out.view()),
+            };
+            // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive.
+            unsafe { ffi!(fp8_dequantize(launch.context(), &args, launch.stream()) as OP) }
+        })
 }

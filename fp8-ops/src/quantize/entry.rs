@@ -7,7 +7,7 @@ use fp8_core::{
 };
 
 use super::job::{Job, OP, transposed_shape};
-use super::lanes::Lanes;
+use super::matrices::Matrices;
 use super::{QuantizeOptions, ScaleRule, Scaling, Source, cpu};
 
 /// Quantizes `x`, with a scale for each block that fits the block's amax to the format's range.
@@ -27,7 +27,8 @@ use super::{QuantizeOptions, ScaleRule, Scaling, Source, cpu};
 ///
 /// # Errors
 ///
-/// If `x` is not f32, f16 or bf16 or breaks a rule of [`Source`], or the result cannot be allocated.
+/// If `x` is not f32, f16 or bf16 or breaks a rule of [`Source`], or the result cannot be
+/// allocated.
 pub fn quantize<'a>(
     x: impl Into<Source<'a>>,
     format: Format,
@@ -64,20 +65,10 @@ pub fn quantize_with<'a, 'b>(
 ) -> Result<ScaledTensor> {
     let (source, options) = (x.into(), options.into());
     let device = source.x.device();
-    let mut out = new_result(
-        &source,
-        quantize_shape(source, &options)?,
-        format,
-        granularity,
-    )?;
+    let (stream, shape) = (device.default_stream(), quantize_shape(source, &options)?);
+    let mut out = new_result(&source, shape, format, granularity)?;
     let mut workspace = Workspace::new(device, quantize_workspace_size(source, &options, &out)?)?;
-    quantize_into(
-        &device.default_stream(),
-        source,
-        options,
-        &mut out,
-        &mut workspace,
-    )?;
+    quantize_into(&stream, source, options, &mut out, &mut workspace)?;
     Ok(out)
 }
 
@@ -139,7 +130,7 @@ pub fn quantize_shape<'a>(x: impl Into<Source<'a>>, options: &QuantizeOptions) -
 
 /// The bytes of workspace that [`quantize_into`] needs for these arguments, or for fewer rows.
 ///
-/// It is 0 on the CPU. On a GPU it is 0 for scales per row, group or block, if there is no transpose
+/// It is 0 on the CPU. On a GPU it is 0 for scales per row or block, if there is no transpose
 /// and no `amax_out`.
 ///
 /// # Errors
@@ -152,24 +143,23 @@ pub fn quantize_workspace_size<'a, 'b>(
 ) -> Result<usize> {
     let (source, out) = (x.into(), out.into());
     let job = Job::new(source, options, out);
-    let lanes = job.check()?;
+    let matrices = job.check()?;
     let stream = source.x.device().default_stream();
     job.check_placement(&stream, None)?;
     let Some(launch) = Launch::on(&stream) else {
         return Ok(0);
     };
-    let args = match lanes {
-        Lanes::Flattened => job.to_raw(launch),
-        Lanes::FirstAxis(_) => {
+    let args = match matrices {
+        Matrices::Flattened => job.to_raw(launch),
+        Matrices::FirstAxis(_) => {
             let (source, options) =
-                lane_of(lanes, 0, &source, options.scaling, out.scales().shape())?;
-            Job::new(source, &options, lanes.get_scaled(out, 0)?).to_raw(launch)
+                inputs_of(matrices, 0, &source, options.scaling, out.scales().shape())?;
+            Job::new(source, &options, matrices.get_scaled(out, 0)?).to_raw(launch)
         }
     };
     let mut bytes = 0;
     // SAFETY: the query reads `args`, follows none of its pointers, and writes `bytes`.
-    unsafe { ffi!(fp8_quantize_workspace_size(&args, &mut bytes)) }
-        .map_err(|error| error.in_op(OP))?;
+    unsafe { ffi!(fp8_quantize_workspace_size(&args, &mut bytes) as OP) }?;
     Ok(bytes)
 }
 
@@ -206,23 +196,24 @@ fn check_and_run(
     let scratch = workspace.view_mut();
     let scratch = scratch.as_ref().map(TensorMut::view);
     let job = Job::new(source, &options, out.view());
-    let lanes = job.check()?;
+    let matrices = job.check()?;
     job.check_placement(stream, scratch.as_ref())?;
-    if let Lanes::Flattened = lanes {
+    if let Matrices::Flattened = matrices {
         return run(stream, source, options, out, scratch);
     }
 
     let (granularity, original) = (out.granularity(), out.original_dtype());
-    let (mut codes, mut scales) = out.into_parts();
-    (0..lanes.count()).try_for_each(|lane| {
-        let (source, options) = lane_of(lanes, lane, &source, options.scaling, scales.shape())?;
-        let (codes, scales) = (
-            lanes.get_mut(&mut codes, lane),
-            lanes.get_mut(&mut scales, lane),
-        );
-        let out = ScaledTensorMut::from_parts(codes, scales, granularity, original)?;
-        run(stream, source, options, out, scratch)
-    })
+    let (codes, scales) = out.into_parts();
+    let scales_shape = scales.shape();
+    let outputs = matrices.split(codes)?.zip(matrices.split(scales)?);
+    outputs
+        .enumerate()
+        .try_for_each(|(index, (codes, scales))| {
+            let (source, options) =
+                inputs_of(matrices, index, &source, options.scaling, scales_shape)?;
+            let out = ScaledTensorMut::from_parts(codes, scales, granularity, original)?;
+            run(stream, source, options, out, scratch)
+        })
 }
 
 fn run(
@@ -236,28 +227,25 @@ fn run(
         return cpu::quantize(source, options, out);
     };
     let mut args = Job::new(source, &options, out.view()).to_raw(launch);
-    if let Some(scratch) = &scratch {
-        (args.workspace, args.workspace_bytes) = (launch.pointer(scratch), scratch.len());
-    }
-    // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive, and there is
-    // a given value for each block and an index for each row.
-    unsafe { ffi!(fp8_quantize(launch.context(), &args, launch.stream())) }
-        .map_err(|error| error.in_op(OP))
+    (args.workspace, args.workspace_bytes) = launch.workspace(scratch.as_ref());
+    // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive, and there
+    // is a given value for each block and an index for each row.
+    unsafe { ffi!(fp8_quantize(launch.context(), &args, launch.stream()) as OP) }
 }
 
-/// The inputs of one lane of a quantization along the first axis.
-fn lane_of<'a>(
-    lanes: Lanes,
-    lane: usize,
+/// The inputs of one matrix of a quantization along the first axis.
+fn inputs_of<'a>(
+    matrices: Matrices,
+    index: usize,
     source: &Source<'a>,
     scaling: Scaling<'a>,
     scales_shape: Shape,
 ) -> Result<(Source<'a>, QuantizeOptions<'a>)> {
     let source = match source.scaled {
-        Some(scaled) => lanes.get_scaled(scaled, lane)?.into(),
-        None => lanes.get(source.x, lane).into(),
+        Some(scaled) => matrices.get_scaled(scaled, index)?.into(),
+        None => matrices.get(source.x, index)?.into(),
     };
-    let scaling = scaling.map_given(|given| Ok(lanes.get(given.reshape(scales_shape)?, lane)))?;
+    let scaling = scaling.map_given(|given| matrices.get(given.reshape(scales_shape)?, index))?;
     Ok((source, scaling.into()))
 }
 

@@ -4,7 +4,7 @@ use fp8_core::plumbing::{Launch, check_placement, ensure, error, sys};
 use fp8_core::{Granularity, Result, ScaledTensorRef, Shape, Stream, TensorMut, TensorRef};
 
 use super::checks::{check_high_precision, check_shape};
-use super::lanes::Lanes;
+use super::matrices::Matrices;
 use super::source::Producer;
 use super::{QuantizeOptions, Scaling, Source};
 
@@ -36,7 +36,7 @@ impl Target<'_> {
             codes: launch.matrix(&self.tensor.codes()),
             scales: launch.scales(&self.tensor.scales(), self.tensor.granularity()),
             scaling: self.scaling.to_raw(),
-            given: given.map_or(std::ptr::null_mut(), |given| launch.pointer(given)),
+            given: launch.optional_ptr(given),
             rule: self.scaling.rule().unwrap_or_default().to_raw(),
         }
     }
@@ -78,8 +78,8 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Checks all but where the tensors are, and finds the lanes to run in.
-    pub fn check(&self) -> Result<Lanes> {
+    /// Checks all but where the tensors are, and finds the matrices to launch for.
+    pub fn check(&self) -> Result<Matrices> {
         let x = &self.source.x;
         self.source.check(OP)?;
         self.check_residual_out()?;
@@ -91,7 +91,7 @@ impl<'a> Job<'a> {
         if let Some(transposed) = &self.transposed_out {
             ensure!(
                 !self.transpose,
-                "{OP}: `transposed_out` is given, but `transpose` already makes `out` that"
+                OP, "transposed_out" => "is given, but `transpose` already makes `out` that"
             );
             transposed.check(transposed_shape(x)?)?;
         }
@@ -99,12 +99,12 @@ impl<'a> Job<'a> {
             check_high_precision(OP, "amax_out", amax.dtype())?;
             ensure!(
                 amax.len() == 1,
-                "{OP}: `amax_out` must hold 1 element, but it is {}",
+                OP, "amax_out" => "must hold 1 element, but it is {}",
                 amax.shape()
             );
         }
         self.check_producer()?;
-        self.lanes()
+        self.matrices()
     }
 
     fn check_residual_out(&self) -> Result<()> {
@@ -114,16 +114,16 @@ impl<'a> Job<'a> {
         if self.residual_in_place {
             ensure!(
                 *producer == Producer::RmsNorm,
-                "{OP}: `residual_in_place` is given, but {producer} takes none"
+                OP, "residual_in_place" => "is given, but {producer} takes none"
             );
             ensure!(
                 residual.is_none(),
-                "{OP}: give `residual` or `residual_in_place`, but not both"
+                OP => "give `residual` or `residual_in_place`, but not both"
             );
         } else if self.residual_out.is_some() {
             ensure!(
                 residual.is_some(),
-                "{OP}: `residual_out` is given, but there is no `residual` to add"
+                OP, "residual_out" => "is given, but there is no `residual` to add"
             );
         }
         self.source
@@ -138,7 +138,7 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// A producer makes one row at a time, so no block of its output can span rows but the whole.
+    /// A producer makes one row at a time, so a scale covers part of a row, a row, or everything.
     fn check_producer(&self) -> Result<()> {
         let (producer, granularity) = (self.source.producer, self.out.tensor.granularity());
         if producer == Producer::None {
@@ -146,39 +146,41 @@ impl<'a> Job<'a> {
         }
         ensure!(
             !self.transpose && self.transposed_out.is_none(),
-            "{OP}: the result of {producer} cannot be transposed"
+            OP => "the result of {producer} cannot be transposed"
         );
         ensure!(
             matches!(
-                granularity,
-                Granularity::PerTensor | Granularity::PerRow | Granularity::Group1x128
+            granularity,
+            Granularity::PerTensor | Granularity::PerRow | Granularity::Group1x128
             ),
-            "{OP}: {producer} must be scaled per tensor, row or group, but `out` is scaled {granularity}"
+            OP => "{producer} must be scaled per tensor, row or 1×128 block, but `out` is scaled \
+             {granularity}"
         );
         Ok(())
     }
 
-    /// Lanes are quantized apart, so nothing but their own scales may span them.
-    fn lanes(&self) -> Result<Lanes> {
+    /// Each matrix is quantized by a launch of its own, so no other output may depend on several.
+    fn matrices(&self) -> Result<Matrices> {
         let (x, out) = (self.source.x, &self.out.tensor);
         let input_granularity = self.source.scaled.map(|x| x.granularity());
         let granularities = [
             input_granularity.unwrap_or(out.granularity()),
             out.granularity(),
         ];
-        let in_lanes = |granularity, x| matches!(Lanes::of(granularity, &[x]), Lanes::FirstAxis(_));
-        if !input_granularity.is_some_and(|granularity| in_lanes(granularity, x))
-            && !in_lanes(granularities[1], out.codes())
+        let is_split =
+            |granularity, x| matches!(Matrices::of(granularity, &[x]), Matrices::FirstAxis(_));
+        if !input_granularity.is_some_and(|granularity| is_split(granularity, x))
+            && !is_split(granularities[1], out.codes())
         {
-            return Ok(Lanes::Flattened);
+            return Ok(Matrices::Flattened);
         }
         let is_alone = !self.transpose && self.transposed_out.is_none() && self.amax_out.is_none();
         if is_alone && granularities == [Granularity::FirstAxis; 2] {
-            return Ok(Lanes::of(Granularity::FirstAxis, &[x, out.codes()]));
+            return Ok(Matrices::of(Granularity::FirstAxis, &[x, out.codes()]));
         }
         Err(error!(
             Unsupported,
-            "{OP}: scales along the first axis combine with a transpose, `amax_out` or another \
+            OP => "scales along the first axis combine with a transpose, `amax_out` or another \
              granularity only in a matrix, but `x` is {}",
             x.shape()
         ))
@@ -257,7 +259,7 @@ impl<'a> Job<'a> {
             }),
             residual_out: matrix(&self.residual_out),
             up: matrix(&source.up),
-            indices: (source.indices).map_or(std::ptr::null_mut(), |view| launch.pointer(&view)),
+            indices: launch.optional_ptr(source.indices.as_ref()),
             ..Default::default()
         }
     }

@@ -11,7 +11,7 @@ mod delayed;
 mod dequantize;
 mod entry;
 mod job;
-mod lanes;
+mod matrices;
 mod options;
 mod scaling;
 mod source;
@@ -20,7 +20,7 @@ pub use amax::{amax, amax_into, amax_workspace_size};
 pub use cast::{cast, cast_into};
 pub(crate) use checks::{check_high_precision, check_shape};
 pub use count::{count_codes, count_codes_into};
-pub(crate) use cpu::{RUN, combine, load, store};
+pub(crate) use cpu::{RUN, chunks, combine, load, store};
 pub use delayed::{AmaxChoice, DelayedOptions, DelayedScaling};
 pub use dequantize::{dequantize, dequantize_as, dequantize_into};
 pub use entry::{

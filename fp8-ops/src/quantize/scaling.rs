@@ -66,14 +66,14 @@ impl ScaleRule {
             let Some(cap) = cap else { continue };
             ensure!(
                 cap.is_normal() && cap > 0.0,
-                "{op}: `{name}` must be finite and at least {:e}, but it is {cap:?}",
+                op, name => "must be finite and at least {:e}, but it is {cap:?}",
                 f32::MIN_POSITIVE
             );
         }
         let margin = self.margin;
         ensure!(
             margin <= LARGEST_MARGIN,
-            "{op}: `margin` must be at most {LARGEST_MARGIN}, but it is {margin}"
+            op, "margin" => "must be at most {LARGEST_MARGIN}, but it is {margin}"
         );
         Ok(())
     }
@@ -161,10 +161,7 @@ impl<'a> Scaling<'a> {
     pub(super) fn check(&self, op: &str, out: &ScaledTensorRef) -> Result<()> {
         if let (name, Some(given)) = self.given() {
             let dtype = given.dtype();
-            ensure!(
-                dtype == DType::F32,
-                "{op}: `{name}` must be f32, but it is {dtype}"
-            );
+            ensure!(dtype == DType::F32, op, name => "must be f32, but it is {dtype}");
             check_one_per_block(op, name, given, out.shape(), out.granularity())?;
         }
         self.rule().map_or(Ok(()), |rule| rule.check(op))

@@ -9,10 +9,11 @@ use super::checks::{check_high_precision, check_packed, check_shape};
 
 const DEFAULT_EPSILON: f32 = 1e-5;
 
-/// The values to quantize: a tensor's, a scaled tensor's, or a norm's, an activation's or a gather's.
+/// The values to quantize: a tensor's, a scaled tensor's, or a norm's, an activation's or a
+/// gather's.
 ///
 /// Tensors and scaled tensors convert into it. The other three are fused: their values stay in f32
-/// and never reach memory. They can be scaled per tensor, per row or per group.
+/// and never reach memory. They can be scaled per tensor, per row or per 1×128 block.
 ///
 /// ```
 /// use fp8_ops::{Device, Format, Granularity, Source, Tensor, quantize};
@@ -192,15 +193,12 @@ impl<'a> Source<'a> {
                 producer == Producer::RmsNorm,
             ),
         ] {
-            ensure!(
-                is_used || !is_given,
-                "{op}: `{name}` is given, but {producer} takes none"
-            );
+            ensure!(is_used || !is_given, op, name => "is given, but {producer} takes none");
         }
         let epsilon = self.epsilon_or_default();
         ensure!(
             epsilon.is_finite() && epsilon > 0.0,
-            "{op}: `epsilon` must be finite and positive, but it is {epsilon:?}"
+            op, "epsilon" => "must be finite and positive, but it is {epsilon:?}"
         );
         self.check_per_column(op, "weight", self.weight.as_ref())?;
         self.check_per_column(op, "bias", self.bias.as_ref())?;
@@ -214,10 +212,7 @@ impl<'a> Source<'a> {
             return Ok(());
         };
         let dtype = indices.dtype();
-        ensure!(
-            dtype == DType::I32,
-            "{op}: `indices` must be i32, but it is {dtype}"
-        );
+        ensure!(dtype == DType::I32, op, "indices" => "must be i32, but it is {dtype}");
         check_packed(op, "indices", indices)
     }
 
@@ -225,7 +220,7 @@ impl<'a> Source<'a> {
         let Some(vector) = vector else { return Ok(()) };
         ensure!(
             (vector.rows(), vector.cols()) == (1, self.x.cols()),
-            "{op}: `{name}` must be a vector of {}, since `x` is {}, but it is {}",
+            op, name => "must be a vector of {}, since `x` is {}, but it is {}",
             self.x.cols(),
             self.x.shape(),
             vector.shape()
@@ -241,10 +236,7 @@ impl<'a> Source<'a> {
     ) -> Result<()> {
         let Some(tensor) = tensor else { return Ok(()) };
         let (actual, expected) = (tensor.dtype(), self.x.dtype());
-        ensure!(
-            actual == expected,
-            "{op}: `{name}` must be {expected} like `x`, but it is {actual}"
-        );
+        ensure!(actual == expected, op, name => "must be {expected} like `x`, but it is {actual}");
         check_shape(op, name, tensor.shape(), self.x.shape())
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fp8_core::plumbing::{Launch, check_placement, ensure, ffi, new_output, sys};
-use fp8_core::{DType, Overflow, Result, Shape, Stream, Tensor, TensorMut, TensorRef, Workspace};
+use fp8_core::{DType, Overflow, Result, Stream, Tensor, TensorMut, TensorRef, Workspace};
 
 use super::WriteMode;
 use crate::quantize::{RUN, check_high_precision, combine, load, store};
@@ -29,7 +29,7 @@ pub fn column_sums<'a>(x: impl Into<TensorRef<'a>>) -> Result<Tensor> {
     let x = x.into();
     let device = x.device();
     let mut workspace = Workspace::new(device, column_sums_workspace_size(x)?)?;
-    let mut out = new_output(OP, device, DType::F32, Shape::new(OP, &[x.cols()])?)?;
+    let mut out = new_output(OP, device, DType::F32, [x.cols()])?;
     let stream = device.default_stream();
     column_sums_into(&stream, x, WriteMode::Overwrite, &mut out, &mut workspace)?;
     Ok(out)
@@ -54,7 +54,7 @@ pub fn column_sums_workspace_size<'a>(x: impl Into<TensorRef<'a>>) -> Result<usi
     (args.in_.rows, args.in_.cols) = (x.rows() as i64, x.cols() as i64);
     let mut bytes = 0;
     // SAFETY: the query reads `args`, follows none of its pointers, and writes `bytes`.
-    unsafe { ffi!(fp8_column_sums_workspace_size(&args, &mut bytes)) }?;
+    unsafe { ffi!(fp8_column_sums_workspace_size(&args, &mut bytes) as OP) }?;
     Ok(bytes)
 }
 
@@ -77,7 +77,7 @@ pub fn column_sums_into<'a, 'b>(
     check_high_precision(OP, "out", out.dtype())?;
     ensure!(
         (out.rows(), out.cols()) == (1, x.cols()),
-        "{OP}: `out` must be one row of {} for `x` of {}, but it is {}",
+        OP, "out" => "must be one row of {} for `x` of {}, but it is {}",
         x.cols(),
         x.shape(),
         out.shape()
@@ -96,12 +96,9 @@ pub fn column_sums_into<'a, 'b>(
         add_to_output: (mode == WriteMode::Add).into(),
         ..Default::default()
     };
-    if let Some(scratch) = &scratch {
-        (args.workspace, args.workspace_bytes) = (launch.pointer(scratch), scratch.len());
-    }
+    (args.workspace, args.workspace_bytes) = launch.workspace(scratch.as_ref());
     // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive.
-    unsafe { ffi!(fp8_column_sums(launch.context(), &args, launch.stream())) }
-        .map_err(|error| error.in_op(OP))
+    unsafe { ffi!(fp8_column_sums(launch.context(), &args, launch.stream()) as OP) }
 }
 
 fn sum_on_cpu(x: &TensorRef, mode: WriteMode, mut out: TensorMut) {

@@ -69,7 +69,7 @@ pub fn combine_rows_into<'a, 'b>(
     check_high_precision(OP, "out", out.dtype())?;
     ensure!(
         indices.dtype() == DType::I32,
-        "{OP}: `indices` must be i32, but they are {}",
+        OP, "indices" => "must be i32, but they are {}",
         indices.dtype()
     );
     let shape = indices.shape();
@@ -95,14 +95,14 @@ pub fn combine_rows_into<'a, 'b>(
         struct_size: size_of::<sys::fp8_combine_rows_args>(),
         rows: launch.matrix(&rows),
         weights: launch.matrix(&weights),
-        indices: launch.pointer(&indices),
+        indices: launch.retained_ptr(&indices),
         indices_stride: indices.row_stride() as i64,
         out: launch.matrix(&out.view()),
         add_to_output: (mode == WriteMode::Add).into(),
     };
     // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive. The kernel
     // follows no index that is out of range.
-    unsafe { ffi!(fp8_combine_rows(launch.context(), &args, launch.stream())) }
+    unsafe { ffi!(fp8_combine_rows(launch.context(), &args, launch.stream()) as OP) }
 }
 
 /// The checked inputs, on the CPU.

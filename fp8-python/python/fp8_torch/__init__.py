@@ -4,15 +4,17 @@ Ops run on the current stream, allocate through PyTorch, and can be compiled and
 graph. Bad input raises ValueError, and a GPU that cannot serve raises RuntimeError.
 """
 
+from . import _native
 from ._autotune import autotune, reset_autotune
 from ._batched import bmm_fp8, scaled_grouped_mm
 from ._device import warm_up
-from ._gemm import Backend, last_backend
+from ._gemm import last_backend
 from ._linear import Float8Linear, convert_to_float8_training
 from ._matmul import list_plans, scaled_mm
 from ._quantize import amax, cast, count_codes, dequantize, fake_quantize, quantize, quantize_both
 from ._recipe import Recipe
 from ._rows import combine_rows
+from ._settings import Backend
 from ._sources import Gather, Granularity, LayerNorm, RmsNorm, Scaled, SiluMul
 from ._sparse import (
     SparseWeight,
@@ -23,6 +25,8 @@ from ._sparse import (
     sparse_prune,
 )
 from ._weight_only import weight_only_mm
+
+__version__: str = _native.VERSION
 
 __all__ = [
     "Backend",

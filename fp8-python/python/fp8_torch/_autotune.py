@@ -10,7 +10,7 @@ from . import _native
 
 
 class _Tuners(NamedTuple):
-    """Handles on the same choices."""
+    """Autotuners that share their choices."""
 
     cache: str | None
     base: _native.Autotuner

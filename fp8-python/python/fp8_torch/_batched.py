@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from . import _native
-from ._gemm import OUT_DTYPE, Backend, gemm_op
+from ._gemm import gemm_op
+from ._settings import Backend, Settings
 
 
 def bmm_fp8(
@@ -37,7 +38,7 @@ def bmm_fp8(
         out: Where to write the result.
         backend: Whose kernels to run.
     """
-    settings = dtype, use_fast_accum, backend, plan, overlap, False, sm_limit
+    settings = Settings(dtype, use_fast_accum, backend, plan, overlap, sm_limit=sm_limit)
     return _BMM(out, a, b, a_scale, b_scale, *settings)
 
 
@@ -79,27 +80,21 @@ def scaled_grouped_mm(
         expected_rows: The rows of an average group, to guide the planner. By default, all in use.
     """
     operands = input, mat2, scale_a, scale_b, offs, counts, bias, scale_result, expected_rows
-    settings = out_dtype, use_fast_accum, backend, plan, overlap, False, sm_limit
+    settings = Settings(out_dtype, use_fast_accum, backend, plan, overlap, sm_limit=sm_limit)
     return _GROUPED(out, *operands, *settings)
 
 
-def _new_batch(a: torch.Tensor, b: torch.Tensor, *others: Any) -> torch.Tensor:
-    batch = a.shape[:-2] or b.shape[:-2]
-    return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[-1:]), dtype=others[OUT_DTYPE])
-
-
-def _new_groups(input: torch.Tensor, mat2: torch.Tensor, *others: Any) -> torch.Tensor:
-    dtype = others[OUT_DTYPE] or torch.bfloat16
-    return input.new_empty((*input.shape[:-1], *mat2.shape[-1:]), dtype=dtype)
+def _batch_shape(a: torch.Tensor, b: torch.Tensor, *_: Any) -> tuple[int, ...]:
+    return *(a.shape[:-2] or b.shape[:-2]), *a.shape[-2:-1], *b.shape[-1:]
 
 
 _BMM = gemm_op(
-    "bmm_fp8", "Tensor a, Tensor b, Tensor a_scale, Tensor b_scale", _native.bmm, _new_batch
+    "bmm_fp8", "Tensor a, Tensor b, Tensor a_scale, Tensor b_scale", _native.bmm, _batch_shape
 )
 _GROUPED = gemm_op(
     "scaled_grouped_mm",
     "Tensor input, Tensor mat2, Tensor scale_a, Tensor scale_b, Tensor? offs, Tensor? counts, "
     "Tensor? bias, Tensor? scale_result, SymInt? expected_rows",
     _native.scaled_grouped_mm,
-    _new_groups,
+    default_dtype=torch.bfloat16,
 )

@@ -1,4 +1,4 @@
-"""Opening a GPU ahead of time."""
+"""Opening a GPU ahead of time. Once open, it is shared by the whole process."""
 
 import torch
 

@@ -1,22 +1,13 @@
 """What every GEMM shares."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import torch
 
 from . import _autotune, _native
 from ._ops import Op
-
-Backend: TypeAlias = Literal["cutlass", "cublaslt", "cudnn", "reference", "auto"]
-"""Whose kernels to run. "auto" takes ours, "cutlass", on Hopper and a vendor's on other GPUs."""
-
-SETTINGS_SCHEMA = (
-    "ScalarType? out_dtype, bool use_fast_accum, str backend, str? plan, bool overlap, "
-    "bool batch_invariant, int? sm_limit"
-)
-OUT_DTYPE = -7
-"""Its index among the arguments of any GEMM."""
+from ._settings import SETTINGS_SCHEMA, Backend, Settings
 
 
 def last_backend() -> Backend | None:
@@ -24,20 +15,29 @@ def last_backend() -> Backend | None:
     return _native.last_backend()
 
 
-def gemm_op(
-    name: str, operands: str, native: Callable[..., None], allocate: Callable[..., torch.Tensor]
-) -> Op[torch.Tensor]:
-    """An op whose arguments end with `SETTINGS_SCHEMA`.
+def product_shape(input: torch.Tensor, mat2: torch.Tensor, *_: Any) -> tuple[int, ...]:
+    return *input.shape[:-1], *mat2.shape[-1:]
 
-    It looks for the autotuner when it runs, so `autotune` also reaches compiled code.
+
+def gemm_op(
+    name: str,
+    operands: str,
+    native: Callable[..., None],
+    shape: Callable[..., tuple[int, ...]] = product_shape,
+    default_dtype: torch.dtype | None = None,
+) -> Op[torch.Tensor]:
+    """An op whose arguments are `operands` and then the fields of `Settings`.
+
+    Its result has `out_dtype`, or else `default_dtype`, or else the dtype of the first operand. It
+    looks for the autotuner when it runs, so `autotune` also reaches compiled code.
     """
+    out_dtype = Settings._fields.index("out_dtype") - len(Settings._fields)
+
+    def allocate(*args: Any) -> torch.Tensor:
+        first: torch.Tensor = args[0]
+        return first.new_empty(shape(*args), dtype=args[out_dtype] or default_dtype)
 
     def tuned(*args: Any) -> None:
         native(*args, _autotune.current())
 
     return Op(name, f"{operands}, {SETTINGS_SCHEMA}", tuned, allocate)
-
-
-def new_product(input: torch.Tensor, mat2: torch.Tensor, *others: Any) -> torch.Tensor:
-    """By default it has the dtype of `input`."""
-    return input.new_empty((*input.shape[:-1], *mat2.shape[-1:]), dtype=others[OUT_DTYPE])

@@ -1,5 +1,6 @@
 """Joins the library's forward and backward passes to autograd. Each is one op."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,11 +11,8 @@ from . import _native
 from ._ops import Op, apply, check_tensor, is_plain_eager, needs_gradient
 from ._recipe import Recipe
 
-LINE = 128
-"""The bytes of a cache line."""
-
 WORTH_FREEING = 16 << 20
-"""The bytes of saved input for which the backward pass spends the host's time on a second call."""
+"""From this many bytes of saved input, the backward pass makes two calls, and frees it between."""
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> Tensor:
@@ -48,11 +46,11 @@ class _Linear(torch.autograd.Function):
         settings = recipe.name, recipe.emulate, "input" if packs_input else "amax"
         out, saved = _FORWARD.new(input, weight, bias, dtype, *settings, recipe.fast_accum)
         ctx.save_for_backward(weight, input if needs_input and not packs_input else None, saved)
-        ctx.settings = (
-            input.dtype if input.requires_grad else None,
+        ctx.recipe, ctx.settings = recipe, settings
+        ctx.input_dtype = input.dtype if input.requires_grad else None
+        ctx.parameter_dtypes = (
             weight.dtype if needs_input else None,
             bias.dtype if bias is not None and bias.requires_grad else None,
-            *settings,
         )
         return out
 
@@ -63,25 +61,29 @@ class _Linear(torch.autograd.Function):
                 "Float8Linear has no second derivative, so `create_graph` must be off"
             )
         grad_output, (weight, input, saved) = grad_output.contiguous(), ctx.saved_tensors
-        input_dtype, *settings = ctx.settings
+        input_dtype, recipe = ctx.input_dtype, ctx.recipe
+        others = *ctx.parameter_dtypes, *ctx.settings
         if input_dtype is None or not _frees_early(grad_output, weight, saved, input_dtype):
-            return *_BACKWARD.new(grad_output, weight, input, saved, *ctx.settings), None, None
+            gradients = _BACKWARD.new(grad_output, weight, input, saved, input_dtype, *others)
+            return *gradients, None, None
 
         # The saved input goes back to the allocator before the input's gradient comes from it.
-        arguments: tuple[Any, ...] = grad_output, weight, input, saved, None, *settings
+        arguments: tuple[Any, ...] = grad_output, weight, input, saved, None, *others
         gradients = _new_gradients(*arguments)
         rest = _native.linear_backward(*gradients, *arguments, True)
         del arguments, saved
         ctx.maybe_clear_saved_tensors()
         sizes = *grad_output.shape[:-1], weight.shape[1]
         grad_input = grad_output.new_empty(sizes, dtype=input_dtype)
-        _, _, recipe, emulate, _ = settings
-        _native.linear_resume(grad_input, grad_output, weight, rest, recipe, emulate)
+        _native.linear_resume(grad_input, grad_output, weight, rest, recipe.name, recipe.emulate)
         return grad_input, *gradients[1:], None, None
 
 
 def _frees_early(grad_output: Tensor, weight: Tensor, saved: Tensor, dtype: torch.dtype) -> bool:
-    """Whether two calls hold less than one. The first holds Gᵀ in place of the input's gradient."""
+    """Whether two calls have a lower peak of memory than one.
+
+    The first of the two needs memory for the codes of Gᵀ, but none yet for the input's gradient.
+    """
     return (
         is_plain_eager(grad_output, weight, saved)
         and saved.numel() >= WORTH_FREEING
@@ -89,28 +91,19 @@ def _frees_early(grad_output: Tensor, weight: Tensor, saved: Tensor, dtype: torc
     )
 
 
-def _saved_size(input: Tensor, dtype: torch.dtype, recipe: str, keep: str) -> int:
-    """What the library's `Forward::saved_size` gives, for sizes that may be symbols.
+def _saved_size(m: int, k: int, dtype: torch.dtype, recipe: str, keep: str) -> int:
+    """The library's `Forward::saved_size`, from its layout, for sizes that may be symbols."""
+    (alignment, parts), size = _native.saved_layout(recipe, keep, dtype), 0
+    for transposed, (height, width), row_multiple, itemsize in parts:
+        rows, cols = (k, m) if transposed else (m, k)
+        rows = (rows + height - 1) // height if height else 1
+        cols = (cols + width - 1) // width if width else 1
+        row_bytes = (cols + row_multiple - 1) // row_multiple * row_multiple * itemsize
+        size += (rows * row_bytes + alignment - 1) // alignment * alignment
+    return size
 
-    It is two amaxes, then the input or its transposed codes and their scales. Each row is padded
-    to 16 bytes, and each part to a cache line. The pass refuses any other size.
-    """
-    if keep != "input":
-        return 0 if keep == "nothing" else 2 * LINE
-    *leading, cols = input.shape or (1,)
-    rows = math.prod(leading)
-    if recipe == "rowwise_with_gw_hp":
-        row_bytes = cols * dtype.itemsize
-        values, scales = (
-            rows * (row_bytes if dtype.itemsize == 4 else (row_bytes + 15) // 16 * 16),
-            0,
-        )
-    else:
-        values = cols * ((rows + 15) // 16 * 16)
-        scales = 1 if recipe == "tensorwise" else cols
-        if recipe == "blockwise":
-            scales = scales * ((rows + 127) // 128)
-    return LINE * (2 + (values + LINE - 1) // LINE + (4 * scales + LINE - 1) // LINE)
+
+_cached_saved_size = functools.lru_cache(_saved_size)
 
 
 def _new_output(
@@ -123,9 +116,13 @@ def _new_output(
     keep: str,
     fast_accum: bool,
 ) -> tuple[Tensor, Tensor]:
+    *leading, k = input.shape or (1,)
+    m = math.prod(leading)
+    # A symbolic size has no hash.
+    saved_size = _cached_saved_size if type(m) is type(k) is int else _saved_size
     return (
-        input.new_empty((*input.shape[:-1], *weight.shape[:1]), dtype=dtype),
-        input.new_empty(_saved_size(input, dtype, recipe, keep), dtype=torch.uint8),
+        input.new_empty((*leading, *weight.shape[:1]), dtype=dtype),
+        input.new_empty(saved_size(m, k, dtype, recipe, keep), dtype=torch.uint8),
     )
 
 

@@ -3,8 +3,9 @@
 import torch
 
 from . import _autotune, _native
-from ._gemm import Backend, gemm_op, new_product
+from ._gemm import gemm_op
 from ._ops import check_tensor
+from ._settings import Backend, Settings
 
 
 def scaled_mm(
@@ -34,25 +35,27 @@ def scaled_mm(
     Args:
         input: E4M3 or E5M2, M×K, row-major. K is a multiple of 16.
         mat2: E4M3 or E5M2, K×N, column-major: the transpose of an N×K weight.
-        scale_a: f32: one element, M×1, or M×⌈K/128⌉ for groups of 128.
-        scale_b: f32: one element or 1×N. Against groups, ⌈K/128⌉×⌈N/128⌉ or ⌈K/128⌉×N. Block
-            scales cost a copy unless `scale_a` and `scale_b.T` are contiguous.
+        scale_a: f32: one element, M×1, or M×⌈K/128⌉ for 1×128 blocks.
+        scale_b: f32: one element or 1×N. Against 1×128 blocks, ⌈K/128⌉×⌈N/128⌉ or ⌈K/128⌉×N.
+            Block scales cost a copy unless `scale_a` and `scale_b.T` are contiguous.
         bias: N values in f32, f16 or bf16.
         scale_result: For FP8 output, one f32 that multiplies the result before it saturates.
         out_dtype: By default the dtype of `out`, or else that of `input`.
-        use_fast_accum: Keep sums in the tensor cores' narrow accumulator. The error grows with K.
+        use_fast_accum: Do not promote the accumulators to f32. The error grows with K.
         out: Where to write the result. It overlaps no input.
         backend: Whose kernels to run.
         plan: A name from `list_plans`, to override the planner and `autotune`.
-        overlap: Let the kernel start while the one before it ends. Results are the same.
+        overlap: Let the kernel start while the one before it ends (PDL). Results are the same.
         batch_invariant: Make a row's bits depend neither on M nor on its position.
         sm_limit: The most SMs to occupy, to leave room for communication.
 
     Raises:
-        ValueError: An argument breaks a rule. Some messages call `input` `a`, and `mat2.T` `b`.
+        ValueError: An argument breaks a rule.
         RuntimeError: The GPU is older than Ada, or CUDA failed.
     """
-    settings = out_dtype, use_fast_accum, backend, plan, overlap, batch_invariant, sm_limit
+    settings = Settings(
+        out_dtype, use_fast_accum, backend, plan, overlap, batch_invariant, sm_limit
+    )
     return _SCALED_MM(out, input, mat2, scale_a, scale_b, bias, scale_result, *settings)
 
 
@@ -73,7 +76,7 @@ def list_plans(
     """
     check_tensor("list_plans", "input", input)
     check_tensor("list_plans", "mat2", mat2)
-    settings = out_dtype, use_fast_accum, "auto", None, overlap, batch_invariant, sm_limit
+    settings = Settings(out_dtype, use_fast_accum, "auto", None, overlap, batch_invariant, sm_limit)
     return _native.list_plans(input, mat2, *settings, _autotune.current())
 
 
@@ -81,5 +84,4 @@ _SCALED_MM = gemm_op(
     "scaled_mm",
     "Tensor input, Tensor mat2, Tensor scale_a, Tensor scale_b, Tensor? bias, Tensor? scale_result",
     _native.scaled_mm,
-    new_product,
 )

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from torch import Tensor
+from torch import Tensor, dtype
 
-from ._gemm import Backend
+from ._settings import Backend
+
+VERSION: str
 
 class Autotuner:
     def __init__(self, cache: str | None) -> None: ...
@@ -13,6 +15,9 @@ class Autotuner:
 
 def describe_recipe(name: str) -> str: ...
 def last_backend() -> Backend | None: ...
+def saved_layout(
+    recipe: str, keep: str, dtype: dtype
+) -> tuple[int, list[tuple[bool, list[int | None], int, int]]]: ...
 def warm_up(on: Tensor) -> None: ...
 def sparse_packed_size(shape: Sequence[int]) -> int: ...
 

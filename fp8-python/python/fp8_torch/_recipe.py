@@ -14,7 +14,7 @@ class Recipe:
 
     Attributes:
         name: Which operands share a scale, and in which formats.
-        fast_accum: Use the tensor cores' narrow accumulator in the forward pass.
+        fast_accum: In the forward pass, do not promote the accumulators to f32.
         emulate: Quantize as usual, but multiply in f32, slowly.
         save_quantized_input: Keep the input in FP8 for the backward pass, rather than as it came.
             That takes less memory unless something else keeps the input. The bits are the same.

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from . import _autotune, _native
-from ._gemm import OUT_DTYPE, gemm_op
+from ._gemm import gemm_op
 from ._ops import Op, check_tensor
+from ._settings import Settings
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def sparse_linear(
     `out_dtype` is by default that of `out`, or else bf16, and `plan` is a name from
     `list_sparse_plans`. The other arguments, and the errors, are those of `scaled_mm`.
     """
-    settings = out_dtype, use_fast_accum, "auto", plan, overlap, batch_invariant, sm_limit
+    settings = Settings(out_dtype, use_fast_accum, "auto", plan, overlap, batch_invariant, sm_limit)
     return _LINEAR(out, input, input_scales, *_fields(weight), bias, *settings)
 
 
@@ -107,7 +108,7 @@ def list_sparse_plans(
 ) -> list[str]:
     """`list_plans`, for this call of `sparse_linear`."""
     check_tensor("list_sparse_plans", "input", input)
-    settings = out_dtype, use_fast_accum, "auto", None, overlap, batch_invariant, sm_limit
+    settings = Settings(out_dtype, use_fast_accum, "auto", None, overlap, batch_invariant, sm_limit)
     return _native.list_sparse_plans(input, *_fields(weight), *settings, _autotune.current())
 
 
@@ -116,16 +117,10 @@ def _new_packed(codes: torch.Tensor, *_: Any) -> torch.Tensor:
     return codes.new_empty(size, dtype=torch.uint8)
 
 
-def _new_product(
-    input: torch.Tensor,
-    input_scales: torch.Tensor,
-    packed: torch.Tensor,
-    scales: torch.Tensor,
-    shape: tuple[int, int],
-    *others: Any,
-) -> torch.Tensor:
-    dtype = others[OUT_DTYPE] or torch.bfloat16
-    return input.new_empty((*input.shape[:-1], shape[0]), dtype=dtype)
+def _product_shape(
+    input: torch.Tensor, _input_scales: Any, _packed: Any, _scales: Any, shape: list[int], *_: Any
+) -> tuple[int, ...]:
+    return *input.shape[:-1], shape[0]
 
 
 _PRUNE = Op[torch.Tensor](
@@ -150,5 +145,6 @@ _LINEAR = gemm_op(
     "sparse_linear",
     f"Tensor input, Tensor input_scales, {_WEIGHT_SCHEMA}, Tensor? bias",
     _native.sparse_linear,
-    _new_product,
+    _product_shape,
+    torch.bfloat16,
 )

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 
 from . import _native
-from ._gemm import Backend, gemm_op, new_product
+from ._gemm import gemm_op
 from ._ops import apply, needs_gradient
 from ._quantize import dequantize
+from ._settings import Backend, Settings
 
 
 def weight_only_mm(
@@ -31,7 +32,7 @@ def weight_only_mm(
     `scale_b` is one element or 1×N. The other arguments, and the errors, are those of `scaled_mm`.
     Without `out`, gradients reach `input` and `bias`, so adapters can train on a frozen weight.
     """
-    settings = out_dtype, False, backend, plan, overlap, batch_invariant, sm_limit
+    settings = Settings(out_dtype, False, backend, plan, overlap, batch_invariant, sm_limit)
     if out is None and needs_gradient(input, bias):
         return apply(_Frozen, input, mat2, scale_b, bias, settings)
     return _WEIGHT_ONLY(out, input, mat2, scale_b, bias, *settings)
@@ -45,7 +46,7 @@ class _Frozen(torch.autograd.Function):
         mat2: torch.Tensor,
         scale_b: torch.Tensor,
         bias: torch.Tensor | None,
-        settings: tuple[Any, ...],
+        settings: Settings,
     ) -> torch.Tensor:
         result = _WEIGHT_ONLY.new(input, mat2, scale_b, bias, *settings)
         ctx.save_for_backward(mat2, scale_b)
@@ -70,5 +71,4 @@ _WEIGHT_ONLY = gemm_op(
     "weight_only_mm",
     "Tensor input, Tensor mat2, Tensor scale_b, Tensor? bias",
     _native.weight_only_mm,
-    new_product,
 )

@@ -1,7 +1,10 @@
 //! Events: order between streams, and timing.
 
-use super::{DriverError, Gpu, cu, failed, handle, sys};
-use crate::Result;
+use cudarc::driver::result::{self as cu, DriverError};
+use cudarc::driver::sys;
+
+use super::primary::{Primary, failed, handle};
+use crate::error::Result;
 use crate::gpu::RawStream;
 
 /// A point in a stream's work. The context must be current for as long as it lives.
@@ -23,10 +26,10 @@ impl Drop for Event {
     }
 }
 
-impl Gpu {
+impl Primary {
     /// Makes the later work of `then` wait for what `first` holds now. Neither is being captured.
-    pub fn order(&self, first: RawStream, then: RawStream) -> Result<()> {
-        let _current = self.primary.enter()?;
+    pub fn order(self, first: RawStream, then: RawStream) -> Result<()> {
+        let _current = self.enter()?;
         let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         Event::record(first, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)
             // SAFETY: the stream and the event are live.
@@ -36,12 +39,12 @@ impl Gpu {
 
     /// The microseconds that the work of each of `queue(0)` to `queue(spans - 1)` takes.
     pub fn time(
-        &self,
+        self,
         stream: RawStream,
         spans: usize,
         queue: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<Vec<f32>> {
-        let _current = self.primary.enter()?;
+        let _current = self.enter()?;
         let mark = || {
             Event::record(stream, sys::CUevent_flags::CU_EVENT_DEFAULT)
                 .map_err(failed("record an event"))

@@ -2,8 +2,10 @@
 
 use std::ptr;
 
-use super::{Gpu, Primary, cu, failed, handle, sys};
-use crate::Result;
+use cudarc::driver::{result as cu, sys};
+
+use super::primary::{Primary, failed, handle};
+use crate::error::Result;
 use crate::gpu::RawStream;
 
 /// An instantiated graph.
@@ -15,22 +17,22 @@ pub(crate) struct Executable {
 // SAFETY: any one thread at a time may use a graph, and this type is not `Sync`.
 unsafe impl Send for Executable {}
 
-impl Gpu {
+impl Primary {
     /// A new stream, which records until `end_capture`. `close_capture_stream` must follow.
-    pub fn begin_capture(&self) -> Result<RawStream> {
-        let _current = self.primary.enter()?;
-        let stream = self.primary.create_stream()?;
+    pub fn begin_capture(self) -> Result<RawStream> {
+        let _current = self.enter()?;
+        let stream = self.create_stream()?;
         // The stricter modes would fail this capture for what unrelated code does meanwhile.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is new.
         unsafe { cu::stream::begin_capture(handle(stream), mode) }
-            .inspect_err(|_| self.primary.destroy_stream(stream))
+            .inspect_err(|_| self.destroy_stream(stream))
             .map_err(failed("begin a capture"))?;
         Ok(stream)
     }
 
-    pub fn end_capture(&self, stream: RawStream) -> Result<Executable> {
-        let _current = self.primary.enter()?;
+    pub fn end_capture(self, stream: RawStream) -> Result<Executable> {
+        let _current = self.enter()?;
         // SAFETY: the stream is from `begin_capture`.
         let graph = unsafe { cu::stream::end_capture(handle(stream)) };
         let graph = graph.map_err(failed("end a capture"))?;
@@ -41,22 +43,19 @@ impl Gpu {
             let _ = cu::graph::destroy(graph);
             status.result().map_err(failed("instantiate a graph"))?;
         }
-        Ok(Executable {
-            primary: self.primary,
-            raw,
-        })
+        Ok(Executable { primary: self, raw })
     }
 
     /// Destroys the stream, and abandons its capture if that has not ended.
-    pub fn close_capture_stream(&self, stream: RawStream) {
-        let _current = self.primary.enter();
+    pub fn close_capture_stream(self, stream: RawStream) {
+        let _current = self.enter();
         if self.is_capturing(stream).unwrap_or(false) {
             // SAFETY: the stream is from `begin_capture`, and nothing else holds the graph.
             let _ = unsafe {
                 cu::stream::end_capture(handle(stream)).and_then(|graph| cu::graph::destroy(graph))
             };
         }
-        self.primary.destroy_stream(stream);
+        self.destroy_stream(stream);
     }
 }
 

@@ -4,10 +4,12 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Mutex;
 
-use super::{DriverError, Gpu, OwnedStream, Primary, cu, failed, handle, sys};
-use crate::Result;
-use crate::buffer::Fill;
-use crate::gpu::{RowCopy, User, lock};
+use cudarc::driver::result::{self as cu, DriverError};
+use cudarc::driver::sys;
+
+use super::primary::{OwnedStream, Primary, failed, handle};
+use crate::error::Result;
+use crate::gpu::{Fill, RowCopy, User, lock};
 
 /// Freed memory that the pool keeps, so that a loop of allocating ops does not map pages anew.
 const CACHED_BYTES: u64 = 256 << 20;
@@ -17,13 +19,14 @@ const MAX_PITCH: usize = i32::MAX as usize;
 
 const EXHAUSTED: DriverError = DriverError(sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY);
 
-pub(super) struct Allocator {
+pub struct Allocator {
+    primary: Primary,
     /// Our own, since the settings of the default pool belong to the whole process.
     pool: sys::CUmemoryPool,
     capacity: usize,
     /// Allocations and host copies. It holds no kernels, so to wait for it is quick.
     transfers: OwnedStream,
-    /// Frees, each behind the streams that used the memory.
+    /// Frees. Before each, it waits for the streams that used the memory.
     frees: OwnedStream,
     /// Frees that must wait for a capture to end, since an event would be recorded into its graph.
     postponed: Mutex<Vec<(sys::CUdeviceptr, Vec<User>)>>,
@@ -36,6 +39,7 @@ impl Allocator {
         let capacity =
             cu::device::get(ordinal).and_then(|device| unsafe { cu::device::total_mem(device) });
         Ok(Self {
+            primary,
             capacity: capacity.map_err(failed("query the size of memory"))?,
             transfers: OwnedStream::new(primary)?,
             frees: OwnedStream::new(primary)?,
@@ -47,7 +51,7 @@ impl Allocator {
 
 impl Drop for Allocator {
     fn drop(&mut self) {
-        let _current = self.frees.primary.enter();
+        let _current = self.primary.enter();
         // SAFETY: the pool is ours. The driver keeps it until its queued frees have run.
         let _ = unsafe { cu::mem_pool::destroy(self.pool) };
     }
@@ -76,27 +80,21 @@ fn create_pool(ordinal: i32) -> Result<sys::CUmemoryPool, DriverError> {
     }
 }
 
-impl Gpu {
+impl Allocator {
     /// Memory that is ready for use on any stream, or null if there is too little.
     pub fn allocate(&self, bytes: usize, fill: Fill) -> Result<*mut u8> {
-        let Allocator {
-            pool,
-            capacity,
-            transfers,
-            frees,
-            ..
-        } = &self.allocator;
-        if bytes > *capacity {
+        let (pool, transfers) = (self.pool, self.transfers.raw);
+        if bytes > self.capacity {
             return Ok(ptr::null_mut());
         }
         let _current = self.primary.enter()?;
         self.free_postponed();
-        let stream = handle(transfers.raw);
+        let stream = handle(transfers);
         // SAFETY: the pool and the stream are live.
-        let attempt = || unsafe { cu::mem_pool::alloc_async(*pool, bytes, stream) };
+        let attempt = || unsafe { cu::mem_pool::alloc_async(pool, bytes, stream) };
         let mut address = attempt();
         if address == Err(EXHAUSTED) {
-            self.synchronize(frees.raw)?;
+            self.primary.synchronize(self.frees.raw)?;
             address = attempt();
         }
         if address == Err(EXHAUSTED) {
@@ -108,7 +106,7 @@ impl Gpu {
             unsafe { cu::memset_d8_async(address, 0, bytes, stream) }
                 .map_err(failed("zero memory"))?;
         }
-        self.synchronize(transfers.raw)?;
+        self.primary.synchronize(transfers)?;
         Ok(ptr::without_provenance_mut(address as usize))
     }
 
@@ -118,26 +116,26 @@ impl Gpu {
     ///
     /// `data` is from `allocate`, no other stream has used it, and none will use it again.
     pub unsafe fn free(&self, data: *mut u8, users: Vec<User>) {
-        lock(&self.allocator.postponed).push((data.addr() as sys::CUdeviceptr, users));
+        lock(&self.postponed).push((data.addr() as sys::CUdeviceptr, users));
         self.free_postponed();
     }
 
     pub(super) fn free_postponed(&self) {
-        let mut waiting = std::mem::take(&mut *lock(&self.allocator.postponed));
+        let mut waiting = std::mem::take(&mut *lock(&self.postponed));
         // After a driver error the memory is leaked, which is safe where an early free is not.
         waiting.retain(|(address, users)| matches!(self.try_free(*address, users), Ok(false)));
-        lock(&self.allocator.postponed).append(&mut waiting);
+        lock(&self.postponed).append(&mut waiting);
     }
 
     /// Queues a free and returns true, unless one of `users` is being captured.
     fn try_free(&self, address: sys::CUdeviceptr, users: &[User]) -> Result<bool> {
         let _current = self.primary.enter()?;
-        let frees = self.allocator.frees.raw;
+        let frees = self.frees.raw;
         for user in users {
-            if self.is_capturing(user.stream)? {
+            if self.primary.is_capturing(user.stream)? {
                 return Ok(false);
             }
-            self.order(user.stream, frees)?;
+            self.primary.order(user.stream, frees)?;
         }
         // SAFETY: the caller of `free` gave the memory up, and `frees` now waits for all its users.
         unsafe { cu::free_async(address, handle(frees)) }.map_err(failed("free memory"))?;
@@ -151,7 +149,7 @@ impl Gpu {
     /// Both ends are valid for every row, and do not overlap.
     pub unsafe fn copy(&self, copy: &RowCopy) -> Result<()> {
         let _current = self.primary.enter()?;
-        let stream = handle(self.allocator.transfers.raw);
+        let stream = handle(self.transfers.raw);
         let (from_pitch, to_pitch) = (copy.from.1, copy.to.1);
         // SAFETY: the caller vouches for both ends, and the copy ends before this function does.
         let queued = unsafe {
@@ -163,7 +161,7 @@ impl Gpu {
                 })
             }
         };
-        self.synchronize(self.allocator.transfers.raw)?;
+        self.primary.synchronize(self.transfers.raw)?;
         queued.map_err(failed("copy memory"))
     }
 }

@@ -52,7 +52,7 @@ pub(super) struct CacheFile {
 impl CacheFile {
     pub fn new(path: &Path, device: &Device) -> Self {
         // The slices of a partitioned GPU may share its name.
-        let sms = device_info(device).map_or(0, |info| info.sm_count);
+        let sms = device_info(device).map_or(0, |info| info.raw.sm_count);
         Self {
             // A rename would replace a symbolic link, and its other names would not share the lock.
             path: fs::canonicalize(path).unwrap_or_else(|_| path.into()),

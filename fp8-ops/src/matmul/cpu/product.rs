@@ -1,13 +1,13 @@
-//! The sums of one tile.
+//! The accumulators of one tile.
 
 use std::ops::Range;
 
-use gemm_common::Parallelism;
 use multiversion::multiversion;
 
-use super::{Tile, chunks};
-use crate::quantize::load;
-use crate::{MatmulCall, MatmulOperand};
+use super::tile::Tile;
+use crate::matmul::{Call, Operand};
+use crate::quantize::{chunks, load};
+use crate::sgemm;
 
 /// The values of K in one panel. The `gemm` crate splits only deeper products, by their shape.
 const PANEL_DEPTH: usize = 512;
@@ -16,39 +16,49 @@ const PANEL_DEPTH: usize = 512;
 const INVARIANT_SIDE: usize = 17;
 
 /// Σ a·b for each element of the tile. Block scales are part of it, and other scales are not.
-pub(super) fn of(call: &MatmulCall, tile: &Tile) -> Panel {
-    let min_side = match call.options.settings.batch_invariant {
+pub(super) fn of(call: &Call, tile: &Tile) -> Panel {
+    let min_side = match call.problem.settings.batch_invariant {
         true => INVARIANT_SIDE,
         false => 0,
     };
     let [rows, cols] = [&tile.rows, &tile.cols].map(|side| side.len().max(min_side));
-    let (k, block_depth) = (call.a.cols(), call.a.block_depth());
+    let [a_values, b_values] = [&call.a, &call.b].map(|side| side.storage.matrix(tile.index));
+    let ([_, _, k], block_depth) = (call.sizes(), call.a.block_depth());
     let step = block_depth.unwrap_or(PANEL_DEPTH);
     let [mut a, mut b] = [rows, cols].map(|side| Panel::zeros(side, k.min(step)));
-    let mut sums = Panel::zeros(rows, cols);
+    let mut accumulators = Panel::zeros(rows, cols);
     let mut unscaled = block_depth.map(|_| Panel::zeros(rows, cols));
     for (block, depth) in chunks(0..k, step).enumerate() {
-        a.fill(&call.a, tile.index, &tile.rows, &depth);
-        b.fill(&call.b, tile.index, &tile.cols, &depth);
+        a.fill(&tile.rows, depth.len(), |row, values| {
+            load(&a_values, row, depth.start, values)
+        });
+        b.fill(&tile.cols, depth.len(), |row, values| match call.packed {
+            Some(weight) => weight.decode(row, depth.clone(), values),
+            None => load(&b_values, row, depth.start, values),
+        });
         let Some(unscaled) = &mut unscaled else {
-            sums.add_product(&a, &b, depth.len());
+            accumulators.add_product(&a, &b, depth.len());
             continue;
         };
         unscaled.add_product(&a, &b, depth.len());
         let a_scales = call.a.scales_of(tile.index, &tile.rows, block);
         let b_scales = call.b.scales_of(tile.index, &tile.cols, block);
-        for ((sums, unscaled), a_scale) in sums.rows_mut().zip(unscaled.rows_mut()).zip(a_scales) {
-            promote(sums, unscaled, a_scale, &b_scales);
+        for ((accumulators, unscaled), a_scale) in accumulators
+            .rows_mut()
+            .zip(unscaled.rows_mut())
+            .zip(a_scales)
+        {
+            promote(accumulators, unscaled, a_scale, &b_scales);
         }
     }
-    sums
+    accumulators
 }
 
-/// Scales one block's sums and moves them into `sums`, leaving zeros.
+/// Scales the partial products of one block of K and adds them to `accumulators`, leaving zeros.
 #[multiversion(targets = "simd")]
-fn promote(sums: &mut [f32], unscaled: &mut [f32], a_scale: f32, b_scales: &[f32]) {
-    for ((sum, unscaled), b_scale) in sums.iter_mut().zip(unscaled).zip(b_scales) {
-        *sum = std::mem::take(unscaled).mul_add(a_scale * b_scale, *sum);
+fn promote(accumulators: &mut [f32], unscaled: &mut [f32], a_scale: f32, b_scales: &[f32]) {
+    for ((accumulator, unscaled), b_scale) in accumulators.iter_mut().zip(unscaled).zip(b_scales) {
+        *accumulator = std::mem::take(unscaled).mul_add(a_scale * b_scale, *accumulator);
     }
 }
 
@@ -72,39 +82,34 @@ impl Panel {
         self.values.chunks_exact_mut(self.cols)
     }
 
-    fn fill(
-        &mut self,
-        operand: &MatmulOperand,
-        index: usize,
-        rows: &Range<usize>,
-        depth: &Range<usize>,
-    ) {
-        let storage = operand.storage.matrix(index);
+    /// Has `read(row, values)` write the first `depth` values of each of `rows`.
+    fn fill(&mut self, rows: &Range<usize>, depth: usize, read: impl Fn(usize, &mut [f32])) {
         for (row, values) in rows.clone().zip(self.rows_mut()) {
-            let (values, depth) = (&mut values[..depth.len()], depth.clone());
-            match operand.sparse {
-                Some(layout) => (layout.decode)(layout, storage.host_slice(), row, depth, values),
-                None => load(&storage, row, depth.start, values),
-            }
+            read(row, &mut values[..depth]);
         }
     }
 
     /// `self += a · bᵀ`, over the first `depth` columns of both.
     fn add_product(&mut self, a: &Self, b: &Self, depth: usize) {
-        assert!((a.rows, b.rows) == (self.rows, self.cols) && depth <= a.cols.min(b.cols));
-        let gemm = gemm_f32::gemm::f32::get_gemm_fn();
-        // Its kernels want a column-major result, so it computes the transpose, b · aᵀ. Each matrix
-        // is a pointer, a column stride and a row stride.
-        #[rustfmt::skip]
-        // SAFETY: by the assertion, the sizes and strides stay within the three vectors.
-        unsafe {
-            gemm(
-                self.cols, self.rows, depth,
-                self.values.as_mut_ptr(), self.cols as isize, 1, true,
-                b.values.as_ptr(), 1, b.cols as isize,
-                a.values.as_ptr(), a.cols as isize, 1,
-                1.0, 1.0, false, false, false, Parallelism::None,
-            )
+        let (a, b) = ((&*a.values, [a.cols, 1]), (&*b.values, [1, b.cols]));
+        sgemm::add_product(&mut self.values, [self.rows, self.cols, depth], a, b);
+    }
+}
+
+impl Operand<'_> {
+    /// The scale of each of `rows` in matrix `index`, for one of its blocks along K.
+    pub(super) fn scales_of(&self, index: usize, rows: &Range<usize>, block: usize) -> Vec<f32> {
+        let Some(scales) = self.scales.map(|scales| scales.matrix(index)) else {
+            return vec![1.0; rows.len()];
         };
+        let height = self.granularity.block_extent()[0].unwrap_or(usize::MAX);
+        rows.clone()
+            .map(|row| scales.host_row(row / height)[block])
+            .collect()
+    }
+
+    /// How many values of K share a scale, unless all do.
+    pub(super) fn block_depth(&self) -> Option<usize> {
+        self.granularity.block_extent()[1]
     }
 }

@@ -63,7 +63,7 @@ impl Grid {
 
     /// Raises the amax of each block that the run at `row` and `col` touches.
     ///
-    /// Rounding keeps order, so a narrow amax ends as the exact one would round.
+    /// Rounding is monotonic, so an amax that is kept in 16 bits equals the rounded exact one.
     pub fn raise<T: HighPrecision>(&self, amax: &mut [T], row: usize, col: usize, run: &[f32]) {
         let amax = amax[self.index(row, col)..].iter_mut();
         let raise =

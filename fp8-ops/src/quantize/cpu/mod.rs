@@ -1,6 +1,7 @@
 //! The CPU's casts and quantization. Arguments are checked already, and nothing is allocated.
 //!
-//! Every op halves a [`Window`] of values among threads, then walks each piece in short runs.
+//! Every op splits a [`Window`] of values in half, recursively, to share it among threads. Each
+//! thread then reads its piece in runs: short pieces of one row.
 
 mod grid;
 mod producer;
@@ -15,7 +16,7 @@ use rayon::join;
 use rayon::prelude::*;
 pub(super) use runs::largest_magnitude;
 use runs::{HighPrecision, larger_magnitude};
-pub(crate) use runs::{RUN, combine, load, store};
+pub(crate) use runs::{RUN, chunks, combine, load, store};
 use window::Window;
 
 use super::{QuantizeOptions, Scaling, Source};
@@ -28,13 +29,15 @@ pub(super) fn convert(source: &Source, overflow: Overflow, out: TensorMut) -> Re
     .map(drop)
 }
 
-pub(super) fn amax(source: &Source, granularity: Granularity, mut out: TensorMut) {
-    let window = Window::whole(source, false);
+pub(super) fn amax(source: &Source, granularity: Granularity, out: TensorMut) -> Result<()> {
+    let (window, len) = (Window::whole(source, false), out.len());
+    let mut out = out.reshape([len])?;
     match out.dtype() {
-        DType::F16 => block_amax::<f16>(window, granularity, out.host_slice_mut()),
-        DType::BF16 => block_amax::<bf16>(window, granularity, out.host_slice_mut()),
-        _ => block_amax::<f32>(window, granularity, out.host_slice_mut()),
+        DType::F16 => block_amax::<f16>(window, granularity, out.host_row_mut(0)),
+        DType::BF16 => block_amax::<bf16>(window, granularity, out.host_row_mut(0)),
+        _ => block_amax::<f32>(window, granularity, out.host_row_mut(0)),
     }
+    Ok(())
 }
 
 pub(super) fn quantize(
@@ -100,8 +103,10 @@ fn add_residual(source: &Source, sum: TensorMut) -> Result<()> {
 /// Quantizes one orientation, and returns the amax of all its values.
 fn quantize_window(window: Window, scaling: Scaling, out: ScaledTensorMut) -> Result<f32> {
     let (format, granularity) = (out.format(), out.granularity());
-    let (codes, mut scales) = out.into_parts();
-    let scales = scales.host_slice_mut();
+    let len = out.view().scales().len();
+    let (codes, scales) = out.into_parts();
+    let mut scales = scales.reshape([len])?;
+    let scales = scales.host_row_mut(0);
     if let (_, Some(given)) = scaling.given() {
         scales.copy_from_slice(given.host_slice());
     }
@@ -120,8 +125,8 @@ struct Quantizer<'a> {
 }
 
 impl Quantizer<'_> {
-    /// `factors` are the window's scales. They arrive holding what was given, and hold the amax
-    /// and then the multipliers on the way.
+    /// `factors` is the memory of the window's scales, and starts with any given values. In place,
+    /// it becomes the amaxes, then the multipliers, and at last the scales.
     fn run(&self, window: Window, codes: TensorMut, factors: &mut [f32]) -> Result<f32> {
         let grid = window.grid(self.granularity);
         let [height, _] = self.granularity.block_extent();

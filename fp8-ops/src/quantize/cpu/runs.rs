@@ -1,11 +1,21 @@
 //! Arithmetic on runs: short pieces of one row, held as f32 where the cache keeps them.
 
+use std::ops::Range;
+
 use fp8_core::{DType, Element, Overflow, TensorMut, TensorRef, bf16, f16};
 use half::slice::HalfFloatSliceExt;
 use multiversion::multiversion;
 
-/// The most values in a run. Runs start at multiples of 128, so a group is never split.
+/// The most values in a run. Runs start at multiples of 128, so no 1×128 block is split.
 pub(crate) const RUN: usize = 512;
+
+/// `range` in pieces of `len`, the last of which may be shorter.
+pub(crate) fn chunks(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+    let end = range.end;
+    range
+        .step_by(len)
+        .map(move |start| start..end.min(start + len))
+}
 
 /// Fills `run` from one row of `tensor`, starting at `col`.
 pub(crate) fn load(tensor: &TensorRef, row: usize, col: usize, run: &mut [f32]) {
@@ -29,14 +39,14 @@ fn widen_f16(halves: &[f16], run: &mut [f32]) {
         let bits = u32::from(half.to_bits());
         let magnitude = bits & !SIGN;
         let normal = (magnitude << EXTRA_MANTISSA_BITS).wrapping_add(REBIAS);
-        let wide = if magnitude < f16::MIN_POSITIVE.to_bits().into() {
+        let single = if magnitude < f16::MIN_POSITIVE.to_bits().into() {
             (magnitude as f32 * SUBNORMAL_STEP).to_bits()
         } else if magnitude < f16::INFINITY.to_bits().into() {
             normal
         } else {
             normal | f32::INFINITY.to_bits()
         };
-        *value = f32::from_bits(wide | (bits & SIGN) << 16);
+        *value = f32::from_bits(single | (bits & SIGN) << 16);
     }
 }
 

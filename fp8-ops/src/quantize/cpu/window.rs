@@ -6,7 +6,7 @@ use fp8_core::Granularity;
 
 use super::grid::Grid;
 use super::producer::RowReader;
-use super::runs::RUN;
+use super::runs::{RUN, chunks};
 use crate::quantize::Source;
 
 /// The most values that one thread takes at a time. A second pass finds them in its cache.
@@ -56,7 +56,8 @@ impl<'a> Window<'a> {
         }))
     }
 
-    /// Likewise the left and the right. Each half of a norm would read the whole row.
+    /// Likewise the left and the right. A norm is not split, since both halves would read whole
+    /// rows.
     pub fn split_cols(&self) -> Option<[Self; 2]> {
         let halves = self
             .halves(&self.cols, RUN)
@@ -90,7 +91,7 @@ impl<'a> Window<'a> {
         let mut buffer = [0.0; RUN];
         for row in self.rows.clone() {
             reader.seek(row);
-            for cols in pieces(&self.cols, RUN) {
+            for cols in chunks(self.cols.clone(), RUN) {
                 let run = &mut buffer[..cols.len()];
                 reader.read(cols.start, run);
                 visit(row, cols.start, run);
@@ -104,8 +105,8 @@ impl<'a> Window<'a> {
         visit: &mut dyn FnMut(usize, usize, &mut [f32]),
     ) {
         let (mut tile, mut buffer) = ([[0.0; TILE[1]]; TILE[0]], [0.0; TILE[0]]);
-        for cols in pieces(&self.cols, TILE[1]) {
-            for rows in pieces(&self.rows, TILE[0]) {
+        for cols in chunks(self.cols.clone(), TILE[1]) {
+            for rows in chunks(self.rows.clone(), TILE[0]) {
                 for (index, source_row) in cols.clone().enumerate() {
                     let column = &mut buffer[..rows.len()];
                     reader.seek(source_row);
@@ -119,12 +120,4 @@ impl<'a> Window<'a> {
             }
         }
     }
-}
-
-/// `range` in pieces of `len`, the last of which may be shorter.
-fn pieces(range: &Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
-    range
-        .clone()
-        .step_by(len)
-        .map(move |start| start..range.end.min(start + len))
 }

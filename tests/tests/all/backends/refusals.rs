@@ -104,7 +104,7 @@ fn other_kinds_of_gemm(device: &Device) -> Result<()> {
         );
         refused(
             weight_only_mm(&unquantized, &rows, &options).map(drop),
-            ["weight_only_mm: ", "`a` must be"],
+            ["weight_only_mm: ", "no weight-only GEMM"],
         );
         let grouped = grouped_mm(&rows, &experts, Groups::packed(&offsets), &options);
         refused(grouped.map(drop), ["grouped_mm: ", "groups"]);

@@ -350,7 +350,7 @@ fn groups_must_fit_their_operands(device: &Device) -> Result<()> {
     if !device.is_cpu() {
         let on_the_host = contiguous.values.to_device(&Device::cpu())?;
         let refused = grouped_mm(matrix, experts, Groups::packed(&on_the_host), &options);
-        assert_error(refused, ErrorKind::InvalidArgument, &["`groups`", "cpu"]);
+        assert_error(refused, ErrorKind::InvalidArgument, &["`offsets`", "cpu"]);
     }
     Ok(())
 }

@@ -105,7 +105,7 @@ fn bad_gathers_are_refused(device: &Device) -> Result<()> {
 
     let source = Source::gather(&x, &indices);
     refused(per_row(source.epsilon(0.1)), &["epsilon", "gather"]);
-    refused(quantize(source, E4M3, Block128x128), &["gather", "group"]);
+    refused(quantize(source, E4M3, Block128x128), &["gather", "1×128"]);
     let transposing = QuantizeOptions::new().transpose(true);
     let transposed = quantize_with(source, E4M3, PerRow, transposing);
     refused(transposed, &["gather", "transposed"]);

@@ -267,9 +267,9 @@ fn compress_checks_the_pattern_and_refuses_a_capture(device: &Device) -> Result<
         let args = fp8_sparse_packing_args {
             struct_size: size_of::<fp8_sparse_packing_args>(),
             dense: gpu.matrix(&dense.codes()),
-            packed: gpu.pointer(&packed.view()),
+            packed: gpu.retained_ptr(&packed.view()),
             packed_bytes: packed.len(),
-            workspace: gpu.pointer(&workspace.view()),
+            workspace: gpu.retained_ptr(&workspace.view()),
             workspace_bytes: workspace.len(),
         };
         // SAFETY: every buffer is on this GPU, and nothing else uses it meanwhile.

@@ -1,0 +1,84 @@
+//! The ways to compute a GEMM on a GPU, and the launch by each.
+
+use std::fmt;
+
+use fp8_core::plumbing::{Launch, ffi};
+use fp8_core::{Error, ErrorKind, Result};
+
+use super::{Backend, Call, Kind, MatmulProblem, Outputs, Plan};
+use crate::vendor::Vendor;
+
+/// One way to compute a GEMM on a GPU.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Route {
+    /// Our kernels, under the planner's choice unless a plan is given.
+    Kernels(Option<Plan>),
+    Vendor(Vendor),
+    Reference,
+}
+
+impl Route {
+    /// The route that a GPU takes without tuning. `None` is each vendor in turn.
+    #[inline]
+    pub fn of(problem: &MatmulProblem, is_hopper: bool) -> Option<Self> {
+        let plan = problem.settings.plan;
+        Some(match problem.settings.backend {
+            // Only our kernels know the sparse layout, so it is for them to refuse another GPU.
+            _ if problem.kind == Kind::Sparse => Self::Kernels(plan),
+            Backend::Auto if !is_hopper && plan.is_none() => return None,
+            Backend::Auto | Backend::Cutlass => Self::Kernels(plan),
+            Backend::CublasLt => Self::Vendor(Vendor::CublasLt),
+            Backend::Cudnn => Self::Vendor(Vendor::Cudnn),
+            Backend::Reference => Self::Reference,
+        })
+    }
+
+    /// Queues the GEMM. An error does not name the op.
+    ///
+    /// # Safety
+    ///
+    /// The call is not a batch of none, and would pass `check_memory` with `outputs` on `gpu`'s
+    /// stream.
+    #[inline]
+    pub unsafe fn launch(self, gpu: Launch, call: &Call, outputs: &Outputs) -> Result<()> {
+        let (context, stream) = (gpu.context(), gpu.stream());
+        // SAFETY: every pointer is a checked view on this GPU, which `gpu` keeps alive.
+        unsafe {
+            match self {
+                Self::Kernels(plan) => call.with_raw_args(gpu, outputs, plan, |args| {
+                    let packed_bytes = call.b.storage.first.len();
+                    match call.problem.kind {
+                        Kind::Scaled | Kind::WeightOnly => ffi!(fp8_gemm(context, args, stream)),
+                        Kind::Sparse => ffi!(fp8_sparse_gemm(context, args, packed_bytes, stream)),
+                    }
+                }),
+                Self::Vendor(vendor) => vendor.launch(gpu, call, outputs),
+                Self::Reference => call.launch_reference(gpu, outputs),
+            }
+        }
+        .map(|()| self.backend().note_use())
+    }
+
+    #[inline]
+    fn backend(self) -> Backend {
+        match self {
+            Self::Kernels(_) => Backend::Cutlass,
+            Self::Vendor(vendor) => vendor.backend(),
+            Self::Reference => Backend::Reference,
+        }
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Kernels(Some(plan)) => plan.fmt(f),
+            _ => self.backend().fmt(f),
+        }
+    }
+}
+
+/// Whether a back end has declined a call, and written nothing.
+pub(crate) fn is_refusal(error: &Error) -> bool {
+    error.kind() == ErrorKind::Unsupported
+}
