@@ -26,7 +26,7 @@ pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
         Some(prefix) => std::path::absolute(prefix).context("--prefix needs a folder")?,
         None => Workspace::read(sh)?.target_dir.join("dist"),
     };
-    // Before the build, which can take minutes.
+    // A folder that cannot be written should fail before the build, which can take minutes.
     sh.create_dir(&prefix)?;
     install(sh, &Build::kernels(sh)?, &prefix)?;
     println!("{}: see docs/c.md", prefix.display());

@@ -101,7 +101,7 @@ fn run(mut args: Arguments) -> Result<()> {
     }
 }
 
-/// Refuses the arguments that nothing has taken.
+/// Fails if any argument is left after the known ones were parsed.
 fn finish(args: Arguments) -> Result<()> {
     match args.finish().first() {
         Some(unknown) => bail!("unexpected argument `{}`\n\n{USAGE}", unknown.display()),
@@ -113,7 +113,7 @@ fn is_installed(sh: &Shell, program: &str) -> bool {
     cmd!(sh, "{program} --version").output().is_ok()
 }
 
-/// Runs a program where the user is, so that relative paths work, and exits as it does.
+/// Runs a program in the user's directory, so that relative paths work, and exits with its status.
 fn hand_over(command: xshell::Cmd) -> Result<()> {
     let mut command = std::process::Command::from(command);
     let status = command.current_dir(std::env::current_dir()?).status();

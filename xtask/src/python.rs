@@ -47,7 +47,7 @@ pub fn wheel(sh: &Shell, mut args: Arguments) -> Result<()> {
     Ok(())
 }
 
-/// To call before a build, which can take minutes.
+/// Call it first, so that a missing tool is reported before a build that can take minutes.
 pub fn check_wheel_tools(sh: &Shell) -> Result<()> {
     for [tool, version] in WHEEL_TOOLS {
         let tools = WHEEL_TOOLS.map(|[tool, _]| tool).join(" ");

@@ -93,8 +93,8 @@ fn in_parallel(
     Ok(objects)
 }
 
-/// A clean compile prints nothing, so every line counts. That includes the notices in which ptxas
-/// admits to serializing wgmma instructions, which no `-Werror` flag covers.
+/// A clean compile prints nothing, so every line counts. That includes ptxas's notices that it has
+/// serialized wgmma instructions, which no `-Werror` flag covers.
 fn report_warnings(objects: &[Object]) -> Result<()> {
     let deny = setting("FP8_DENY_WARNINGS").is_some_and(|value| value != "0");
     let mut clean = true;

@@ -59,7 +59,7 @@ impl Toolchain {
     }
 }
 
-/// An nvcc named by `NVCC` must work. One that merely lies about is passed over if it is too old.
+/// An nvcc named by `NVCC` must work. One that a search finds is skipped if it is too old.
 fn system_nvcc() -> Result<Option<PathBuf>> {
     let on_path = |name: &Path| -> Vec<PathBuf> {
         let path = env::var_os("PATH").unwrap_or_default();
@@ -83,7 +83,7 @@ fn system_nvcc() -> Result<Option<PathBuf>> {
     for nvcc in candidates.filter(|nvcc| nvcc.is_file()) {
         match nvcc_version(&nvcc) {
             Ok(_) => return Ok(Some(nvcc)),
-            Err(error) => println!("cargo::warning=passing over an nvcc: {error}"),
+            Err(error) => println!("cargo::warning=skipping an nvcc: {error}"),
         }
     }
     Ok(None)

@@ -28,7 +28,7 @@ pub const CUTLASS: Wheels = Wheels {
 };
 
 impl Wheels {
-    /// The folder in which the wheels lie unpacked.
+    /// The folder that holds the unpacked wheels.
     pub fn install(&self, cache: &Cache) -> Result<PathBuf> {
         let Self {
             name,
@@ -93,7 +93,7 @@ fn is_offline() -> bool {
 }
 
 /// Cargo holds a script's warnings until it ends, hides them for a dependency and replays them on
-/// every later build. So speak to the terminal where there is one.
+/// every later build. So write to the terminal if there is one.
 fn announce(message: &str) {
     let terminal = fs::OpenOptions::new().write(true).open("/dev/tty");
     if terminal
