@@ -202,6 +202,7 @@ impl<'a> BatchMut<'a> {
 }
 
 impl<'a> From<TensorMut<'a>> for BatchMut<'a> {
+    #[inline]
     fn from(tensor: TensorMut<'a>) -> Self {
         Self(tensor.0.into())
     }

@@ -48,7 +48,7 @@ impl<'py> Operands<'py> {
                 .map_err(|error| scales.tensor.blame(error))
         };
         let matmul = Matmul::batched(view(0)?, view(1)?, groups, options);
-        launch(&self.codes[0], matmul, out.batch_mut()?)
+        launch(&self.codes[0], &matmul, out.batch_mut()?)
     }
 }
 

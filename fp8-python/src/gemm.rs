@@ -113,10 +113,10 @@ pub fn weight(mut mat2: Tensor) -> Result<Tensor> {
     ))
 }
 
-/// Runs a GEMM whose problem may have failed its check, with a workspace from PyTorch's allocator.
-pub fn launch(input: &Tensor, matmul: fp8_ops::Result<Matmul>, out: BatchMut) -> Result<()> {
+/// Checks and runs a GEMM, with a workspace from PyTorch's allocator.
+pub fn launch(input: &Tensor, matmul: &Matmul, out: BatchMut) -> Result<()> {
     let restate = |error| restate(input.op, error);
-    let matmul = matmul.map_err(restate)?;
+    let matmul = matmul.check().map_err(restate)?;
     let bytes = matmul.workspace_size().map_err(restate)?;
     run_with_workspace(input, bytes, |stream, workspace| {
         matmul.run_batch(stream, out, None, workspace)

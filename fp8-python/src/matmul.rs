@@ -34,7 +34,7 @@ pub fn scaled_mm<'py>(
     let b = weight.scaled(&scale_b.tensor, scale_b.granularity)?;
     let options = settings.options(&bias, &scale_result)?;
     let out = out.view_mut()?.slice_rows(..)?.into();
-    launch(&input, Matmul::scaled(a, b, &options), out)
+    launch(&input, &Matmul::scaled(a, b, &options), out)
 }
 
 #[pyfunction(signature = (out, input, mat2, scale_b, bias, *settings))]
@@ -56,7 +56,11 @@ pub fn weight_only_mm<'py>(
     let b = weight.scaled(&scale_b.tensor, scale_b.granularity)?;
     let options = settings.options(&bias, &None)?;
     let out = out.view_mut()?.slice_rows(..)?.into();
-    launch(&input, Matmul::weight_only(input.view()?, b, &options), out)
+    launch(
+        &input,
+        &Matmul::weight_only(input.view()?, b, &options),
+        out,
+    )
 }
 
 #[pyfunction(signature = (input, mat2, *settings))]

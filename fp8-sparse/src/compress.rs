@@ -176,10 +176,11 @@ pub fn decompress_into<'a>(
         codes.shape(),
         codes.dtype()
     );
+    let inputs = [("weight", Some(&packed))];
     check_placement(
         DECOMPRESS,
         stream,
-        &[("weight", Some(&packed))],
+        &inputs,
         &[("codes", Some(&codes.view()))],
     )?;
     if codes.is_empty() {
@@ -204,12 +205,8 @@ pub fn decompress_into<'a>(
 fn check_packing(op: &str, stream: &Stream, codes: &TensorRef, packed: &TensorRef) -> Result<()> {
     check_format(op, "codes", codes.dtype())?;
     check_packed(op, packed, check_packable(op, "codes", codes.shape())?)?;
-    check_placement(
-        op,
-        stream,
-        &[("codes", Some(codes))],
-        &[("packed", Some(packed))],
-    )
+    let inputs = [("codes", Some(codes))];
+    check_placement(op, stream, &inputs, &[("packed", Some(packed))])
 }
 
 /// Keeps the two largest of each group. The arguments have passed [`check_packing`].

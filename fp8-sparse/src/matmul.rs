@@ -23,7 +23,9 @@ pub fn sparse_mm<'a>(
     b: impl Into<SparseWeightRef<'a>>,
     options: &MatmulOptions,
 ) -> Result<Tensor> {
-    Matmul::sparse(a.into(), &b.into(), options)?.allocate_and_run()
+    let b = b.into();
+    let matmul = Matmul::sparse(a.into(), &b, options);
+    matmul.check()?.allocate_and_run()
 }
 
 /// [`sparse_mm`] on `stream`, into the caller's `out`.
@@ -56,7 +58,9 @@ pub fn sparse_mm_into<'a>(
     out: impl Into<TensorMut<'a>>,
     workspace: &mut Workspace,
 ) -> Result<()> {
-    Matmul::sparse(a.into(), &b.into(), options)?.run(stream, out.into(), workspace)
+    let b = b.into();
+    let matmul = Matmul::sparse(a.into(), &b, options);
+    matmul.check()?.run(stream, out.into(), workspace)
 }
 
 /// The shape of the product of operands of these shapes: `[…, K]` and `[N, K]` give `[…, N]`.

@@ -88,12 +88,8 @@ pub fn prune_into<'a>(
             scores.dtype()
         );
     }
-    check_placement(
-        PRUNE,
-        stream,
-        &[("x", Some(&x)), ("scores", scores.as_ref())],
-        &[("out", Some(&out.view()))],
-    )?;
+    let inputs = [("x", Some(&x)), ("scores", scores.as_ref())];
+    check_placement(PRUNE, stream, &inputs, &[("out", Some(&out.view()))])?;
     if x.is_empty() {
         return Ok(());
     }

@@ -166,6 +166,10 @@ impl Layout {
 
     /// The same elements under another shape.
     pub fn reshaped(&self, op: &str, sizes: &[usize]) -> Result<Self> {
+        // Each scaled view reshapes its scales, and nearly always to the shape that they have.
+        if self.shape.iter().eq(sizes) {
+            return Ok(*self);
+        }
         let new = Self::packed(op, self.dtype, sizes)?;
         let (from, to) = (self.shape, new.shape);
         ensure!(new.len() == self.len(), op => "{from} and {to} must have as many elements");

@@ -5,7 +5,7 @@ use fp8_core::plumbing::{Launch, device_info, new_output};
 use fp8_core::{BatchRef, ErrorKind, Graph, Result, Stream, Tensor};
 
 use super::benchmark::{self, Stage, Winner};
-use crate::matmul::{Batch, Call, Outputs, Route, is_refusal};
+use crate::matmul::{Batch, Call, Operand, Outputs, Route, is_refusal};
 
 /// A graph runs about this long, so that its own launch hardly counts.
 const GRAPH_MICROSECONDS: f32 = 400.0;
@@ -138,9 +138,12 @@ impl<'a> Trial<'a> {
         let copies = self.copies_of_b.iter().map(|copy| in_place_of(b, copy));
         let weights = copies.chain([*b]).cycle().take(launches);
         let gpu = Launch::on(stream).expect("only a GPU is tuned");
-        let mut call = *self.call;
-        for b in weights {
-            call.b.storage = b;
+        for storage in weights {
+            let b = &Operand {
+                storage,
+                ..*self.call.b
+            };
+            let call = Call { b, ..*self.call };
             // SAFETY: the call is checked, and `out` and `b` have the shapes of those that they
             // replace. A graph replays only while the call lasts, and only on its stream.
             unsafe { route.launch(gpu, &call, &outputs) }?;

@@ -4,13 +4,14 @@ use fp8_core::plumbing::ensure;
 use fp8_core::{Device, Result, Stream, TensorMut, TensorRef, Workspace};
 
 use super::arena::Arena;
-use super::checks::{check_matrix, check_unquantized, weight_sizes};
+use super::checks::{check_matrix, weight_sizes};
 use super::delayed::Role;
 use super::pass::Pass;
 use super::product::{Factor, Product, run_both};
 use super::runner::{Operand, Runner};
 use super::saved::{Kept, KeptInput, Layout, Rest};
 use super::{Cast, DelayedScales, GradientsMut, Keep, Recipe};
+use crate::quantize::check_high_precision;
 use crate::vendor::UnquantizedMm;
 
 /// One backward pass, over tensors that the caller owns. See [`Forward`](super::Forward).
@@ -161,7 +162,7 @@ impl<'a> Backward<'a> {
         let [n, k] = weight_sizes(op, self.weight.shape())?;
         let m = self.x.map_or(g.rows(), |x| x.rows());
         let [grad_input, grad_weight, grad_bias] = self.buffers();
-        check_unquantized(op, "weight", &self.weight)?;
+        check_high_precision(op, "weight", self.weight.dtype())?;
         check_matrix(op, "x", self.x.as_ref(), [m, k])?;
         check_matrix(op, "grad_output", Some(g), [m, n])?;
         check_matrix(op, "grad_input", grad_input.as_ref(), [m, k])?;

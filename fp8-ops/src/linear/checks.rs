@@ -1,23 +1,20 @@
 //! The rules that a layer's tensors obey.
 
-use fp8_core::plumbing::{ensure, error};
+use fp8_core::plumbing::ensure;
 use fp8_core::{Result, Shape, TensorRef};
 
-pub(super) fn check_unquantized(op: &str, name: &str, tensor: &TensorRef) -> Result<()> {
-    crate::quantize::check_high_precision(op, name, tensor.dtype())
-}
+use crate::quantize::check_high_precision;
 
 /// N and K.
 pub(super) fn weight_sizes(op: &str, weight: Shape) -> Result<[usize; 2]> {
-    <[usize; 2]>::try_from(&*weight).map_err(
-        |_| error!(InvalidArgument, op, "weight" => "must be a matrix of N×K, but it is {weight}"),
-    )
+    ensure!(weight.len() == 2, op, "weight" => "must be a matrix of N×K, but it is {weight}");
+    Ok([weight[0], weight[1]])
 }
 
 /// Checks the input of a layer with such a weight, and gives the shape of the output.
 pub(super) fn output_shape(op: &str, x: &TensorRef, weight: Shape) -> Result<Shape> {
     let [n, k] = weight_sizes(op, weight)?;
-    check_unquantized(op, "x", x)?;
+    check_high_precision(op, "x", x.dtype())?;
     ensure!(
         x.shape().last() == Some(&k),
         op, "x" => "must have {k} columns, as `weight` is {weight}, but it is {}",
@@ -39,7 +36,7 @@ pub(super) fn check_matrix(
         op, name => "must be {rows}×{cols} with its leading axes flattened, but it is {}",
         tensor.shape()
     );
-    check_unquantized(op, name, tensor)
+    check_high_precision(op, name, tensor.dtype())
 }
 
 /// Checks the shape of a weight, and that a bias fits it.

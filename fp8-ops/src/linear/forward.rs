@@ -2,12 +2,13 @@
 
 use fp8_core::{Device, Result, ScaledTensorRef, Stream, TensorMut, TensorRef, Workspace};
 
-use super::checks::{check_bias, check_matrix, check_unquantized, output_shape};
+use super::checks::{check_bias, check_matrix, output_shape};
 use super::delayed::Role;
 use super::pass::Pass;
 use super::runner::{Operand, Runner, Target};
 use super::saved::{Kept, KeptInput, Layout};
 use super::{Cast, DelayedScales, Keep, Recipe};
+use crate::quantize::check_high_precision;
 use crate::vendor::UnquantizedMm;
 
 /// One forward pass, `out = x · weightᵀ + bias`, over tensors that the caller owns.
@@ -137,7 +138,7 @@ impl<'a> Forward<'a> {
     fn check_tensors(&self) -> Result<()> {
         let (op, weight) = (Self::OP, self.weight.shape());
         output_shape(op, &self.x, weight)?;
-        check_unquantized(op, "weight", &self.weight)?;
+        check_high_precision(op, "weight", self.weight.dtype())?;
         check_bias(op, self.bias.as_ref(), weight)?;
         let sizes = [self.x.rows(), self.weight.rows()];
         check_matrix(op, "out", Some(&self.out.view()), sizes)

@@ -274,7 +274,7 @@ unsafe impl<W: FrozenWeight> Pass for Inference<'_, W> {
             let Weight::Dense(weight) = layer.weight.as_weight() else {
                 unreachable!("`new` has checked it")
             };
-            return runner.run(&Matmul::weight_only(x, weight, &self.options)?, self.out);
+            return runner.run(&Matmul::weight_only(x, weight, &self.options), self.out);
         };
         let operand = Operand {
             source: x,

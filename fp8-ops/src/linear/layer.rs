@@ -6,11 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use fp8_core::plumbing::{check_placement, ensure, error, new_output};
 use fp8_core::{DType, Device, Result, Shape, Tensor, TensorMut, TensorRef, Workspace};
 
-use super::checks::{check_bias, check_unquantized, output_shape};
+use super::checks::{check_bias, output_shape};
 use super::{
     Activations, Backward, DelayedScales, Forward, FrozenLinear, Gradients, GradientsMut, Keep,
     Recipe,
 };
+use crate::quantize::check_high_precision;
 
 const BACKWARD: &str = "Linear::backward";
 
@@ -54,7 +55,7 @@ impl Linear {
         const OP: &str = "Linear::new";
         static LAYERS: AtomicU64 = AtomicU64::new(0);
         let (device, bias_view) = (weight.device(), bias.as_ref().map(Tensor::view));
-        check_unquantized(OP, "weight", &weight.view())?;
+        check_high_precision(OP, "weight", weight.dtype())?;
         check_bias(OP, bias_view.as_ref(), weight.shape())?;
         let stream = device.default_stream();
         check_placement(OP, &stream, &[("bias", bias_view.as_ref())], &[])?;
@@ -75,7 +76,7 @@ impl Linear {
     ///
     /// If it is not f32, f16 or bf16.
     pub fn compute_dtype(mut self, dtype: DType) -> Result<Self> {
-        crate::quantize::check_high_precision("Linear::compute_dtype", "dtype", dtype)?;
+        check_high_precision("Linear::compute_dtype", "dtype", dtype)?;
         self.compute_dtype = Some(dtype);
         Ok(self)
     }
@@ -255,12 +256,8 @@ impl Linear {
             grad_output.dtype()
         );
         let stream = self.device().default_stream();
-        check_placement(
-            BACKWARD,
-            &stream,
-            &[("grad_output", Some(grad_output))],
-            &[],
-        )
+        let inputs = [("grad_output", Some(grad_output))];
+        check_placement(BACKWARD, &stream, &inputs, &[])
     }
 }
 

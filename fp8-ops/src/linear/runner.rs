@@ -160,13 +160,13 @@ impl<'a> Runner<'a> {
         out: TensorRef<'a>,
     ) -> Result<()> {
         match b.as_weight() {
-            Weight::Dense(b) => self.run(&Matmul::scaled(a, b, options)?, out),
-            Weight::Packed(b) => self.run(&Matmul::sparse(a, b, options)?, out),
+            Weight::Dense(b) => self.run(&Matmul::scaled(a, b, options), out),
+            Weight::Packed(b) => self.run(&Matmul::sparse(a, b, options), out),
         }
     }
 
     pub fn run(&mut self, matmul: &Matmul, out: TensorRef<'a>) -> Result<()> {
-        let out = self.writable(out)?;
+        let (matmul, out) = (matmul.check()?, self.writable(out)?);
         match self.live()? {
             Some((stream, ref mut scratch)) => matmul.run(stream, out, scratch),
             None => self.needs(matmul.workspace_size()?),

@@ -23,6 +23,7 @@ pub enum Weight<'a> {
 }
 
 impl<'a> Weight<'a> {
+    #[inline]
     pub(super) fn parts(self) -> WeightParts<'a> {
         match self {
             Self::Packed(weight) => weight.parts(),
@@ -38,18 +39,21 @@ impl<'a> Weight<'a> {
 }
 
 impl AsWeight for ScaledTensor {
+    #[inline]
     fn as_weight(&self) -> Weight<'_> {
         Weight::Dense(self.view())
     }
 }
 
 impl AsWeight for ScaledTensorRef<'_> {
+    #[inline]
     fn as_weight(&self) -> Weight<'_> {
         Weight::Dense(*self)
     }
 }
 
 impl<W: PackedWeight> AsWeight for W {
+    #[inline]
     fn as_weight(&self) -> Weight<'_> {
         Weight::Packed(self)
     }

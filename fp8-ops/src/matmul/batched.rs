@@ -30,7 +30,8 @@ pub fn batched_mm<'a>(
     b: impl Into<ScaledBatch<'a>>,
     options: &MatmulOptions,
 ) -> Result<Tensor> {
-    Matmul::batched(a.into(), b.into(), None, options)?.allocate_and_run()
+    let matmul = Matmul::batched(a.into(), b.into(), None, options);
+    matmul.check()?.allocate_and_run()
 }
 
 /// [`batched_mm`] on `stream`, into the caller's `out`. It can be captured in a graph.
@@ -47,8 +48,10 @@ pub fn batched_mm_into<'a>(
     out: impl Into<BatchMut<'a>>,
     workspace: &mut Workspace,
 ) -> Result<()> {
-    let matmul = Matmul::batched(a.into(), b.into(), None, options)?;
-    matmul.run_batch(stream, out.into(), None, workspace)
+    let matmul = Matmul::batched(a.into(), b.into(), None, options);
+    matmul
+        .check()?
+        .run_batch(stream, out.into(), None, workspace)
 }
 
 /// `[b, M, K]` and `[b, N, K]` give `[b, M, N]`. One of the two may lack its first axis.
@@ -57,5 +60,5 @@ pub fn batched_mm_into<'a>(
 ///
 /// If the shapes are not of that form, or differ in `b` or in K.
 pub fn batched_mm_shape(a: impl AsRef<[usize]>, b: impl AsRef<[usize]>) -> Result<Shape> {
-    Kind::Scaled.output_shape(Batching::Batched(0), a.as_ref(), b.as_ref())
+    Kind::Scaled.output_shape_of(Batching::Batched(0), a.as_ref(), b.as_ref())
 }

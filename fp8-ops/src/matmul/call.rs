@@ -10,8 +10,8 @@ pub(crate) struct Call<'a> {
     pub problem: MatmulProblem,
     /// The shape of the output.
     pub shape: Shape,
-    pub a: Operand<'a>,
-    pub b: Operand<'a>,
+    pub a: &'a Operand<'a>,
+    pub b: &'a Operand<'a>,
     /// Present if the problem is sparse.
     pub packed: Option<&'a dyn PackedWeight>,
     /// Present if the problem is grouped.

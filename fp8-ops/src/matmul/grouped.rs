@@ -34,7 +34,8 @@ pub fn grouped_mm<'a>(
     groups: Groups,
     options: &MatmulOptions,
 ) -> Result<Tensor> {
-    Matmul::batched(a.into(), b.into(), Some(&groups), options)?.allocate_and_run()
+    let matmul = Matmul::batched(a.into(), b.into(), Some(&groups), options);
+    matmul.check()?.allocate_and_run()
 }
 
 /// [`grouped_mm`] on `stream`, into the caller's `out`. It can be captured in a graph.
@@ -54,8 +55,10 @@ pub fn grouped_mm_into<'a>(
     out: impl Into<BatchMut<'a>>,
     workspace: &mut Workspace,
 ) -> Result<()> {
-    let matmul = Matmul::batched(a.into(), b.into(), Some(&groups), options)?;
-    matmul.run_batch(stream, out.into(), None, workspace)
+    let matmul = Matmul::batched(a.into(), b.into(), Some(&groups), options);
+    matmul
+        .check()?
+        .run_batch(stream, out.into(), None, workspace)
 }
 
 /// Against `[E, N, K]`, `[M, K]` gives `[M, N]`, and `[E, M, K]` gives `[E, M, N]`.
@@ -64,5 +67,5 @@ pub fn grouped_mm_into<'a>(
 ///
 /// If the shapes are not of that form, or differ in E or in K.
 pub fn grouped_mm_shape(a: impl AsRef<[usize]>, b: impl AsRef<[usize]>) -> Result<Shape> {
-    Kind::Scaled.output_shape(Batching::Grouped(0), a.as_ref(), b.as_ref())
+    Kind::Scaled.output_shape_of(Batching::Grouped(0), a.as_ref(), b.as_ref())
 }

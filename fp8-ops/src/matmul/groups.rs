@@ -71,15 +71,15 @@ impl<'a> Groups<'a> {
         self.expected_rows.unwrap_or(full).max(1).min(m)
     }
 
-    /// Checks the groups against the shapes of the operands, and returns how many there are.
-    pub(super) fn check(&self, a: Shape, b: Shape) -> Result<usize> {
+    /// Checks the groups against the shapes of the operands.
+    pub(super) fn check(&self, a: &Shape, b: &Shape) -> Result<()> {
         let (name, values) = (self.name(), &self.values);
         let (rank, form) = match self.contiguous {
             true => (2, "M×K"),
             false => (3, "E×M×K"),
         };
         ensure!(a.len() == rank, OP, "a" => "must be {form} to go with `{name}`, but it is {a}");
-        let [experts, _, _] = *b else {
+        let [experts, _, _] = **b else {
             return Err(error!(InvalidArgument, OP, "b" => "must be E×N×K, but it is {b}"));
         };
         ensure!(
@@ -89,7 +89,7 @@ impl<'a> Groups<'a> {
             values.shape(),
             values.dtype()
         );
-        Ok(experts)
+        Ok(())
     }
 
     /// For the CPU: the rows of each group, clamped as the kernel clamps them. If the groups are

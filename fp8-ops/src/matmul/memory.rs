@@ -2,31 +2,32 @@
 //! overlaps.
 
 use fp8_core::plumbing::{OPERAND_ALIGNMENT, check_placement, ensure, error};
-use fp8_core::{DType, Result, Shape, Stream, TensorRef};
+use fp8_core::{BatchMut, DType, Result, Stream, TensorRef};
 
 use super::{Backend, Batch, Batching, Call, Outputs};
 use crate::quantize::check_high_precision;
 
 impl Call<'_> {
-    /// `out_shape` is that of `outputs.out`, with the axis of a batch.
+    /// `out` is `outputs.out`, as the caller gave it.
     #[inline]
     pub(super) fn check_memory(
         &self,
         stream: &Stream,
-        out_shape: Shape,
+        out: &BatchMut,
         outputs: &Outputs,
     ) -> Result<()> {
         let (op, shape, [m, n, _]) = (self.problem.op(), &self.shape, self.sizes());
         let (dtype, out_dtype) = (self.problem.settings.out_dtype, outputs.out.first.dtype());
         let fits = match self.problem.batching {
-            Batching::Single => out_shape == [m, n],
-            Batching::Batched(_) | Batching::Grouped(_) => out_shape == *shape,
+            Batching::Single => (outputs.out.first.rows(), outputs.out.first.cols()) == (m, n),
+            Batching::Batched(_) | Batching::Grouped(_) => out.view().shape() == *shape,
         };
         ensure!(
             fits,
-            op, "out" => "must be {shape}, as the operands are {} and {}, but it is {out_shape}",
+            op, "out" => "must be {shape}, as the operands are {} and {}, but it is {}",
             self.a.shape,
-            self.b.shape
+            self.b.shape,
+            out.view().shape()
         );
         ensure!(
             out_dtype == dtype,

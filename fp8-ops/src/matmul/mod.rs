@@ -1,8 +1,9 @@
 //! The GEMMs: `out = (a · bᵀ) × (scale_a × scale_b) + bias`.
 //!
-//! Each op's file states its arguments as a [`Matmul`], which checks the [`MatmulProblem`]: shapes,
-//! dtypes and granularities. To run it checks its `memory`, and then either computes on the `cpu`,
-//! or has `dispatch` choose a `route`: the C API, which takes the call's `raw` form, or a vendor.
+//! Each op's file states its arguments as a [`Matmul`], whose check is that of its
+//! [`MatmulProblem`]: shapes, dtypes and granularities. To run, it checks its `memory`. It then
+//! computes on the `cpu`, or `dispatch` chooses a `route`: the C API, which takes the call's `raw`
+//! form, or a vendor.
 
 mod backend;
 mod batch;

@@ -94,6 +94,7 @@ impl<'a> From<ScaledTensorRef<'a>> for ScaledBatch<'a> {
     fn from(tensor: ScaledTensorRef<'a>) -> Self {
         let (scales, granularity) = (tensor.scales(), tensor.granularity());
         let scales = match (&*tensor.shape(), granularity.block_extent()) {
+            ([_, _, _], [Some(1), _]) => BatchRef::from(scales).into(),
             // A block that spans two matrices stays as it is, for the op to refuse.
             (&[count, rows, _], [Some(block), _]) if count <= 1 || rows.is_multiple_of(block) => {
                 let each = scales.reshape([count, rows.div_ceil(block), scales.cols()]);
@@ -104,7 +105,9 @@ impl<'a> From<ScaledTensorRef<'a>> for ScaledBatch<'a> {
         Self(Operand {
             storage: BatchRef::from(tensor.codes()).into(),
             scales: Some(scales),
-            ..tensor.into()
+            granularity,
+            shape: tensor.shape(),
+            dtype: tensor.format().into(),
         })
     }
 }
@@ -154,9 +157,11 @@ impl<'a> From<ScaledTensorRef<'a>> for Operand<'a> {
     #[inline]
     fn from(tensor: ScaledTensorRef<'a>) -> Self {
         Self {
+            storage: Batch::shared(tensor.codes()),
             scales: Some(Batch::shared(tensor.scales())),
             granularity: tensor.granularity(),
-            ..tensor.codes().into()
+            shape: tensor.shape(),
+            dtype: tensor.codes().dtype(),
         }
     }
 }

@@ -157,12 +157,17 @@ impl Kind {
         }
     }
 
-    /// The shape of the output, if operands of these shapes go together.
-    #[inline]
-    pub fn output_shape(self, batching: Batching, a: &[usize], b: &[usize]) -> Result<Shape> {
+    /// [`output_shape`](Self::output_shape), for sizes that are not yet known to make shapes.
+    pub fn output_shape_of(self, batching: Batching, a: &[usize], b: &[usize]) -> Result<Shape> {
         let op = self.op(batching);
-        let (a, b) = (Shape::new(op, a)?, Shape::new(op, b)?);
-        let shape = match (batching, &*a, &*b) {
+        self.output_shape(batching, &Shape::new(op, a)?, &Shape::new(op, b)?)
+    }
+
+    /// The shape of the output, if operands of these shapes go together.
+    #[inline(always)]
+    pub fn output_shape(self, batching: Batching, a: &Shape, b: &Shape) -> Result<Shape> {
+        let op = self.op(batching);
+        let shape = match (batching, &**a, &**b) {
             (Batching::Single, _, &[n, _]) | (Batching::Grouped(_), [_, _], &[_, n, _]) => {
                 a.with_cols(n)
             }

@@ -38,8 +38,8 @@ impl Call<'_> {
                 dtype: raw_dtype(self.b.dtype),
                 ..gpu.matrix(&self.b.storage.first)
             },
-            a_scales: scales(&self.a),
-            b_scales: scales(&self.b),
+            a_scales: scales(self.a),
+            b_scales: scales(self.b),
             bias: bias.unwrap_or_default(),
             out: gpu.matrix(&outputs.out.first),
             out_multiplier: gpu.optional_ptr(self.multiplier),

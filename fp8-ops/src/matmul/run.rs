@@ -11,57 +11,47 @@ use super::{
 };
 use crate::Autotuner;
 
-/// A GEMM whose problem has been checked. Each constructor takes the arguments of a public op.
-///
-/// A caller that allocates for itself can size the workspace and then run, with no second check.
+/// A GEMM as an op states it. Each constructor takes the arguments of a public op.
 pub struct Matmul<'a> {
+    kind: Kind,
+    batching: Batching,
+    a: Operand<'a>,
+    b: Operand<'a>,
+    packed: Option<&'a dyn PackedWeight>,
+    groups: Option<&'a Groups<'a>>,
+    options: Options<'a>,
+}
+
+/// A GEMM whose problem has passed its check. A caller that allocates for itself can size the
+/// workspace and then run, with no second check.
+pub struct CheckedMatmul<'a> {
     pub(super) call: Call<'a>,
     autotuner: Option<&'a Autotuner>,
 }
 
 type Options<'a> = &'a MatmulOptions<'a>;
+type Scaled<'a> = ScaledTensorRef<'a>;
 
 impl<'a> Matmul<'a> {
     /// The GEMM of [`scaled_mm`](super::scaled_mm).
     #[inline]
-    pub fn scaled(
-        a: ScaledTensorRef<'a>,
-        b: ScaledTensorRef<'a>,
-        options: Options<'a>,
-    ) -> Result<Self> {
-        let operands = [a.into(), b.into()];
-        Self::new(Kind::Scaled, Batching::Single, operands, None, options)
+    pub fn scaled(a: Scaled<'a>, b: Scaled<'a>, options: Options<'a>) -> Self {
+        Self::single(Kind::Scaled, a.into(), b.into(), options)
     }
 
     /// The GEMM of [`weight_only_mm`](super::weight_only_mm).
     #[inline]
-    pub fn weight_only(
-        a: TensorRef<'a>,
-        b: ScaledTensorRef<'a>,
-        options: Options<'a>,
-    ) -> Result<Self> {
-        let operands = [a.into(), b.into()];
-        Self::new(Kind::WeightOnly, Batching::Single, operands, None, options)
+    pub fn weight_only(a: TensorRef<'a>, b: Scaled<'a>, options: Options<'a>) -> Self {
+        Self::single(Kind::WeightOnly, a.into(), b.into(), options)
     }
 
     /// The GEMM of `fp8_sparse::sparse_mm`.
     #[inline]
-    pub fn sparse(
-        a: ScaledTensorRef<'a>,
-        b: &'a dyn PackedWeight,
-        options: Options<'a>,
-    ) -> Result<Self> {
-        if !options.settings.allows_our_kernels() {
-            return Err(error!(
-                Unsupported,
-                "sparse_mm" => "only the `cutlass` back end takes a sparse weight; for another, \
-                 `decompress` it and call `scaled_mm`"
-            ));
+    pub fn sparse(a: Scaled<'a>, b: &'a dyn PackedWeight, options: Options<'a>) -> Self {
+        Self {
+            packed: Some(b),
+            ..Self::single(Kind::Sparse, a.into(), b.parts().into(), options)
         }
-        let operands = [a.into(), b.parts().into()];
-        let mut matmul = Self::new(Kind::Sparse, Batching::Single, operands, None, options)?;
-        matmul.call.packed = Some(b);
-        Ok(matmul)
     }
 
     /// The batched GEMM, or with `groups` the grouped one.
@@ -71,25 +61,31 @@ impl<'a> Matmul<'a> {
         b: ScaledBatch<'a>,
         groups: Option<&'a Groups<'a>>,
         options: Options<'a>,
-    ) -> Result<Self> {
-        let (a, b) = (a.0, b.0);
-        let batching = match groups {
-            Some(groups) => Batching::Grouped(groups.check(a.shape, b.shape)?),
-            None if a.shape.len() == 3 => Batching::Batched(a.shape[0]),
-            None => Batching::Batched(b.shape.first().copied().unwrap_or(0)),
+    ) -> Self {
+        let batching = match (groups, &*a.0.shape, &*b.0.shape) {
+            (Some(groups), ..) => Batching::Grouped(groups.values.len()),
+            (None, &[count, _, _], _) | (None, _, &[count, _, _]) => Batching::Batched(count),
+            // The check refuses these shapes.
+            (None, ..) => Batching::Batched(0),
         };
-        let matmul = Self::new(Kind::Scaled, batching, [a, b], groups, options)?;
-        for (name, operand) in [("a", &a), ("b", &b)] {
-            ensure!(
-                operand.scales_fit(),
-                matmul.call.problem.op(), name => "is {} and scaled {}, but a block of scales must \
-                 not span two matrices; quantize each by itself, and join them with \
-                 `ScaledBatch::from_parts`",
-                operand.shape,
-                operand.granularity
-            );
+        Self {
+            batching,
+            groups,
+            ..Self::single(Kind::Scaled, a.0, b.0, options)
         }
-        Ok(matmul)
+    }
+
+    #[inline]
+    fn single(kind: Kind, a: Operand<'a>, b: Operand<'a>, options: Options<'a>) -> Self {
+        Self {
+            kind,
+            batching: Batching::Single,
+            a,
+            b,
+            packed: None,
+            groups: None,
+            options,
+        }
     }
 
     /// The problem of a sparse GEMM of sizes `[M, N, K]`.
@@ -105,41 +101,59 @@ impl<'a> Matmul<'a> {
         }
     }
 
-    #[inline(always)]
-    fn new(
-        kind: Kind,
-        batching: Batching,
-        [a, b]: [Operand<'a>; 2],
-        groups: Option<&'a Groups<'a>>,
-        options: Options<'a>,
-    ) -> Result<Self> {
-        let shape = kind.output_shape(batching, &a.shape, &b.shape)?;
-        let (rows, k) = (a.storage.first.rows(), a.storage.first.cols());
-        let m = groups.map_or(rows, |groups| groups.average_rows(rows));
+    /// Checks the shapes, the dtypes, the granularities and the options.
+    #[inline]
+    pub fn check(&self) -> Result<CheckedMatmul<'_>> {
+        let Self { a, b, options, .. } = self;
+        let (op, settings) = (self.kind.op(self.batching), options.settings);
+        if self.kind == Kind::Sparse && !settings.allows_our_kernels() {
+            return Err(error!(
+                Unsupported,
+                op => "only the `cutlass` back end takes a sparse weight; for another, \
+                 `decompress` it and call `scaled_mm`"
+            ));
+        }
+        let (mut m, k) = (a.storage.first.rows(), a.storage.first.cols());
+        if let Some(groups) = self.groups {
+            groups.check(&a.shape, &b.shape)?;
+            m = groups.average_rows(m);
+        }
+        let shape = self.kind.output_shape(self.batching, &a.shape, &b.shape)?;
         let problem = MatmulProblem {
-            kind,
-            batching,
+            kind: self.kind,
+            batching: self.batching,
             sizes: [m, shape[shape.len() - 1], k],
             dtypes: [a.dtype, b.dtype],
             blocks: None,
-            settings: options.settings,
+            settings,
         };
         let problem = problem.b_granularity(b.granularity);
         problem.check([a.granularity, b.granularity])?;
+        for (name, operand) in [("a", a), ("b", b)] {
+            ensure!(
+                self.batching == Batching::Single || operand.scales_fit(),
+                op, name => "is {} and scaled {}, but a block of scales must not span two \
+                 matrices; quantize each by itself, and join them with `ScaledBatch::from_parts`",
+                operand.shape,
+                operand.granularity
+            );
+        }
         let call = Call {
             problem,
             shape,
             a,
             b,
-            packed: None,
-            groups,
+            packed: self.packed,
+            groups: self.groups,
             bias: options.bias.as_ref(),
             multiplier: options.result_multiplier.as_ref(),
         };
         let autotuner = options.autotuner;
-        Ok(Self { call, autotuner })
+        Ok(CheckedMatmul { call, autotuner })
     }
+}
 
+impl CheckedMatmul<'_> {
     /// [`MatmulProblem::workspace_size`], on the device of `a`.
     pub fn workspace_size(&self) -> Result<usize> {
         let device = self.call.a.storage.first.device();
@@ -174,7 +188,12 @@ impl<'a> Matmul<'a> {
     /// [`run_batch`](Self::run_batch) for a single product, whose output's leading axes flatten.
     #[inline]
     pub fn run(&self, stream: &Stream, out: TensorMut, workspace: &mut Workspace) -> Result<()> {
-        self.run_batch(stream, out.slice_rows(..)?.into(), None, workspace)
+        // Three axes would convert to a batch.
+        let out = match out.shape().len() {
+            3 => out.slice_rows(..)?,
+            _ => out,
+        };
+        self.run_batch(stream, out.into(), None, workspace)
     }
 
     /// Checks the memory, then queues the GEMM on a GPU or computes it on the CPU.
@@ -191,7 +210,7 @@ impl<'a> Matmul<'a> {
             amax: amax.as_ref().map(TensorMut::view),
             workspace: workspace.as_ref().map(TensorMut::view),
         };
-        call.check_memory(stream, out.view().shape(), &outputs)?;
+        call.check_memory(stream, &out, &outputs)?;
         if call.problem.batching.count() == Some(0) {
             return Ok(());
         }

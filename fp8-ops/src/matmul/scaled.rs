@@ -39,7 +39,8 @@ pub fn scaled_mm<'a>(
     b: impl Into<ScaledTensorRef<'a>>,
     options: &MatmulOptions,
 ) -> Result<Tensor> {
-    Matmul::scaled(a.into(), b.into(), options)?.allocate_and_run()
+    let matmul = Matmul::scaled(a.into(), b.into(), options);
+    matmul.check()?.allocate_and_run()
 }
 
 /// [`scaled_mm`] on `stream`, into the caller's `out`.
@@ -84,7 +85,8 @@ pub fn scaled_mm_into<'a>(
     out: impl Into<TensorMut<'a>>,
     workspace: &mut Workspace,
 ) -> Result<()> {
-    Matmul::scaled(a.into(), b.into(), options)?.run(stream, out.into(), workspace)
+    let matmul = Matmul::scaled(a.into(), b.into(), options);
+    matmul.check()?.run(stream, out.into(), workspace)
 }
 
 /// [`scaled_mm_into`], which also overwrites `amax` with the largest magnitude of the result.
@@ -105,7 +107,8 @@ pub fn scaled_mm_amax_into<'a>(
     workspace: &mut Workspace,
 ) -> Result<()> {
     let (out, amax) = (out.into().slice_rows(..)?.into(), Some(amax.into()));
-    Matmul::scaled(a.into(), b.into(), options)?.run_batch(stream, out, amax, workspace)
+    let matmul = Matmul::scaled(a.into(), b.into(), options);
+    matmul.check()?.run_batch(stream, out, amax, workspace)
 }
 
 /// The shape of the product of operands of these shapes: `[…, K]` and `[N, K]` give `[…, N]`.
@@ -114,7 +117,7 @@ pub fn scaled_mm_amax_into<'a>(
 ///
 /// If `a` is a scalar, `b` is not a matrix, or they differ in K.
 pub fn scaled_mm_shape(a: impl AsRef<[usize]>, b: impl AsRef<[usize]>) -> Result<Shape> {
-    Kind::Scaled.output_shape(Batching::Single, a.as_ref(), b.as_ref())
+    Kind::Scaled.output_shape_of(Batching::Single, a.as_ref(), b.as_ref())
 }
 
 impl MatmulProblem {
@@ -128,6 +131,7 @@ impl MatmulProblem {
         b: impl Into<ScaledTensorRef<'a>>,
         options: &MatmulOptions,
     ) -> Result<Self> {
-        Ok(Matmul::scaled(a.into(), b.into(), options)?.call.problem)
+        let matmul = Matmul::scaled(a.into(), b.into(), options);
+        Ok(matmul.check()?.call.problem)
     }
 }

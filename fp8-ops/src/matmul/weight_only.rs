@@ -30,7 +30,8 @@ pub fn weight_only_mm<'a>(
     b: impl Into<ScaledTensorRef<'a>>,
     options: &MatmulOptions,
 ) -> Result<Tensor> {
-    Matmul::weight_only(a.into(), b.into(), options)?.allocate_and_run()
+    let matmul = Matmul::weight_only(a.into(), b.into(), options);
+    matmul.check()?.allocate_and_run()
 }
 
 /// [`weight_only_mm`] on `stream`, into the caller's `out`. It can be captured in a graph.
@@ -47,7 +48,8 @@ pub fn weight_only_mm_into<'a>(
     out: impl Into<TensorMut<'a>>,
     workspace: &mut Workspace,
 ) -> Result<()> {
-    Matmul::weight_only(a.into(), b.into(), options)?.run(stream, out.into(), workspace)
+    let matmul = Matmul::weight_only(a.into(), b.into(), options);
+    matmul.check()?.run(stream, out.into(), workspace)
 }
 
 /// `[…, K]` and `[N, K]` give `[…, N]`.
@@ -56,5 +58,5 @@ pub fn weight_only_mm_into<'a>(
 ///
 /// If `a` is a scalar, `b` is not a matrix, or they differ in K.
 pub fn weight_only_mm_shape(a: impl AsRef<[usize]>, b: impl AsRef<[usize]>) -> Result<Shape> {
-    Kind::WeightOnly.output_shape(Batching::Single, a.as_ref(), b.as_ref())
+    Kind::WeightOnly.output_shape_of(Batching::Single, a.as_ref(), b.as_ref())
 }

@@ -50,12 +50,8 @@ pub fn cast_into<'a, 'b>(
     let (x, out) = (x.into(), out.into());
     check_dtypes(x.dtype(), out.dtype())?;
     check_shape(OP, "out", out.shape(), x.shape())?;
-    check_placement(
-        OP,
-        stream,
-        &[("x", Some(&x))],
-        &[("out", Some(&out.view()))],
-    )?;
+    let inputs = [("x", Some(&x))];
+    check_placement(OP, stream, &inputs, &[("out", Some(&out.view()))])?;
 
     let Some(launch) = Launch::on(stream) else {
         return cpu::convert(&Source::from(x), overflow, out);

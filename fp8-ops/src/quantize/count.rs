@@ -51,12 +51,8 @@ pub fn count_codes_into<'a, 'b>(
         counts.shape(),
         counts.dtype()
     );
-    check_placement(
-        OP,
-        stream,
-        &[("codes", Some(&codes))],
-        &[("counts", Some(&counts.view()))],
-    )?;
+    let inputs = [("codes", Some(&codes))];
+    check_placement(OP, stream, &inputs, &[("counts", Some(&counts.view()))])?;
 
     let Some(launch) = Launch::on(stream) else {
         return counts.copy_from_slice(&cpu::count_codes(codes, format));

@@ -17,8 +17,8 @@ pub(super) fn finish(call: &Call, accumulators: &mut Panel, tile: &mut Tile) -> 
         Some(_) => vec![1.0; rows.len()],
         None => operand.scales_of(tile.index, rows, 0),
     };
-    let a_scales = remaining_scales(&call.a, &tile.rows);
-    let b_scales = remaining_scales(&call.b, &tile.cols);
+    let a_scales = remaining_scales(call.a, &tile.rows);
+    let b_scales = remaining_scales(call.b, &tile.cols);
     let multiplier = call.multiplier.map(|one| one.host_slice::<f32>()[0]);
     let (mut bias, mut earlier) = (vec![0.0; width], vec![0.0; width]);
     if let Some(vectors) = call.bias {
