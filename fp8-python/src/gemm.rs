@@ -23,7 +23,7 @@ pub fn last_backend() -> Option<String> {
 /// The last arguments of any GEMM, as Python passed them.
 pub type RawSettings<'py> = Bound<'py, PyTuple>;
 
-/// The fields of `Settings` in `_settings.py`, and the autotuner that follows them.
+/// `SETTINGS_SCHEMA` in `_settings.py`, and the autotuner that follows it.
 pub struct Settings {
     options: MatmulOptions<'static>,
     autotuner: Option<Py<Autotuner>>,

@@ -6,7 +6,7 @@ import torch
 
 from . import _native
 from ._gemm import gemm_op
-from ._settings import Backend, Settings
+from ._settings import Backend, flatten
 
 
 def bmm_fp8(
@@ -38,7 +38,7 @@ def bmm_fp8(
         out: Where to write the result.
         backend: Whose kernels to run.
     """
-    settings = Settings(dtype, use_fast_accum, backend, plan, overlap, sm_limit=sm_limit)
+    settings = flatten(dtype, use_fast_accum, backend, plan, overlap, sm_limit=sm_limit)
     return _BMM(out, a, b, a_scale, b_scale, *settings)
 
 
@@ -80,7 +80,7 @@ def scaled_grouped_mm(
         expected_rows: The rows of an average group, to guide the planner. By default, all in use.
     """
     operands = input, mat2, scale_a, scale_b, offs, counts, bias, scale_result, expected_rows
-    settings = Settings(out_dtype, use_fast_accum, backend, plan, overlap, sm_limit=sm_limit)
+    settings = flatten(out_dtype, use_fast_accum, backend, plan, overlap, sm_limit=sm_limit)
     return _GROUPED(out, *operands, *settings)
 
 

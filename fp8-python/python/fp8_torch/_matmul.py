@@ -5,7 +5,7 @@ import torch
 from . import _autotune, _native
 from ._gemm import gemm_op
 from ._ops import check_tensor
-from ._settings import Backend, Settings
+from ._settings import Backend, flatten
 
 
 def scaled_mm(
@@ -53,9 +53,7 @@ def scaled_mm(
         ValueError: An argument breaks a rule.
         RuntimeError: The GPU is older than Ada, or CUDA failed.
     """
-    settings = Settings(
-        out_dtype, use_fast_accum, backend, plan, overlap, batch_invariant, sm_limit
-    )
+    settings = flatten(out_dtype, use_fast_accum, backend, plan, overlap, batch_invariant, sm_limit)
     return _SCALED_MM(out, input, mat2, scale_a, scale_b, bias, scale_result, *settings)
 
 
@@ -76,7 +74,7 @@ def list_plans(
     """
     check_tensor("list_plans", "input", input)
     check_tensor("list_plans", "mat2", mat2)
-    settings = Settings(out_dtype, use_fast_accum, "auto", None, overlap, batch_invariant, sm_limit)
+    settings = flatten(out_dtype, use_fast_accum, "auto", None, overlap, batch_invariant, sm_limit)
     return _native.list_plans(input, mat2, *settings, _autotune.current())
 
 

@@ -8,7 +8,7 @@ import torch
 from . import _autotune, _native
 from ._gemm import gemm_op
 from ._ops import Op, check_tensor
-from ._settings import Settings
+from ._settings import flatten
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def sparse_linear(
     `out_dtype` is by default that of `out`, or else bf16, and `plan` is a name from
     `list_sparse_plans`. The other arguments, and the errors, are those of `scaled_mm`.
     """
-    settings = Settings(out_dtype, use_fast_accum, "auto", plan, overlap, batch_invariant, sm_limit)
+    settings = flatten(out_dtype, use_fast_accum, "auto", plan, overlap, batch_invariant, sm_limit)
     return _LINEAR(out, input, input_scales, *_fields(weight), bias, *settings)
 
 
@@ -108,7 +108,7 @@ def list_sparse_plans(
 ) -> list[str]:
     """`list_plans`, for this call of `sparse_linear`."""
     check_tensor("list_sparse_plans", "input", input)
-    settings = Settings(out_dtype, use_fast_accum, "auto", None, overlap, batch_invariant, sm_limit)
+    settings = flatten(out_dtype, use_fast_accum, "auto", None, overlap, batch_invariant, sm_limit)
     return _native.list_sparse_plans(input, *_fields(weight), *settings, _autotune.current())
 
 

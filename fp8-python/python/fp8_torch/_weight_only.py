@@ -8,7 +8,7 @@ from . import _native
 from ._gemm import gemm_op
 from ._ops import apply, needs_gradient
 from ._quantize import dequantize
-from ._settings import Backend, Settings
+from ._settings import Backend, flatten
 
 
 def weight_only_mm(
@@ -32,7 +32,7 @@ def weight_only_mm(
     `scale_b` is one element or 1×N. The other arguments, and the errors, are those of `scaled_mm`.
     Without `out`, gradients reach `input` and `bias`, so adapters can train on a frozen weight.
     """
-    settings = Settings(out_dtype, False, backend, plan, overlap, batch_invariant, sm_limit)
+    settings = flatten(out_dtype, False, backend, plan, overlap, batch_invariant, sm_limit)
     if out is None and needs_gradient(input, bias):
         return apply(_Frozen, input, mat2, scale_b, bias, settings)
     return _WEIGHT_ONLY(out, input, mat2, scale_b, bias, *settings)
@@ -46,7 +46,7 @@ class _Frozen(torch.autograd.Function):
         mat2: torch.Tensor,
         scale_b: torch.Tensor,
         bias: torch.Tensor | None,
-        settings: Settings,
+        settings: tuple[Any, ...],
     ) -> torch.Tensor:
         result = _WEIGHT_ONLY.new(input, mat2, scale_b, bias, *settings)
         ctx.save_for_backward(mat2, scale_b)
