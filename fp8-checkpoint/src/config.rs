@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::error::{Context, bail, ensure};
 use crate::{Activations, Result};
 
-/// The side of a block of weights, and the length of a group of activations.
+/// The side of a block of weights, and the length of a 1×128 block of activations.
 pub const BLOCK: usize = 128;
 
 /// The convention that a checkpoint follows.
@@ -43,7 +43,7 @@ impl fmt::Display for Layout {
 /// What a config says of some layers.
 #[derive(Clone, Copy, Debug)]
 pub struct Scheme {
-    /// `None` if there is no config to say.
+    /// `None` if there is no config to declare it.
     pub weights: Option<Granularity>,
     /// `None` if they are static, so that each layer holds its own scale.
     pub activations: Option<Activations>,
@@ -56,7 +56,8 @@ enum Target {
     Linear,
 }
 
-/// A parsed quantization config. Its lists of layers left alone are not needed: dtypes tell.
+/// A parsed quantization config. Its lists of ignored layers are not needed, since a
+/// tensor's dtype shows whether it is quantized.
 #[derive(Debug)]
 pub struct Declared {
     pub layout: Layout,
@@ -64,7 +65,7 @@ pub struct Declared {
 }
 
 const PER_TOKEN: Option<Activations> = Some(Activations::Dynamic(Granularity::PerRow));
-const PER_GROUP: Option<Activations> = Some(Activations::Dynamic(Granularity::Group1x128));
+const PER_1X128_BLOCK: Option<Activations> = Some(Activations::Dynamic(Granularity::Group1x128));
 const WEIGHT_ONLY: Option<Activations> = Some(Activations::Unquantized);
 
 impl Declared {
@@ -121,7 +122,7 @@ impl Declared {
     fn fp8(config: &Value) -> Result<Self> {
         let (weights, dynamic) = match config["weight_block_size"] {
             Value::Null => (Granularity::PerTensor, PER_TOKEN),
-            _ => (block(config, "weight_block_size")?, PER_GROUP),
+            _ => (block(config, "weight_block_size")?, PER_1X128_BLOCK),
         };
         let activations = match &config["activation_scheme"] {
             scheme if scheme.is_null() || scheme == "dynamic" => dynamic,

@@ -175,7 +175,8 @@ impl<'a> Layer<'a> {
         );
         let share = length / ranks;
         if ranks > 1 {
-            // Rank 0 must fail with the others, or it would wait for them for ever.
+            // Rank 0's shard always starts on a block. It must still fail when the other ranks do,
+            // or it would hang in its first collective.
             self.slice(axis, share..length)?;
         }
         self.slice(axis, rank * share..(rank + 1) * share)
@@ -225,7 +226,7 @@ fn check_scales(scales: Stored, shape: [usize; 2], granularity: Granularity) -> 
         scales.shape
     );
     // Reading no elements checks the dtype.
-    scales.widen(0..0, &mut Vec::new())
+    scales.read_f32(0..0, &mut Vec::new())
 }
 
 fn static_scale(scale: Stored) -> Result<Activations> {
@@ -236,7 +237,7 @@ fn static_scale(scale: Stored) -> Result<Activations> {
         scale.shape
     );
     let mut values = Vec::new();
-    scale.widen(0..1, &mut values)?;
+    scale.read_f32(0..1, &mut values)?;
     let value = values[0];
     ensure!(
         value.is_finite() && value > 0.0,

@@ -10,7 +10,7 @@ use crate::{Activations, Layer, Result, fuse};
 ///
 /// - A layer with no bias, beside one that has, gets zeros.
 /// - Of a layer's shards of columns, only the first has the bias, since their outputs are summed.
-/// - Weights whose scales vary along a row always get activations in dynamic 1×128 groups, which
+/// - Weights whose scales vary along a row always get activations in dynamic 1×128 blocks, which
 ///   is the only form that their GEMM takes.
 ///
 /// # Errors
@@ -49,7 +49,7 @@ fn fuse_biases(layers: &[Layer], device: &Device) -> Result<Option<Tensor>> {
             bias.shape,
             bias.dtype
         );
-        bias.widen(rows, &mut values)?;
+        bias.read_f32(rows, &mut values)?;
         ensure!(
             values[start..].iter().all(|value| value.is_finite()),
             "`{name}` holds NaN or an infinity"

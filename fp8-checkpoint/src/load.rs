@@ -137,7 +137,7 @@ impl Layer<'_> {
         let mut scales = Vec::new();
         for start in rows.map(|row| row * width) {
             self.scales
-                .widen(start + cols.start..start + cols.end, &mut scales)?;
+                .read_f32(start + cols.start..start + cols.end, &mut scales)?;
         }
         if let Some(bad) = scales.iter().find(|scale| !scale.is_finite()) {
             bail!(

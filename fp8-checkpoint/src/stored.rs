@@ -45,7 +45,7 @@ impl Stored<'_> {
     }
 
     /// Appends the elements in `range` to `values`. Bytes are taken for UE8M0 exponents.
-    pub fn widen(&self, range: Range<usize>, values: &mut Vec<f32>) -> Result<()> {
+    pub fn read_f32(&self, range: Range<usize>, values: &mut Vec<f32>) -> Result<()> {
         fn each<const N: usize>(
             bytes: &[u8],
             range: Range<usize>,

@@ -26,7 +26,7 @@ const LAYER_EXTRAS: [&str; 6] = [
 /// The scales of a quantized attention cache.
 const CACHE_SCALES: [&str; 5] = ["q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"];
 /// How many values of a plain tensor are converted at a time.
-const RUN: usize = 1 << 16;
+const CHUNK: usize = 1 << 16;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -127,7 +127,7 @@ struct Dequantizing<'a> {
     converts_all: bool,
 }
 
-enum Fate<'a> {
+enum Action<'a> {
     Dropped,
     Copied,
     Converted,
@@ -135,15 +135,15 @@ enum Fate<'a> {
 }
 
 impl<'a> Dequantizing<'a> {
-    fn fate(&self, tensor: Stored) -> Fate<'a> {
+    fn action(&self, tensor: Stored) -> Action<'a> {
         let (layer, part) = tensor.name.rsplit_once('.').unwrap_or_default();
         let extras = [&WEIGHT_SCALES[..], &INPUT_SCALES, &LAYER_EXTRAS];
         match self.model.layer(layer) {
-            Ok(layer) if layer.codes.name == tensor.name => Fate::Decoded(Box::new(layer)),
-            Ok(_) if extras.iter().any(|names| names.contains(&part)) => Fate::Dropped,
-            _ if CACHE_SCALES.contains(&part) => Fate::Dropped,
-            _ if self.converts_all && tensor.high_precision().is_some() => Fate::Converted,
-            _ => Fate::Copied,
+            Ok(layer) if layer.codes.name == tensor.name => Action::Decoded(Box::new(layer)),
+            Ok(_) if extras.iter().any(|names| names.contains(&part)) => Action::Dropped,
+            _ if CACHE_SCALES.contains(&part) => Action::Dropped,
+            _ if self.converts_all && tensor.high_precision().is_some() => Action::Converted,
+            _ => Action::Copied,
         }
     }
 
@@ -166,11 +166,11 @@ fn weight_name(layer: &Layer) -> String {
 impl Conversion for Dequantizing<'_> {
     fn plan(&self, tensor: Stored) -> Vec<Planned> {
         let dtype = self.precision.names().0;
-        match self.fate(tensor) {
-            Fate::Dropped => vec![],
-            Fate::Copied => vec![Planned::like(tensor, tensor.dtype)],
-            Fate::Converted => vec![Planned::like(tensor, dtype)],
-            Fate::Decoded(layer) => {
+        match self.action(tensor) {
+            Action::Dropped => vec![],
+            Action::Copied => vec![Planned::like(tensor, tensor.dtype)],
+            Action::Converted => vec![Planned::like(tensor, dtype)],
+            Action::Decoded(layer) => {
                 vec![Planned {
                     name: weight_name(&layer),
                     dtype,
@@ -181,20 +181,20 @@ impl Conversion for Dequantizing<'_> {
     }
 
     fn write(&mut self, tensor: Stored, shard: &mut ShardWriter) -> Result<()> {
-        match self.fate(tensor) {
-            Fate::Dropped => Ok(()),
-            Fate::Copied => shard
+        match self.action(tensor) {
+            Action::Dropped => Ok(()),
+            Action::Copied => shard
                 .start(tensor.name)
                 .and_then(|()| shard.write(tensor.bytes)),
-            Fate::Converted => {
+            Action::Converted => {
                 shard.start(tensor.name)?;
-                (0..tensor.len()).step_by(RUN).try_for_each(|start| {
+                (0..tensor.len()).step_by(CHUNK).try_for_each(|start| {
                     let mut values = Vec::new();
-                    tensor.widen(start..tensor.len().min(start + RUN), &mut values)?;
+                    tensor.read_f32(start..tensor.len().min(start + CHUNK), &mut values)?;
                     self.write_values(tensor.name, &values, shard)
                 })
             }
-            Fate::Decoded(layer) => {
+            Action::Decoded(layer) => {
                 shard.start(&weight_name(&layer))?;
                 let [rows, _] = layer.shape();
                 (0..rows).step_by(BLOCK).try_for_each(|start| {

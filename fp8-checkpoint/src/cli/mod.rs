@@ -19,11 +19,11 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use crate::Result;
 use crate::error::{Context, escape};
 
-/// Makes, undoes and examines FP8 models. It needs no GPU.
+/// Quantizes, dequantizes and inspects FP8 models. It needs no GPU.
 #[derive(Parser)]
 #[command(name = "fp8", version)]
 enum Command {
-    /// Write an FP8 model that vLLM and transformers can load
+    /// Write an FP8 model that transformers can load
     Quantize(quantize::Arguments),
     /// Write a plain model from an FP8 one
     Dequantize(dequantize::Arguments),

@@ -18,7 +18,8 @@ use crate::files::{CONFIG, INDEX, MODELOPT_CONFIG, SINGLE_SHARD};
 use crate::stored::Stored;
 use crate::{Checkpoint, Result};
 
-/// The widest element. Data that starts at a multiple of it, widest first, is all aligned.
+/// The size of the largest element. The data starts at a multiple of it, and tensors with larger
+/// elements come first, so every tensor is aligned.
 const ALIGNMENT: usize = 8;
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -69,8 +70,8 @@ impl ShardWriter {
         file.write_all(&header)?;
         let data_start = file.stream_position()?;
         starts.values_mut().for_each(|start| *start += data_start);
-        let ((wake, wakes), twin) = (mpsc::sync_channel(1), file.get_ref().try_clone()?);
-        let sync = move || wakes.iter().try_for_each(|()| twin.sync_data());
+        let ((wake, wakes), handle) = (mpsc::sync_channel(1), file.get_ref().try_clone()?);
+        let sync = move || wakes.iter().try_for_each(|()| handle.sync_data());
         let syncer = thread::Builder::new().spawn(sync)?;
         Ok(Self {
             file,

@@ -15,8 +15,8 @@ use crate::stored::Stored;
 use crate::{Layout, Result};
 
 const WORST_LAYERS_SHOWN: usize = 5;
-/// How many values are widened to f32 at a time, which keeps them in the L1 cache.
-const RUN: usize = 4096;
+/// How many values are converted to f32 at a time, which keeps them in the L1 cache.
+const CHUNK: usize = 4096;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -131,10 +131,10 @@ fn check_no_nan(tensor: Stored) -> Result<()> {
     if tensor.high_precision().is_none() {
         return Ok(());
     }
-    let starts = (0..tensor.len()).into_par_iter().step_by(RUN);
+    let starts = (0..tensor.len()).into_par_iter().step_by(CHUNK);
     starts.try_for_each_init(Vec::new, |values, start| {
         values.clear();
-        tensor.widen(start..tensor.len().min(start + RUN), values)?;
+        tensor.read_f32(start..tensor.len().min(start + CHUNK), values)?;
         let has_nan = values
             .iter()
             .fold(false, |seen, value| seen | value.is_nan());
@@ -153,7 +153,7 @@ fn sqnr(original: Stored, weight: &ScaledTensor) -> Result<f64> {
         .into_par_iter()
         .map_init(buffers, |(values, codes), row| {
             values.clear();
-            original.widen(row * cols..(row + 1) * cols, values)?;
+            original.read_f32(row * cols..(row + 1) * cols, values)?;
             weight
                 .format()
                 .decode_slice(weight.codes().host_row(row), codes);
@@ -180,12 +180,13 @@ fn add(a: [f64; 2], b: [f64; 2]) -> [f64; 2] {
 
 /// The sums of squares of the values and of their errors.
 fn energy(values: &[f32], codes: &[f32], scale: f32) -> [f64; 2] {
-    // Separate sums let the loop vectorize. They are in units of the scale, so f32 has the range.
-    const LANES: usize = 32;
-    let (mut signal, mut noise, multiplier) = ([0.0; LANES], [0.0; LANES], scale.recip());
-    for (values, codes) in values.chunks(LANES).zip(codes.chunks(LANES)) {
-        let sums = signal.iter_mut().zip(&mut noise);
-        for ((signal, noise), (value, code)) in sums.zip(values.iter().zip(codes)) {
+    // Separate accumulators let the loop vectorize. They are in units of the scale, so f32 has the range.
+    const ACCUMULATORS: usize = 32;
+    let (mut signal, mut noise, multiplier) =
+        ([0.0; ACCUMULATORS], [0.0; ACCUMULATORS], scale.recip());
+    for (values, codes) in values.chunks(ACCUMULATORS).zip(codes.chunks(ACCUMULATORS)) {
+        let accumulators = signal.iter_mut().zip(&mut noise);
+        for ((signal, noise), (value, code)) in accumulators.zip(values.iter().zip(codes)) {
             let exact = value * multiplier;
             *signal += exact * exact;
             *noise += (exact - code) * (exact - code);

@@ -17,7 +17,7 @@ use crate::stored::Stored;
 use crate::{Checkpoint, Result};
 
 /// Embeddings, norms, routers and output heads.
-const LEFT_ALONE: &str = r"(?x)
+const NOT_QUANTIZED: &str = r"(?x)
     (^|\.) ( \w*embed\w* | \w*_emb | emb | wte | wpe | shared | relative_attention_bias
            | \w*[nN]orm\w* | gate | shared_expert_gate | classifier | score | predictions\.decoder ) $
   | (^|\.) ( lm_head | router ) (\.|$)
@@ -81,7 +81,7 @@ impl<'a> Recipe<'a> {
             (None, Target::CompressedTensors) => Scheme::Row,
         };
         check_orientation(model)?;
-        let mut patterns = vec![Regex::new(LEFT_ALONE).expect("the pattern is valid")];
+        let mut patterns = vec![Regex::new(NOT_QUANTIZED).expect("the pattern is valid")];
         for text in ignore {
             let pattern = ignore_pattern(text)?;
             ensure!(
@@ -162,7 +162,7 @@ impl<'a> Recipe<'a> {
             ),
             (Target::CompressedTensors, Scheme::Block, [_, true]) => warn(
                 "some widths are not multiples of 128, so activations are declared per token: \
-                 compressed-tensors fails on partial groups",
+                 compressed-tensors fails on partial 1×128 blocks",
             ),
             _ => {}
         }
@@ -221,7 +221,7 @@ fn ignore_pattern(text: &str) -> Result<Regex> {
     Regex::new(&format!(r"(^|\.){}(\.|$)", parts.join(".*"))).about(text)
 }
 
-/// Some transposed weights are square, so only the kind of model can tell.
+/// Some transposed weights are square, so the model type must decide, and not the shape.
 fn check_orientation(model: &Checkpoint) -> Result<()> {
     let kind = model
         .config

@@ -21,7 +21,7 @@ use crate::files::CONFIG_LIMIT;
 
 const ENDPOINT: &str = "https://huggingface.co";
 const LATEST: &str = "refs/main";
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
 pub struct Repository<'a> {
@@ -52,13 +52,13 @@ impl<'a> Repository<'a> {
         let agent = AgentBuilder::new()
             .try_proxy_from_env(true)
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(PATIENCE)
-            .timeout_read(PATIENCE);
+            .timeout_connect(TIMEOUT)
+            .timeout_read(TIMEOUT);
         Ok(Self {
             name,
             folder: cache.join(format!("models--{}", name.replace('/', "--"))),
             endpoint: endpoint.trim_end_matches('/').to_owned(),
-            // An error would print a header that HTTP does not allow.
+            // A token that HTTP does not allow is dropped, since the error would print it.
             token: (token.map(|token| token.trim().to_owned())).filter(|token| is_word(token)),
             agent: agent.build(),
         })
@@ -128,7 +128,7 @@ fn is_word(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic())
 }
 
-/// Nothing else may become a folder's name.
+/// A commit becomes the name of a folder, so it must be a hash and never a path.
 fn is_commit(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
