@@ -3,6 +3,8 @@
 mod benchmark;
 mod bucket;
 mod cache;
+#[cfg(test)]
+mod released;
 mod report;
 mod trial;
 
