@@ -84,8 +84,9 @@ impl Autotuner {
     /// A tuner that takes choices from the JSON file at `path`, and adds each new one to it.
     ///
     /// Processes may share the file, which need not exist. One that is damaged, or is from another
-    /// model of GPU or version of the library, is ignored with a warning, and moves to `PATH.old`
-    /// once there is a choice to save. A failure to save is a warning too.
+    /// model of GPU, is ignored with a warning, and moves to `PATH.old` once there is a choice to
+    /// save. A failure to save is a warning too. A file from another version of the library is
+    /// read, and an entry whose plan is gone is tuned again.
     pub fn with_cache(path: impl AsRef<Path>) -> Self {
         // The process may change its directory before the first GEMM.
         let path = std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().into());

@@ -1,4 +1,4 @@
-//! The cache file: plans' names by bucket, for one model of GPU and one version of the library.
+//! The cache file: plans' names by bucket, for one model of GPU.
 //!
 //! A writer holds `PATH.lock`, merges its entry with what the file holds then, and renames
 //! `PATH.new` over it. So no entry is lost, and a reader sees a whole file with no need to lock.
@@ -38,6 +38,8 @@ struct Header {
 #[derive(Serialize, Deserialize)]
 struct Contents {
     format: u32,
+    /// The version that last wrote the file. Any other reads it too, since each entry is checked
+    /// against the plans that serve its bucket.
     library: String,
     gpu: String,
     plans: Plans,
@@ -117,16 +119,11 @@ impl CacheFile {
         if format != FORMAT {
             return Err(format!("its format is {format}, not {FORMAT}"));
         }
-        let contents: Contents = serde_json::from_slice(json).map_err(damaged)?;
-        match (contents.library, contents.gpu) {
-            (library, _) if library != LIBRARY => Err(format!(
-                "it is from version {library:?} of the library, not {LIBRARY:?}"
-            )),
-            (_, gpu) if gpu != self.gpu => {
-                Err(format!("it is for the GPU {gpu:?}, not {:?}", self.gpu))
-            }
-            _ => Ok(contents.plans),
+        let Contents { gpu, plans, .. } = serde_json::from_slice(json).map_err(damaged)?;
+        if gpu != self.gpu {
+            return Err(format!("it is for the GPU {gpu:?}, not {:?}", self.gpu));
         }
+        Ok(plans)
     }
 
     fn replace(&self, plans: Plans) -> io::Result<()> {

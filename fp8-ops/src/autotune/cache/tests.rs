@@ -47,7 +47,6 @@ fn an_unusable_file_is_refused_with_its_reason_and_then_set_aside() {
     let cases = [
         (edited("\"format\": 1", "\"format\": 2"), "format is 2"),
         (b"{\"format\": 2, \"plans\": []}".to_vec(), "format is 2"),
-        (edited(LIBRARY, "0.0.1"), "version \"0.0.1\""),
         (edited("CPU", "H200"), "GPU \"H200, 0 SMs\""),
         (edited("0 SMs", "16 SMs"), "16 SMs"),
         (edited("\"plan\"", "7"), "damaged"),
@@ -66,6 +65,18 @@ fn an_unusable_file_is_refused_with_its_reason_and_then_set_aside() {
         cache.add("fresh", "start").unwrap();
         assert_eq!(cache.read(), plans(&[("fresh", "start")]));
         assert!(fs::read(cache.sibling("old")).unwrap() == bytes, "{reason}");
+    }
+}
+
+#[test]
+fn a_file_from_another_version_is_read_and_keeps_its_entries() {
+    let (_folder, cache, text) = sample();
+    for version in ["0.0.1", "99.0.0"] {
+        fs::write(&cache.path, text.replace(LIBRARY, version)).unwrap();
+        assert_eq!(cache.read(), plans(&[("bucket", "plan")]));
+        cache.add("a", "1").unwrap();
+        assert_eq!(cache.read(), plans(&[("a", "1"), ("bucket", "plan")]));
+        assert!(!cache.sibling("old").exists());
     }
 }
 
