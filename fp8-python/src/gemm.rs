@@ -146,6 +146,11 @@ impl<'py> Scales<'py> {
         Self::infer(codes, scales, &choices, true)
     }
 
+    /// As [`of_weight`](Self::of_weight), against an input that is not quantized.
+    pub fn of_weight_only(codes: &Tensor, scales: Tensor<'py>) -> Result<Self> {
+        Self::infer(codes, scales, &[PerTensor, PerRow, Block128x128], true)
+    }
+
     /// One scale, or one for each row.
     pub fn of_rows(codes: &Tensor, scales: Tensor<'py>) -> Result<Self> {
         Self::infer(codes, scales, &[PerTensor, PerRow], false)

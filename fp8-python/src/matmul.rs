@@ -8,7 +8,9 @@ use crate::error::{Result, restate};
 use crate::gemm::{RawSettings, Scales, Settings, launch, weight};
 use crate::tensor::{Object, Op};
 
-#[pyfunction(signature = (out, input, mat2, scale_a, scale_b, bias, scale_result, *settings))]
+#[pyfunction(signature = (
+    out, input, mat2, scale_a, scale_b, bias, scale_result, add_to_output, *settings
+))]
 pub fn scaled_mm<'py>(
     out: Object<'py>,
     input: Object<'py>,
@@ -17,6 +19,7 @@ pub fn scaled_mm<'py>(
     scale_b: Object<'py>,
     bias: Option<Object<'py>>,
     scale_result: Option<Object<'py>>,
+    add_to_output: bool,
     settings: RawSettings<'py>,
 ) -> Result<()> {
     const OP: Op = Op("scaled_mm");
@@ -32,7 +35,7 @@ pub fn scaled_mm<'py>(
 
     let a = input.scaled(&scale_a.tensor, scale_a.granularity)?;
     let b = weight.scaled(&scale_b.tensor, scale_b.granularity)?;
-    let options = settings.options(&bias, &scale_result)?;
+    let options = (settings.options(&bias, &scale_result)?).add_to_output(add_to_output);
     let out = out.view_mut()?.slice_rows(..)?.into();
     launch(&input, &Matmul::scaled(a, b, &options), out)
 }
@@ -49,7 +52,7 @@ pub fn weight_only_mm<'py>(
     const OP: Op = Op("weight_only_mm");
     let input = OP.tensor("input", input)?;
     let weight = weight(OP.tensor("mat2", mat2)?)?;
-    let scale_b = Scales::of_weight(&weight, OP.tensor("scale_b", scale_b)?)?;
+    let scale_b = Scales::of_weight_only(&weight, OP.tensor("scale_b", scale_b)?)?;
     let (bias, mut out) = (OP.optional("bias", bias)?, OP.tensor("out", out)?);
     let settings = Settings::read(OP, &settings, out.dtype)?;
 

@@ -29,12 +29,17 @@ def inference(x, w, w_scales, indices, offs):
     tokens, token_scales = fp8_torch.quantize(fp8_torch.Gather(x, indices), granularity="row")
     experts = fp8_torch.scaled_grouped_mm(tokens, w.mT, token_scales, w_scales.mT, offs)
     sparse = fp8_torch.sparse_compress(w[0], w_scales[0], prune=True)
-    padded = x.new_zeros(len(x), 40)
+    padded, total = x.new_zeros(len(x), 40), x[:, :32].float()
     fp8_torch.scaled_mm(a, w[0].T, a_scales, w_scales[0].T, out=padded[:, 8:])
+    before = 2 * total
+    for out in total, padded[:, :32]:
+        fp8_torch.scaled_mm(a, w[1].T, a_scales, w_scales[1].T, out=out, add_to_output=True)
     return (
         residual,
         seen,
         padded,
+        before,
+        total,
         fp8_torch.scaled_mm(a, w[1].T, a_scales, w_scales[1].T, out_dtype=F32),
         fp8_torch.bmm_fp8(a, w.mT, a_scales, w_scales.mT, BF16),
         fp8_torch.weight_only_mm(x, w[0].T, w_scales[0].T),
@@ -97,16 +102,29 @@ def test_inference_compiles_to_one_graph_for_any_number_of_rows(device):
         torch.testing.assert_close(results, inference(**arguments), rtol=0, atol=0)
 
 
+def test_compiled_code_adds_to_its_argument(device):
+    a, b, one = codes(24, 64, device=device), codes(32, 64, device=device).T, scales(device=device)
+
+    @torch.compile(fullgraph=True)
+    def accumulate(out):
+        fp8_torch.scaled_mm(a, b, one, one, out=out, add_to_output=True)
+
+    total = torch.ones(24, 32, device=device)
+    accumulate(total)
+    accumulate(total)
+    assert torch.equal(total, 1 + 2 * fp8_torch.scaled_mm(a, b, one, one, out_dtype=F32))
+
+
 def test_training_compiles_with_autocast_and_checkpointing(device):
     names = "tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise"
     layers = nn.Sequential(*(fp8_torch.Float8Linear(48, 48, recipe=name) for name in names))
     layers.to(device)[1].weight.requires_grad_(False)
-    frozen, one = codes(48, 48, device=device).T, torch.ones((), device=device)
+    frozen, block_scales = codes(200, 48, device=device).T, scales(2, 1, device=device).T
 
     def model(x):
         with torch.autocast(device.type, BF16):
             y = checkpoint(layers, fp8_torch.fake_quantize(x), use_reentrant=False)
-            return fp8_torch.weight_only_mm(layers[0](y), frozen, one)
+            return fp8_torch.weight_only_mm(layers[0](y), frozen, block_scales)
 
     def step(forward, x):
         y = forward(x)

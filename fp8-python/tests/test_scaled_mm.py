@@ -78,6 +78,33 @@ def test_column_slices_are_used_in_place(device):
     assert torch.equal(padded, expected)
 
 
+@pytest.mark.parametrize("dtype", [F32, torch.float16, BF16])
+def test_adding_to_the_output_rounds_once(device, dtype):
+    args, padded = (
+        operands(device, k=512),
+        torch.randint(-99, 99, (33, 60), device=device).to(dtype),
+    )
+    out, expected = padded[:, 3:51], padded.clone()
+    expected[:, 3:51] = out + product(**args)
+    assert scaled_mm(**args, out=out, add_to_output=True) is out
+    assert torch.equal(padded, expected)
+
+
+def test_adding_needs_a_high_precision_output_with_no_gradient(device):
+    args, ones = operands(device), torch.ones(33, 48, device=device, requires_grad=True)
+    for out, message in [
+        (None, "`add_to_output` needs .* `out` is None"),
+        (ones.detach().to(E4M3), "`out` is E4M3, but adding to the output"),
+        (ones, "`out` requires a gradient"),
+        (ones * 1, "`out` requires a gradient"),
+    ]:
+        with pytest.raises(ValueError, match=f"scaled_mm: {message}"):
+            scaled_mm(**args, out=out, add_to_output=True)
+    with torch.no_grad():
+        scaled_mm(**args, out=ones, add_to_output=True)
+    assert torch.equal(ones, product(**args) + 1)
+
+
 @pytest.mark.parametrize(
     "option",
     [{"backend": "reference"}, {"overlap": False}, {"batch_invariant": True}, {"sm_limit": 8}],

@@ -13,7 +13,7 @@ use super::pass::Pass;
 use super::runner::{Operand, Runner};
 use super::weight::Weight;
 use super::{Cast, FrozenWeight};
-use crate::matmul::{Matmul, check_granularity, check_tensor_core_format};
+use crate::matmul::{Matmul, check_tensor_core_format, check_weight_only_granularity};
 use crate::{MatmulOptions, ScaleRule, Scaling, quantize};
 
 const NEW: &str = "FrozenLinear::new";
@@ -59,7 +59,7 @@ impl Activations {
                 matches!(weight, Weight::Dense(_)),
                 NEW => "a sparse weight needs quantized `activations`, but they are {self:?}"
             );
-            return check_granularity(NEW, "weight", granularity);
+            return check_weight_only_granularity(NEW, "weight", granularity);
         };
         let activations = ("activations", cast.granularity);
         check_pair(NEW, activations, ("weight", granularity))
@@ -126,7 +126,8 @@ impl<W: FrozenWeight> FrozenLinear<W> {
     /// Joins the parts.
     ///
     /// Activations in 1×128 blocks go with a weight in 1×128 or 128×128 blocks. All others
-    /// go with a weight that is scaled per tensor or per row.
+    /// go with a weight that is scaled per tensor or per row, and unquantized ones also with a
+    /// weight in 128×128 blocks.
     ///
     /// # Errors
     ///

@@ -38,6 +38,7 @@ pub use operand::ScaledBatch;
 pub use options::MatmulOptions;
 pub use packed::{PackedWeight, WeightParts};
 pub use plan::Plan;
+pub(crate) use problem::check_weight_only_granularity;
 pub(crate) use problem::{Batching, Kind};
 pub use problem::{MatmulProblem, check_granularity, check_tensor_core_format};
 pub(crate) use route::{Route, is_refusal};

@@ -106,7 +106,7 @@ impl MatmulProblem {
         ensure!(b.format().is_some(), op, "b" => "must be FP8, but it is {b}");
         if self.kind == Kind::WeightOnly {
             ensure!(a.is_high_precision(), op, "a" => "must be f32, f16 or bf16, but it is {a}");
-            return check_granularity(op, "b", b_scales);
+            return check_weight_only_granularity(op, "b", b_scales);
         }
         ensure!(a.format().is_some(), op, "a" => "must be FP8, but it is {a}");
         match (a_scales, b_scales) {
@@ -229,6 +229,18 @@ pub fn check_tensor_core_format(op: &str, name: &str, format: Format) -> Result<
             Unsupported,
             op, name => "is {format}, which NVIDIA's tensor cores cannot multiply; \
              requantize it to E4M3 or E5M2"
+        )),
+    }
+}
+
+/// Checks that the argument `name` is scaled as the weight of a weight-only GEMM can be.
+pub fn check_weight_only_granularity(op: &str, name: &str, granularity: Granularity) -> Result<()> {
+    match granularity {
+        Granularity::PerTensor | Granularity::PerRow | Granularity::Block128x128 => Ok(()),
+        _ => Err(error!(
+            Unsupported,
+            op, name => "must be scaled per tensor or per row, or per 128×128 block, to go with \
+             unquantized activations, but it is scaled {granularity}"
         )),
     }
 }

@@ -9,7 +9,8 @@ use super::{Backend, Plan};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Accumulation {
-    /// The accumulators are promoted to f32 every 128 values of K.
+    /// The accumulators are promoted to f32 every 128 products: every 128 values of K, or 256 in a
+    /// sparse GEMM.
     #[default]
     Precise,
     /// All of K stays in the tensor cores' accumulators, which keep fewer bits than f32.

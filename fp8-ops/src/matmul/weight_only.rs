@@ -7,9 +7,11 @@ use super::{Batching, Kind, Matmul, MatmulOptions};
 /// Multiplies f16 or bf16 `a[…, K]` by the transpose of FP8 `b[N, K]`, into a new tensor of
 /// `[…, N]`.
 ///
-/// Each element is `(Σ a·b) × scale_b + bias`, summed in f32. `b` is scaled per tensor or per row,
-/// and the kernel reads its codes directly, so small M runs at the speed of FP8 weights. The CPU
-/// and the reference back end take an `a` of f32 too.
+/// Each element is `(Σ a·b) × scale_b + bias`, summed in f32. `b` is scaled per tensor, per row or
+/// per 128×128 block. With blocks, each 128 values of K are summed, scaled and added in f32.
+///
+/// The kernel reads the codes directly, so small M runs at the speed of FP8 weights. The CPU and
+/// the reference back end take an `a` of f32 too.
 ///
 /// ```
 /// # use fp8_ops::*;

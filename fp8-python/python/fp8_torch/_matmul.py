@@ -4,7 +4,7 @@ import torch
 
 from . import _autotune, _native
 from ._gemm import gemm_op
-from ._ops import check_tensor
+from ._ops import check_tensor, needs_gradient
 from ._settings import Backend, flatten
 
 
@@ -19,6 +19,7 @@ def scaled_mm(
     use_fast_accum: bool = False,
     *,
     out: torch.Tensor | None = None,
+    add_to_output: bool = False,
     backend: Backend = "auto",
     plan: str | None = None,
     overlap: bool = True,
@@ -43,6 +44,8 @@ def scaled_mm(
         out_dtype: By default the dtype of `out`, or else that of `input`.
         use_fast_accum: Do not promote the accumulators to f32. The error grows with K.
         out: Where to write the result. It overlaps no input.
+        add_to_output: Add the result to what `out` holds, in f32, and round once. `out` is f32, f16
+            or bf16, and needs no gradient.
         backend: Whose kernels to run.
         plan: A name from `list_plans`, to override the planner and `autotune`.
         overlap: Let the kernel start while the one before it ends (PDL). Results are the same.
@@ -53,8 +56,24 @@ def scaled_mm(
         ValueError: An argument breaks a rule.
         RuntimeError: The GPU is older than Ada, or CUDA failed.
     """
+    if add_to_output:
+        _check_addend(out)
     settings = flatten(out_dtype, use_fast_accum, backend, plan, overlap, batch_invariant, sm_limit)
-    return _SCALED_MM(out, input, mat2, scale_a, scale_b, bias, scale_result, *settings)
+    return _SCALED_MM(
+        out, input, mat2, scale_a, scale_b, bias, scale_result, add_to_output, *settings
+    )
+
+
+def _check_addend(out: torch.Tensor | None) -> None:
+    if out is None:
+        raise ValueError(
+            "scaled_mm: `add_to_output` needs a tensor to add to, but `out` is None; pass `out`"
+        )
+    if needs_gradient(out):
+        raise ValueError(
+            "scaled_mm: `out` requires a gradient, but autograd does not record `add_to_output`; "
+            "write `out + scaled_mm(...)`, or call it under `torch.no_grad()`"
+        )
 
 
 def list_plans(
@@ -80,6 +99,7 @@ def list_plans(
 
 _SCALED_MM = gemm_op(
     "scaled_mm",
-    "Tensor input, Tensor mat2, Tensor scale_a, Tensor scale_b, Tensor? bias, Tensor? scale_result",
+    "Tensor input, Tensor mat2, Tensor scale_a, Tensor scale_b, Tensor? bias, "
+    "Tensor? scale_result, bool add_to_output",
     _native.scaled_mm,
 )

@@ -29,13 +29,24 @@ def weight_only_mm(
 
         y = weight_only_mm(x, w.T, w_scales.T)
 
-    `scale_b` is one element or 1×N. The other arguments, and the errors, are those of `scaled_mm`.
+    `scale_b` is one element, 1×N, or ⌈K/128⌉×⌈N/128⌉ for 128×128 blocks. Like the weight, it is
+    transposed. The other arguments, and the errors, are those of `scaled_mm`.
     Without `out`, gradients reach `input` and `bias`, so adapters can train on a frozen weight.
     """
     settings = flatten(out_dtype, False, backend, plan, overlap, batch_invariant, sm_limit)
     if out is None and needs_gradient(input, bias):
         return apply(_Frozen, input, mat2, scale_b, bias, settings)
     return _WEIGHT_ONLY(out, input, mat2, scale_b, bias, *settings)
+
+
+def _dequantize_weight(
+    mat2: torch.Tensor, scale_b: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """The N×K weight. As in the forward pass, the first granularity whose shape fits applies."""
+    if scale_b.numel() == 1:
+        return dequantize(mat2.T, scale_b.reshape(1, 1), "tensor", dtype)
+    is_per_row = scale_b.shape == (1, mat2.shape[1])
+    return dequantize(mat2.T, scale_b.T.contiguous(), "row" if is_per_row else "128x128", dtype)
 
 
 class _Frozen(torch.autograd.Function):
@@ -58,9 +69,7 @@ class _Frozen(torch.autograd.Function):
         mat2, scale_b = ctx.saved_tensors
         for_input = for_bias = None
         if ctx.needs_input_grad[0]:
-            scales = scale_b.reshape(-1, 1)
-            weight = dequantize(mat2.T, scales, "row" if len(scales) != 1 else "tensor", ctx.dtype)
-            for_input = gradient.to(ctx.dtype) @ weight
+            for_input = gradient.to(ctx.dtype) @ _dequantize_weight(mat2, scale_b, ctx.dtype)
         if ctx.needs_input_grad[3]:
             rows = torch.atleast_2d(gradient).flatten(0, -2)
             for_bias = rows.sum(0, dtype=torch.float32).view(ctx.bias_shape)

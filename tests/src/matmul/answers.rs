@@ -66,19 +66,22 @@ impl Values {
 
     /// Σ a·b and Σ |a·b| of one row of each matrix, with their scales.
     pub fn dot(&self, row: usize, other: &Self, other_row: usize) -> (f64, f64) {
-        let blocks = self.blocks(row).zip(other.blocks(other_row));
+        let depth = self.block[1].min(other.block[1]);
+        let blocks = self.blocks(row, depth).zip(other.blocks(other_row, depth));
         blocks.fold((0.0, 0.0), |total, ((a, a_scale), (b, b_scale))| {
             let ((sum, magnitude), scale) = (oracle::dot(a, b), a_scale * b_scale);
             (total.0 + sum * scale, total.1 + magnitude * scale.abs())
         })
     }
 
-    /// Each run of a row's codes that share a scale, with that scale.
-    fn blocks(&self, row: usize) -> impl Iterator<Item = (&[f32], f64)> {
-        let [height, depth] = self.block;
-        let scales = &self.scales[row / height * self.k.div_ceil(depth)..];
-        let codes = self.codes[row * self.k..][..self.k].chunks(depth);
-        codes.zip(scales.iter().map(|&scale| f64::from(scale)))
+    /// Each run of `depth` of a row's codes, with the scale that they share.
+    fn blocks(&self, row: usize, depth: usize) -> impl Iterator<Item = (&[f32], f64)> {
+        let [height, width] = self.block;
+        let scales = &self.scales[row / height * self.k.div_ceil(width)..];
+        let runs = self.codes[row * self.k..][..self.k]
+            .chunks(depth)
+            .enumerate();
+        runs.map(move |(run, codes)| (codes, f64::from(scales[run * depth / width])))
     }
 }
 

@@ -23,7 +23,7 @@ pub(super) fn of(call: &Call, tile: &Tile) -> Panel {
     };
     let [rows, cols] = [&tile.rows, &tile.cols].map(|side| side.len().max(min_side));
     let [a_values, b_values] = [call.a, call.b].map(|side| side.storage.matrix(tile.index));
-    let ([_, _, k], block_depth) = (call.sizes(), call.a.block_depth());
+    let ([_, _, k], block_depth) = (call.sizes(), call.b.block_depth());
     let step = block_depth.unwrap_or(PANEL_DEPTH);
     let [mut a, mut b] = [rows, cols].map(|side| Panel::zeros(side, k.min(step)));
     let mut accumulators = Panel::zeros(rows, cols);

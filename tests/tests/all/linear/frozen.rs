@@ -16,6 +16,7 @@ on_each_device!(
     quantized_activations_follow_the_oracle,
     block_scales_follow_the_oracle,
     weight_only_follows_the_oracle,
+    weight_only_takes_a_weight_in_blocks,
     a_static_scale_and_a_cap_saturate,
     a_sparse_layer_follows_the_oracle,
     the_options_reach_the_gemm,
@@ -69,6 +70,19 @@ fn block_scales_follow_the_oracle(device: &Device) -> Result<()> {
 /// With one operand rounded instead of two, there is half the noise.
 fn weight_only_follows_the_oracle(device: &Device) -> Result<()> {
     follows_the_oracle(device, Unquantized, 28.0)
+}
+
+fn weight_only_takes_a_weight_in_blocks(device: &Device) -> Result<()> {
+    for dtype in HIGH_PRECISION {
+        for sizes in [[300, 272], [130, 141]] {
+            let step = Step::new(device, dtype, &[2, 9], sizes);
+            let weight = quantize(&step.weight, E4M3, Block128x128)?;
+            let layer = FrozenLinear::new(weight, Some(step.bias.to_device(device)?), Unquantized)?;
+            let decibels = sqnr(&step.oracle(true)[0], &download(&layer.forward(&step.x)?));
+            assert!(decibels >= 28.0, "{decibels:.1} dB, {:?}", step.x);
+        }
+    }
+    Ok(())
 }
 
 fn a_static_scale_and_a_cap_saturate(device: &Device) -> Result<()> {
@@ -139,9 +153,9 @@ fn parts_that_do_not_fit_are_errors(device: &Device) -> Result<()> {
         assert_error(result, InvalidArgument, &words);
     }
     assert_error(
-        new(Block128x128, None, Unquantized),
+        new(Group1x128, None, Unquantized),
         Unsupported,
-        &["128×128"],
+        &["`weight`", "128×128", "1×128"],
     );
 
     let layer = new(PerRow, None, Dynamic(PerRow))?;

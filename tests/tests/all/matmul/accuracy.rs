@@ -117,10 +117,12 @@ fn grouped_accumulation_holds_at_large_k(device: &Device) -> Result<()> {
 }
 
 fn weight_only_accumulation_holds_at_large_k(device: &Device) {
-    for (mut spec, bound) in precise_problems([16, 64], &[16, 1024, 28672]) {
+    for (mut spec, bound) in precise_problems([16, 136], &[16, 1024, 28672]) {
         for activations in [DType::F16, DType::BF16] {
-            spec.activations = Some(activations);
-            check_accumulation(&spec.on(device), Precise, bound);
+            for &granularities in &SCALINGS[..2] {
+                (spec.activations, spec.granularities) = (Some(activations), granularities);
+                check_accumulation(&spec.on(device), Precise, bound);
+            }
         }
     }
 }
@@ -209,9 +211,12 @@ fn kernels_match_the_reference_on_large_problems(device: &Device) {
         [2304, 2056, 1024],
     ];
     let quantized = SCALINGS.map(|granularities| (granularities, None));
-    let weight_only = (SCALINGS[0], Some(DType::BF16));
+    let weight_only = [
+        (SCALINGS[0], Some(DType::BF16)),
+        (SCALINGS[1], Some(DType::F16)),
+    ];
     for sizes in shapes {
-        for (granularities, activations) in quantized.into_iter().chain([weight_only]) {
+        for (granularities, activations) in quantized.into_iter().chain(weight_only) {
             let [integers, normal] = [Data::Integers, Data::Normal].map(|data| {
                 let mut spec = Spec::new(sizes, data);
                 (spec.granularities, spec.activations) = (granularities, activations);

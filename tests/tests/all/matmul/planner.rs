@@ -105,16 +105,19 @@ fn kinds(sizes: [i64; 3]) -> Vec<fp8_gemm_problem> {
         FP8_GEMM_SCALING_GROUPS,
     ]
     .map(|scaling| fp8_gemm_problem { scaling, ..plain });
-    let weight_only =
-        [FP8_DTYPE_F16, FP8_DTYPE_BF16].map(|a_dtype| fp8_gemm_problem { a_dtype, ..plain });
-    let batched = [(16, 0), (256, 1)].map(|(batches, grouped)| {
-        scaled.map(|one| fp8_gemm_problem {
+    let weight_only = [scaled[0], scaled[1]].map(|one| {
+        [FP8_DTYPE_F16, FP8_DTYPE_BF16].map(|a_dtype| fp8_gemm_problem { a_dtype, ..one })
+    });
+    let singles = [&scaled[..], weight_only.as_flattened()].concat();
+    let batchings = [(0, 0), (16, 0), (256, 1)].into_iter();
+    let all = batchings.flat_map(|(batches, grouped)| {
+        singles.iter().map(move |&one| fp8_gemm_problem {
             batches,
             grouped,
             ..one
         })
     });
-    [&scaled[..], &weight_only, batched.as_flattened()].concat()
+    all.collect()
 }
 
 #[test]
@@ -142,12 +145,14 @@ fn every_kind_of_problem_has_a_plan() {
 fn block_scales_and_unquantized_activations_have_plans_of_their_own() {
     let plans = |problem| HashSet::<_>::from_iter(names(&device(132), problem));
     let kinds = kinds([16, 4096, 4096]);
-    let [rows, blocks_128x128, blocks_1x128, f16, bf16] =
-        [0, 1, 2, 3, 4].map(|kind| plans(&kinds[kind]));
-    for other in [&blocks_128x128, &blocks_1x128, &f16, &bf16] {
-        assert!(rows.is_disjoint(other));
+    let [rows, blocks_128x128, blocks_1x128, weight_only @ ..] =
+        [0, 1, 2, 3, 4, 5, 6].map(|kind| plans(&kinds[kind]));
+    // The kernels for 1×128 blocks serve 128×128 blocks too.
+    let blocks = &blocks_128x128 | &blocks_1x128;
+    let mut seen = HashSet::new();
+    for name in [rows, blocks].into_iter().chain(weight_only).flatten() {
+        assert!(seen.insert(name), "{name} serves two kinds");
     }
-    assert!(f16.is_disjoint(&bf16) && f16.is_disjoint(&blocks_128x128));
 }
 
 #[test]

@@ -5,14 +5,16 @@ use fp8_ops::{
     Tensor, Workspace, weight_only_mm, weight_only_mm_into, weight_only_mm_shape,
 };
 use fp8_tests::matmul::{
-    Data, FORMAT_PAIRS, Frame, GRANULARITY_PAIRS, MODES, Spec, assert_same, constant, round_to,
-    with_scales,
+    BLOCK_PAIRS, Data, FORMAT_PAIRS, Frame, GRANULARITY_PAIRS, MODES, SCALINGS, Spec, assert_same,
+    constant, round_to, with_scales,
 };
 use fp8_tests::{HIGH_PRECISION, Random, assert_error, download, on_each_device, oracle, upload};
 
 on_each_device!(
     any_shape_matches_the_oracle,
     every_format_and_granularity_works,
+    a_nan_scale_reaches_only_the_columns_of_its_block,
+    a_weight_in_1x128_blocks_is_refused,
     every_code_is_decoded_exactly,
     activations_keep_all_their_bits,
     column_slices_leave_their_padding_alone,
@@ -39,13 +41,20 @@ fn any_shape_matches_the_oracle(device: &Device) {
         [15, 17, 40],
         [33, 136, 272],
         [257, 72, 144],
+        [20, 300, 512],
     ];
     for sizes in shapes {
         for dtype in SIXTEEN_BIT {
-            let case = spec(sizes, Data::Integers, dtype).on(device);
-            case.check(&case.options(DType::F32).backend(Backend::Reference));
-            for out in HIGH_PRECISION.into_iter().chain([DType::E4M3]) {
-                case.check(&case.options(out).pad_k(true));
+            for &granularities in &SCALINGS[..2] {
+                let case = Spec {
+                    granularities,
+                    ..spec(sizes, Data::Integers, dtype)
+                }
+                .on(device);
+                case.check(&case.options(DType::F32).backend(Backend::Reference));
+                for out in HIGH_PRECISION.into_iter().chain([DType::E4M3]) {
+                    case.check(&case.options(out).pad_k(true));
+                }
             }
         }
     }
@@ -54,11 +63,11 @@ fn any_shape_matches_the_oracle(device: &Device) {
 fn every_format_and_granularity_works(device: &Device) {
     for dtype in SIXTEEN_BIT {
         for &formats in &FORMAT_PAIRS[..2] {
-            for &granularities in &GRANULARITY_PAIRS[..2] {
+            for granularities in [GRANULARITY_PAIRS[0], GRANULARITY_PAIRS[1], BLOCK_PAIRS[0]] {
                 let case = Spec {
                     formats,
                     granularities,
-                    ..spec([48; 3], Data::Normal, dtype)
+                    ..spec([48, 144, 176], Data::Normal, dtype)
                 }
                 .on(device);
                 for mode in MODES {
@@ -67,6 +76,37 @@ fn every_format_and_granularity_works(device: &Device) {
             }
         }
     }
+}
+
+fn a_nan_scale_reaches_only_the_columns_of_its_block(device: &Device) -> Result<()> {
+    let ([m, n, k], dtype) = ([3, 300, 144], DType::BF16);
+    let a = upload(device, &vec![1.0; m * k], dtype, [m, k]);
+    let b = upload(device, &vec![1.0; n * k], DType::E4M3, [n, k]);
+    let scales = [1.0, 2.0, 4.0, f32::NAN, 0.5, 8.0];
+    let b = with_scales(b, &scales, Granularity::Block128x128);
+    let row = [&[160.0; 128][..], &[f32::NAN; 128], &[192.0; 44]].concat();
+    let out = weight_only_mm(&a, &b, &MatmulOptions::new(dtype))?;
+    assert_same(&download(&out), &row.repeat(m), n, "a NaN in block [1, 1]");
+    Ok(())
+}
+
+fn a_weight_in_1x128_blocks_is_refused(device: &Device) {
+    let spec = Spec {
+        granularities: BLOCK_PAIRS[1],
+        ..spec([4, 16, 256], Data::Integers, DType::BF16)
+    };
+    let (case, options) = (spec.on(device), MatmulOptions::new(DType::F32));
+    let a = case.activations.as_ref().expect("it is weight-only");
+    let (kind, words) = (
+        ErrorKind::Unsupported,
+        ["weight_only_mm", "`b`", "128×128", "1×128"],
+    );
+    assert_error(weight_only_mm(a, &case.b, &options), kind, &words);
+    assert_error(
+        spec.problem(spec.sizes, &options).plans(device),
+        kind,
+        &words,
+    );
 }
 
 /// Subnormals, infinities and NaN included, each at its own place along K.

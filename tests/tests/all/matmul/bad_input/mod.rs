@@ -129,15 +129,23 @@ const FAULTS: &[Fault] = &[
     unsupported(&["`b`", "per tensor or per row"], |call| {
         call.b_scales.block_cols = 128
     }),
+    unsupported(&["`b`", "per tensor or per row"], |call| {
+        (call.b_scales.block_rows, call.b_scales.block_cols) = (128, 128);
+        call.b_scales.rows = 1;
+    }),
     unsupported(&["`a`", "128"], |call| call.a_scales.block_cols = 128),
     unsupported(&["`a`", "128"], |call| {
         (call.a_scales.block_cols, call.b_scales.block_cols) = (128, 128);
         (call.a_scales.block_rows, call.a_scales.rows) = (128, 2);
     }),
     // Weight-only
-    unsupported(&["`b`", "per tensor or per row"], |call| {
+    unsupported(&["`b`", "per tensor or per row", "128×128"], |call| {
         make_weight_only(call);
         call.b_scales.block_cols = 128;
+    }),
+    invalid(&["128×32", "1×1", "128×1"], |call| {
+        make_weight_only(call);
+        (call.b_scales.block_rows, call.b_scales.block_cols) = (128, 128);
     }),
     invalid(&["stride", "`a`", "multiple of", "36"], |call| {
         make_weight_only(call);
