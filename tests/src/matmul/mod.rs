@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use fp8_ops::{
     Accumulation, DType, Device, Format, Granularity, MatmulOptions, MatmulProblem, Result,
-    ScaledTensor, Tensor, TensorMut, Workspace,
+    ScaledTensor, Stream, Tensor, TensorMut, Workspace,
 };
 use fp8_sparse::SparseWeight;
 
@@ -232,18 +232,30 @@ impl Case {
         download(&out.unwrap_or_else(|error| panic!("{error}\n{}", self.describe(options))))
     }
 
-    /// Runs the GEMM into `out` on the default stream, and waits for it.
+    /// Queues the GEMM into `out`.
+    pub fn queue(
+        &self,
+        stream: &Stream,
+        options: &MatmulOptions,
+        out: TensorMut,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let (a, b) = (&self.a, &self.b);
+        match (&self.packed, &self.activations) {
+            (Some(b), _) => fp8_sparse::sparse_mm_into(stream, a, b, options, out, workspace),
+            (None, Some(a)) => fp8_ops::weight_only_mm_into(stream, a, b, options, out, workspace),
+            (None, None) => fp8_ops::scaled_mm_into(stream, a, b, options, out, workspace),
+        }
+    }
+
+    /// [`queue`](Self::queue) on the default stream, and waits for it.
     pub fn run_into(&self, options: &MatmulOptions, out: TensorMut) -> Result<()> {
-        let (a, b, device) = (&self.a, &self.b, self.a.device());
+        let device = self.a.device();
         let size = self
             .problem(self.spec.sizes, options)
             .workspace_size(device)?;
         let (stream, workspace) = (device.default_stream(), &mut Workspace::new(device, size)?);
-        match (&self.packed, &self.activations) {
-            (Some(b), _) => fp8_sparse::sparse_mm_into(&stream, a, b, options, out, workspace),
-            (None, Some(a)) => fp8_ops::weight_only_mm_into(&stream, a, b, options, out, workspace),
-            (None, None) => fp8_ops::scaled_mm_into(&stream, a, b, options, out, workspace),
-        }?;
+        self.queue(&stream, options, out, workspace)?;
         stream.synchronize()
     }
 

@@ -13,6 +13,7 @@ mod pdl;
 #[cfg(feature = "cuda")]
 mod planner;
 mod plans;
+mod unaligned;
 mod values;
 mod weight_only;
 

@@ -4,9 +4,9 @@ use fp8_ops::{
     Autotuner, DType, Device, Format, Granularity, MatmulOptions, Result, ScaledTensorRef, Tensor,
     quantize,
 };
-use fp8_sparse::{compress, sparse_mm, sparse_mm_shape, sparsify};
+use fp8_sparse::{compress, sparse_mm, sparse_mm_problem, sparse_mm_shape, sparsify};
 use fp8_tests::matmul::{
-    Data, FORMAT_PAIRS, Frame, GRANULARITY_PAIRS, MODES, Mismatch, Spec, assert_same,
+    Data, FORMAT_PAIRS, Frame, GRANULARITY_PAIRS, MODES, Mismatch, Spec, assert_same, with_scales,
 };
 use fp8_tests::{HIGH_PRECISION, Random, download, on_each_device, on_gpu, oracle, upload};
 
@@ -16,6 +16,7 @@ on_each_device!(
     quantized_layers_match_the_product_of_their_codes,
     any_problem_on_small_integers_is_exact,
     precise_accumulation_keeps_ones_beside_a_huge_term,
+    an_infinity_in_the_last_panel_stays_infinite,
     a_negative_zero_takes_no_place,
     scales_and_bias_reach_their_own_axes,
     empty_work_gives_nothing_or_the_bias,
@@ -137,6 +138,38 @@ fn precise_accumulation_keeps_ones_beside_a_huge_term(device: &Device) -> Result
         &MatmulOptions::new(DType::F32).batch_invariant(true),
     )?;
     assert_eq!(download(&y), [65536.0 + (K - 256) as f32 / 2.0]);
+    Ok(())
+}
+
+/// Precise mode takes panels of 128 columns in pairs. If it made up the partner of an odd one by
+/// multiplying the same values by zero, an infinity would become NaN.
+fn an_infinity_in_the_last_panel_stays_infinite(device: &Device) -> Result<()> {
+    const PLAN_STEP: usize = 29;
+    const ONE: u8 = 0x3C;
+    const INFINITY: u8 = 0x7C;
+    let ([m, n], format) = ([40, 72], Format::E5M2);
+    for k in [32, 384, 512, 1888] {
+        // Row 1 has its infinity in the panel's first group of four, and row 2 in its last.
+        let operand = |rows: usize, group: [u8; 4]| -> Result<_> {
+            let mut codes = group.repeat(rows * k / 4);
+            (codes[k + (k - 1) / 128 * 128], codes[3 * k - 4]) = (INFINITY, INFINITY);
+            let codes = Tensor::from_codes(device, &codes, format, [rows, k])?;
+            Ok(with_scales(codes, &[1.0], Granularity::PerTensor))
+        };
+        let x = operand(m, [ONE; 4])?;
+        let weight = compress(&operand(n, [ONE, ONE, 0, 0])?)?;
+        let expected = Vec::from_iter((0..m * n).map(|index| match (index / n, index % n) {
+            (1 | 2, _) | (_, 1 | 2) => f32::INFINITY,
+            _ => k as f32 / 2.0,
+        }));
+        let options = MatmulOptions::new(DType::F32);
+        let plans = sparse_mm_problem([m, n, k], [format; 2], &options).plans(device)?;
+        let forced = plans.into_iter().step_by(PLAN_STEP);
+        for options in forced.map(|plan| options.plan(plan)).chain([options]) {
+            let y = download(&sparse_mm(&x, &weight, &options)?);
+            assert_same(&y, &expected, n, format_args!("K = {k}, {options:?}"));
+        }
+    }
     Ok(())
 }
 
