@@ -1,17 +1,24 @@
 """Holds the `fp8` command against transformers and compressed-tensors, on the CPU.
 
-    python interop.py FP8_COMMAND [decoding] [compressed-tensors] [fp8]
+    python interop.py FP8_COMMAND [decoding] [compressed-tensors] [fp8] [logits]
 
-It needs torch, transformers, accelerate and compressed-tensors, and downloads SmolLM2.
+It needs torch, transformers, accelerate and compressed-tensors, and downloads SmolLM2, BERT,
+Whisper and Flan-T5. For `logits`, espeak-ng speaks Whisper's input.
 """
 
+import io
 import math
+import shutil
 import subprocess
 import sys
 import tempfile
+import wave
 from pathlib import Path
+from typing import Any
 
+import architectures
 import torch
+import transformers
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import (
     QuantizationConfig,
@@ -23,9 +30,12 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLAN_T5 = "google/flan-t5-small"
 TEXT = Path(__file__).parent.parent / "LICENSE-APACHE"
 WINDOWS, WINDOW = 4, 512
 LARGEST_CHANGE = 0.04
+LEAST_SQNR = 20
+SENTENCE = "The quick brown fox jumps over the lazy dog, and then it runs back into the forest."
 
 
 def fp8(*arguments: object) -> None:
@@ -102,14 +112,58 @@ def check_decoding(preset: str, scratch: Path) -> bool:
     return equal == len(names) > 0
 
 
+def real_inputs(name: str) -> dict[str, Any]:
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    if "whisper" in name:
+        speech = subprocess.run(
+            ["espeak-ng", "--stdout", SENTENCE], check=True, capture_output=True
+        )
+        with wave.open(io.BytesIO(speech.stdout)) as sound:
+            rate, frames = sound.getframerate(), bytearray(sound.readframes(sound.getnframes()))
+        samples = torch.frombuffer(frames, dtype=torch.int16)[None, None] / 2**15
+        samples = torch.nn.functional.interpolate(samples, scale_factor=16000 / rate, mode="linear")
+        extractor = transformers.WhisperFeatureExtractor.from_pretrained(name)
+        features = extractor(samples.flatten().numpy(), sampling_rate=16000, return_tensors="pt")
+        tokenizer.set_prefix_tokens(language="en", task="transcribe")
+        tokens = tokenizer(" " + SENTENCE, return_tensors="pt").input_ids
+        return {**features, "decoder_input_ids": tokens[:, :-1]}
+    if "t5" in name:
+        answer = (
+            "Der schnelle braune Fuchs springt über den faulen Hund und läuft in den Wald zurück."
+        )
+        task = f"Translate English to German: {SENTENCE}"
+        return dict(tokenizer(task, text_target=answer, return_tensors="pt"))
+    return dict(tokenizer(TEXT.read_text(), max_length=256, truncation=True, return_tensors="pt"))
+
+
+def check_logits(name: str, layout: str, scratch: Path) -> bool:
+    """The `fp8` layout is loaded both as on a CPU and as on a GPU."""
+    kind = getattr(transformers, AutoConfig.from_pretrained(name).architectures[0])
+    inputs, folder = real_inputs(name), scratch / "quantized"
+    expected = kind.from_pretrained(name)(**inputs).logits
+    fp8("quantize", name, folder, "--layout", layout)
+    found = [kind.from_pretrained(folder)(**inputs).logits]
+    if layout == "fp8":
+        with architectures.as_on_a_gpu():
+            found.append(kind.from_pretrained(folder)(**inputs).logits)
+    sqnr = min(-20 * math.log10(architectures.error(logits, expected)) for logits in found)
+    print(f"{name} {layout}: logits at {sqnr:.1f} dB")
+    shutil.rmtree(folder)
+    return sqnr >= LEAST_SQNR
+
+
 def main() -> int:
     torch.set_grad_enabled(False)
     results = []
-    for check in sys.argv[2:] or ["decoding", "compressed-tensors", "fp8"]:
+    for check in sys.argv[2:] or ["decoding", "compressed-tensors", "fp8", "logits"]:
         with tempfile.TemporaryDirectory() as folder:
             scratch = Path(folder)
             if check == "decoding":
                 results += [check_decoding(p, scratch) for p in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK")]
+            elif check == "logits":
+                names = ["openai/whisper-tiny", "google-bert/bert-base-uncased", FLAN_T5]
+                results += [check_logits(name, "compressed-tensors", scratch) for name in names]
+                results.append(check_logits(FLAN_T5, "fp8", scratch))
             elif check == "fp8":
                 padded = save_padded(scratch / "padded")
                 results.append(check_perplexity(padded, check, ["tensor", "block"], scratch))

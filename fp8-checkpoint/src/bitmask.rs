@@ -2,12 +2,12 @@
 
 use safetensors::Dtype;
 
+use crate::RawTensor;
 use crate::Result;
 use crate::error::{bail, ensure};
-use crate::stored::Stored;
 
 /// Checks the three tensors that stand for one weight, and returns that weight's shape.
-pub fn dense_shape(kept: Stored, mask: Stored, shape: Stored) -> Result<[usize; 2]> {
+pub fn dense_shape(kept: RawTensor, mask: RawTensor, shape: RawTensor) -> Result<[usize; 2]> {
     let (Dtype::I64, ([rows, cols], [])) = (shape.dtype, shape.bytes.as_chunks()) else {
         bail!("`{}` must hold two I64 values", shape.name);
     };
@@ -30,7 +30,7 @@ pub fn dense_shape(kept: Stored, mask: Stored, shape: Stored) -> Result<[usize; 
 }
 
 /// One row with its zeros put back. A mask's lowest bit comes first.
-pub fn expand_row(kept: Stored, mask: Stored, row: usize) -> Result<Vec<u8>> {
+pub fn expand_row(kept: RawTensor, mask: RawTensor, row: usize) -> Result<Vec<u8>> {
     let (half, mask_width) = (kept.shape[1], mask.shape[1]);
     let bits = &mask.bytes[row * mask_width..][..mask_width];
     let places = (0..2 * half).filter(|col| bits[col / 8] >> (col % 8) & 1 == 1);

@@ -1,53 +1,31 @@
-//! A model's files: its JSON documents, and its shards mapped into memory.
+//! A model's shards, mapped into memory.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 
 use memmap2::Mmap;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::Value;
 
+use crate::RawTensor;
 use crate::Result;
 use crate::error::{Context, bail, ensure};
-use crate::stored::Stored;
+use crate::json::{read_json, regular_size};
 
-pub const CONFIG: &str = "config.json";
-pub const MODELOPT_CONFIG: &str = "hf_quant_config.json";
-pub const INDEX: &str = "model.safetensors.index.json";
-pub const SINGLE_SHARD: &str = "model.safetensors";
-
-pub const CONFIG_LIMIT: u64 = 16 << 20;
 /// An index names every tensor, as a header does, so the two share a limit.
 const HEADER_LIMIT: u64 = 64 << 20;
-const BYTE_ORDER_MARK: &[u8] = b"\xEF\xBB\xBF";
 
-/// Reads a JSON object of at most `limit` bytes, or `None` if there is no such file.
-pub fn read_json(path: &Path, limit: u64) -> Result<Option<Value>> {
-    if path.symlink_metadata().is_err() {
-        return Ok(None);
-    }
-    let read = || {
-        let size = regular_size(path)?;
-        ensure!(
-            size <= limit,
-            "it has {size} bytes, and the limit is {limit}"
-        );
-        let bytes = fs::read(path).about("cannot read it")?;
-        let text = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes);
-        let value: Value = serde_json::from_slice(text).about("not JSON in UTF-8")?;
-        ensure!(value.is_object(), "it must hold a JSON object");
-        Ok(Some(value))
-    };
-    read().in_file(path)
-}
-
-/// Asked before a file is opened, because opening a pipe would block.
-fn regular_size(path: &Path) -> Result<u64> {
-    let metadata = fs::metadata(path).about("cannot open it")?;
-    ensure!(metadata.is_file(), "it is not a regular file");
-    Ok(metadata.len())
-}
+/// The first bytes of files that are often mistaken for safetensors. A pickle is a ZIP archive, or
+/// before PyTorch 1.6 a bare one.
+const OTHER_FORMATS: [(&[u8], &str); 3] = [
+    (b"GGUF", GGUF),
+    (b"PK\x03\x04", PYTORCH),
+    (b"\x80\x02\x8a\x0a", PYTORCH),
+];
+pub const GGUF: &str = "a GGUF file, which has no FP8: get the safetensors that it was made from";
+pub const PYTORCH: &str =
+    "a PyTorch pickle: load it in transformers, and `save_pretrained` writes safetensors";
 
 /// Whether `name`, joined to a folder, stays inside it on every system.
 pub fn stays_inside(name: &str) -> bool {
@@ -72,6 +50,12 @@ impl Shard {
             !map.starts_with(b"version https://git-lfs"),
             "it is a Git LFS pointer: run `git lfs pull`"
         );
+        if let Some((_, found)) = OTHER_FORMATS
+            .iter()
+            .find(|(start, _)| map.starts_with(start))
+        {
+            bail!(Unsupported, "it is {found}");
+        }
         let Some((length, rest)) = map.split_first_chunk() else {
             bail!("truncated: it has only {} bytes", map.len());
         };
@@ -112,28 +96,24 @@ pub struct Shards {
 }
 
 impl Shards {
-    pub fn of_file(path: &Path) -> Result<Self> {
+    pub fn of_files(paths: &[PathBuf]) -> Result<Self> {
         let mut shards = Self::default();
-        shards.add(path).in_file(path)?;
+        for path in paths {
+            shards.add(path).in_file(path)?;
+        }
         Ok(shards)
     }
 
-    pub fn of_folder(folder: &Path) -> Result<Self> {
-        let path = folder.join(INDEX);
-        let Some(index) = read_json(&path, HEADER_LIMIT)? else {
-            return Self::of_file(&folder.join(SINGLE_SHARD));
-        };
-        let places = weight_map(&index).in_file(&path)?;
-        let mut shards = Self::default();
-        for name in places.values().collect::<BTreeSet<_>>() {
-            let path = folder.join(name);
-            shards.add(&path).in_file(&path)?;
-        }
+    pub fn of_index(path: &Path) -> Result<Self> {
+        let places = indexed_shards(path)?;
+        let names = places.values().collect::<BTreeSet<_>>();
+        let paths: Vec<_> = names.iter().map(|name| path.with_file_name(name)).collect();
+        let shards = Self::of_files(&paths)?;
         for (tensor, shard) in places {
             ensure!(
-                shards.tensors.contains_key(tensor),
+                shards.tensors.contains_key(&tensor),
                 "{}: `{tensor}` is missing, though the index puts it there",
-                folder.join(shard).display()
+                path.with_file_name(shard).display()
             );
         }
         Ok(shards)
@@ -151,26 +131,45 @@ impl Shards {
         Ok(())
     }
 
-    pub fn get(&self, name: &str) -> Option<Stored<'_>> {
+    pub fn get(&self, name: &str) -> Option<RawTensor<'_>> {
         let (name, (shard, info)) = self.tensors.get_key_value(name)?;
         let (file, (start, end)) = (&self.files[*shard], info.data_offsets);
-        Some(Stored {
+        Some(RawTensor {
             name,
-            shard: *shard,
             dtype: info.dtype,
             shape: &info.shape,
             bytes: &file.map[file.data_start..][start..end],
         })
     }
 
+    /// The tensors of one shard, in order of name.
+    #[cfg(feature = "cli")]
+    pub fn in_shard(&self, number: usize) -> impl Iterator<Item = RawTensor<'_>> {
+        let own = self
+            .tensors
+            .iter()
+            .filter(move |(_, (shard, _))| *shard == number);
+        own.filter_map(|(name, _)| self.get(name))
+    }
+
+    /// The names that start with `prefix`, without it.
+    pub fn under(&self, prefix: String) -> impl Iterator<Item = &str> {
+        (self.tensors.range(prefix.clone()..))
+            .map_while(move |(name, _)| name.strip_prefix(&prefix))
+    }
+
     /// The tensors, in order of name.
-    pub fn iter(&self) -> impl Iterator<Item = Stored<'_>> {
+    pub fn iter(&self) -> impl Iterator<Item = RawTensor<'_>> {
         self.tensors.keys().filter_map(|name| self.get(name))
     }
 }
 
-/// The shard of each tensor.
-fn weight_map(index: &Value) -> Result<BTreeMap<&str, &str>> {
+/// Reads an index, and gives the shard of each tensor.
+pub fn indexed_shards(path: &Path) -> Result<BTreeMap<String, String>> {
+    weight_map(&read_json(path, HEADER_LIMIT)?.unwrap_or_default()).in_file(path)
+}
+
+fn weight_map(index: &Value) -> Result<BTreeMap<String, String>> {
     let Some(entries) = index["weight_map"].as_object() else {
         bail!("it has no `weight_map`");
     };
@@ -179,7 +178,7 @@ fn weight_map(index: &Value) -> Result<BTreeMap<&str, &str>> {
         let Some(name) = shard.as_str().filter(|name| stays_inside(name)) else {
             bail!("the shard of `{tensor}` is {shard}, but it must be inside the model's folder");
         };
-        places.insert(tensor.as_str(), name);
+        places.insert(tensor.clone(), name.to_owned());
     }
     Ok(places)
 }

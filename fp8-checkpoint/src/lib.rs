@@ -1,9 +1,16 @@
-//! Opens FP8 models as they are published, and hands out their layers ready to run, or as
-//! scaled tensors.
+//! Opens FP8 models as they are published, hands out their layers ready to run, and writes models
+//! that transformers loads.
 //!
-//! It reads the compressed-tensors, `fp8`, ModelOpt and `fbgemm_fp8` layouts, sharded or not. Files
-//! are memory-mapped, and codes are never requantized. The `cli` feature, which is on by default,
-//! builds the `fp8` command. The `cuda` feature lets layers load onto a GPU.
+//! | to | use |
+//! |---|---|
+//! | open a model in the compressed-tensors, `fp8`, ModelOpt or `fbgemm_fp8` layout | [`Checkpoint`] |
+//! | take a rank's share of a layer | [`Layer`] |
+//! | load layers that run, dense or 2:4 sparse | [`fuse_linear`], [`fuse_sparse`] |
+//! | load codes and scales for a GEMM or a grouped GEMM | [`fuse`], [`fuse_experts`] |
+//! | write a model | [`Writer`] |
+//!
+//! Files are memory-mapped, and only MXFP8 is ever requantized. The `cli` feature, which is on by
+//! default, builds the `fp8` command. The `cuda` feature lets layers load onto a GPU.
 //!
 //! ```no_run
 //! use fp8_checkpoint::{Checkpoint, fuse_linear};
@@ -19,24 +26,35 @@
 //! println!("{} with {:?}", qkv.weight().shape(), qkv.activations());
 //! # Ok::<(), fp8_checkpoint::Error>(())
 //! ```
-
+mod architecture;
 mod bitmask;
 mod checkpoint;
 #[cfg(feature = "cli")]
-#[doc(hidden)]
 pub mod cli;
 mod config;
+mod declare;
 mod error;
+mod experts;
 mod files;
+mod json;
 mod layer;
 mod linear;
 mod load;
-mod stored;
+mod locate;
+mod names;
+mod output;
+mod quantized;
+mod raw;
+mod staging;
+mod writer;
 
 pub use checkpoint::Checkpoint;
 pub use config::Layout;
-pub use error::{Error, Result};
+pub use error::{Error, ErrorKind, Result};
+pub use experts::{Experts, fuse_experts};
 pub use fp8_ops::linear::Activations;
 pub use layer::Layer;
-pub use linear::fuse_linear;
+pub use linear::{fuse_linear, fuse_sparse};
 pub use load::{Weight, fuse};
+pub use raw::RawTensor;
+pub use writer::Writer;

@@ -1,30 +1,33 @@
 //! `fp8 dequantize`.
 
+use std::collections::BTreeSet;
+
 use clap::{Args, ValueEnum};
-use fp8_ops::{DType, Device, bf16, dequantize_as, f16};
+use fp8_ops::{DType, bf16, f16};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use super::output::{Conversion, Planned, ShardWriter, convert};
-use super::{Paths, hub};
-use crate::checkpoint::QUANTIZATION_KEYS;
+use super::conversion::Paths;
+use super::warn;
 use crate::config::BLOCK;
-use crate::error::ensure;
-use crate::layer::{INPUT_SCALES, WEIGHT_SCALES};
-use crate::stored::Stored;
-use crate::{Checkpoint, Layer, Result};
+use crate::error::{Context, ensure};
+use crate::locate::{MISTRAL_CONFIG, STEMS};
+use crate::output::{Planned, ShardWriter};
+use crate::quantized::Quantized;
+use crate::raw::append_transposed;
+use crate::{Checkpoint, Layout, RawTensor, Result, Writer};
 
-/// What else an FP8 layer may hold that a plain one does not.
-const LAYER_EXTRAS: [&str; 6] = [
-    "bitmask",
-    "shape",
-    "input_scale_ub",
-    "output_scale",
-    "weight_zero_point",
-    "input_zero_point",
+/// The last parts of the names of tensors that belong to no layer, and mean nothing in a plain model:
+/// the scales of a quantized attention cache, and ComfyUI's marker.
+const DROPPED: [&str; 7] = [
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "kv_scale",
+    "prob_scale",
+    "qscale_act",
+    "scaled_fp8",
 ];
-/// The scales of a quantized attention cache.
-const CACHE_SCALES: [&str; 5] = ["q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"];
 /// How many values of a plain tensor are converted at a time.
 const CHUNK: usize = 1 << 16;
 
@@ -74,135 +77,194 @@ impl Precision {
             Self::F32 => values.flat_map(f32::to_le_bytes).collect(),
         }
     }
+
+    fn write(self, name: &str, values: &[f32], shard: &mut ShardWriter) -> Result<()> {
+        let finite = values.iter().filter(|value| value.is_finite());
+        let largest = finite.fold(0.0, |largest, value| value.abs().max(largest));
+        ensure!(
+            self.round(largest).is_finite(),
+            "`{name}` reaches {largest}, which overflows {}",
+            self.names().1
+        );
+        shard.write(&self.encode(values))
+    }
 }
 
 pub fn run(arguments: &Arguments) -> Result<Vec<String>> {
-    let model = hub::open(&arguments.paths.src)?;
-    let count = model.layer_names().count();
+    let (paths, source) = (&arguments.paths, &arguments.paths.source.src);
+    let (model, left_out) = paths.source.open()?;
+    let layers = model.layers.iter().map(|name| model.quantized(name));
+    let layers = layers.collect::<Result<Vec<_>>>().in_file(source)?;
     ensure!(
-        count > 0,
+        !layers.is_empty(),
         "{}: it has no FP8 layer",
-        arguments.paths.src.display()
+        source.display()
     );
     let precision = arguments.dtype.unwrap_or(match model.dtype() {
         DType::F32 => Precision::F32,
         DType::F16 => Precision::F16,
         _ => Precision::Bf16,
     });
-    let name = precision.names().1;
+    let (dtype, name) = precision.names();
     let config = model
         .config
         .clone()
-        .map(|config| plain_config(config, name));
-    let mut job = Dequantizing {
-        model: &model,
-        precision,
-        converts_all: arguments.dtype.is_some(),
-    };
-    let sizes = convert(&model, &arguments.paths, config.as_ref(), &mut job)?;
-    Ok(vec![format!(
-        "Dequantized {count} layers to {name}: {sizes}."
-    )])
+        .map(|config| plain_config(config, &model, name, arguments.dtype.is_some()));
+    let writer = paths.writer(&model, Layout::Undeclared, config)?;
+    let restacks = writer.architecture.unstacks(model.layout());
+    let parts: BTreeSet<_> = layers
+        .iter()
+        .flat_map(Quantized::parts)
+        .map(|part| part.name)
+        .collect();
+    let (sizes, left_out) = paths.convert(&model, left_out, writer, |tensor, writer| {
+        let last = tensor.name.rsplit('.').next().unwrap_or_default();
+        if let Some((module, rest)) = tensor.name.split_once(".experts.").filter(|(_, rest)| {
+            restacks && rest.ends_with(".weight") && rest.starts_with(|c: char| c.is_ascii_digit())
+        }) {
+            restack(&model, module, rest, precision, writer)
+        } else if let Some(layer) = layer_of(&model, tensor) {
+            decode(layer, precision, writer)
+        } else if parts.contains(tensor.name) || DROPPED.contains(&last) {
+            Ok(())
+        } else if tensor.format().is_some() || (arguments.dtype.is_some() && tensor.is_float()) {
+            writer.plain(
+                Planned::new(tensor.name, dtype, tensor.shape),
+                move |shard| {
+                    (0..tensor.len()).step_by(CHUNK).try_for_each(|start| {
+                        let mut values = Vec::new();
+                        tensor.read_f32(start..tensor.len().min(start + CHUNK), &mut values)?;
+                        precision.write(tensor.name, &values, shard)
+                    })
+                },
+            )
+        } else {
+            writer.raw(tensor)
+        }
+    })?;
+    if let Some(layer) = layers.iter().find(|layer| layer.scales.is_none()) {
+        warn(&format!(
+            "`{}` and its like have no scales, so their codes are taken as their values",
+            layer.name
+        ));
+    }
+    let summary = format!("Dequantized {} layers to {name}: {sizes}.", layers.len());
+    Ok([summary].into_iter().chain(left_out).collect())
 }
 
-fn plain_config(mut config: Value, dtype: &str) -> Value {
-    for (parent, key) in QUANTIZATION_KEYS
-        .iter()
-        .filter_map(|path| path.rsplit_once('/'))
+fn plain_config(mut config: Value, model: &Checkpoint, dtype: &str, converts_all: bool) -> Value {
+    if let Some(entries) = config
+        .as_object_mut()
+        .filter(|_| model.location.config == MISTRAL_CONFIG)
     {
-        if let Some(Value::Object(entries)) = config.pointer_mut(parent) {
-            entries.remove(key);
-        }
+        entries.remove("quantization");
+    }
+    if model.location.stem != STEMS[0] {
+        return config;
     }
     // transformers renamed the key, and each version reads its own.
     for key in ["dtype", "torch_dtype"] {
         config[key] = json!(dtype);
+        let nested = config.as_object_mut().into_iter().flatten();
+        let parts = nested.filter(|(name, _)| converts_all && name.ends_with("_config"));
+        parts
+            .filter_map(|(_, part)| part.get_mut(key))
+            .for_each(|value| *value = json!(dtype));
     }
     config
 }
 
-struct Dequantizing<'a> {
+/// The layer whose codes `tensor` holds.
+fn layer_of<'a>(model: &'a Checkpoint, tensor: RawTensor) -> Option<Quantized<'a>> {
+    let names = [
+        Some(tensor.name),
+        tensor.name.rsplit_once('.').map(|(layer, _)| layer),
+    ];
+    let mut layers = names
+        .into_iter()
+        .flatten()
+        .filter_map(|name| model.quantized(name).ok());
+    layers.find(|layer| layer.codes.name == tensor.name)
+}
+
+/// Adds a layer's values in the shape and the order that its codes have.
+fn decode<'a>(layer: Quantized<'a>, precision: Precision, writer: &mut Writer<'a>) -> Result<()> {
+    let dtype = precision.names().0;
+    let planned = match layer.codes.name.ends_with(".compressed") {
+        true => Planned::new(&format!("{}.weight", layer.name), dtype, &layer.shape),
+        false => Planned::new(layer.codes.name, dtype, layer.codes.shape),
+    };
+    let layer = if layer.transposed {
+        layer.transpose()
+    } else {
+        layer
+    };
+    writer.plain(planned, move |shard| {
+        let [rows, cols] = layer.shape;
+        for index in 0..layer.count.unwrap_or(1) {
+            for start in (0..rows).step_by(BLOCK) {
+                let values = layer.decode(index, &[start..rows.min(start + BLOCK), 0..cols])?;
+                precision.write(layer.codes.name, &values, shard)?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Puts Llama 4's experts back into the `[E, K, N]` stacks that its plain model needs. `rest` follows
+/// `MODULE.experts.` in the name of one of their weights, and only the first expert's add anything.
+fn restack<'a>(
     model: &'a Checkpoint,
+    module: &str,
+    rest: &str,
     precision: Precision,
-    converts_all: bool,
-}
-
-enum Action<'a> {
-    Dropped,
-    Copied,
-    Converted,
-    Decoded(Box<Layer<'a>>),
-}
-
-impl<'a> Dequantizing<'a> {
-    fn action(&self, tensor: Stored) -> Action<'a> {
-        let (layer, part) = tensor.name.rsplit_once('.').unwrap_or_default();
-        let extras = [&WEIGHT_SCALES[..], &INPUT_SCALES, &LAYER_EXTRAS];
-        match self.model.layer(layer) {
-            Ok(layer) if layer.codes.name == tensor.name => Action::Decoded(Box::new(layer)),
-            Ok(_) if extras.iter().any(|names| names.contains(&part)) => Action::Dropped,
-            _ if CACHE_SCALES.contains(&part) => Action::Dropped,
-            _ if self.converts_all && tensor.high_precision().is_some() => Action::Converted,
-            _ => Action::Copied,
-        }
-    }
-
-    fn write_values(&self, name: &str, values: &[f32], shard: &mut ShardWriter) -> Result<()> {
-        let finite = values.iter().filter(|value| value.is_finite());
-        let largest = finite.fold(0.0, |largest, value| value.abs().max(largest));
-        ensure!(
-            self.precision.round(largest).is_finite(),
-            "`{name}` reaches {largest}, which overflows {}",
-            self.precision.names().1
-        );
-        shard.write(&self.precision.encode(values))
-    }
-}
-
-fn weight_name(layer: &Layer) -> String {
-    format!("{}.weight", layer.name())
-}
-
-impl Conversion for Dequantizing<'_> {
-    fn plan(&self, tensor: Stored) -> Vec<Planned> {
-        let dtype = self.precision.names().0;
-        match self.action(tensor) {
-            Action::Dropped => vec![],
-            Action::Copied => vec![Planned::like(tensor, tensor.dtype)],
-            Action::Converted => vec![Planned::like(tensor, dtype)],
-            Action::Decoded(layer) => {
-                vec![Planned {
-                    name: weight_name(&layer),
-                    dtype,
-                    shape: layer.shape().to_vec(),
-                }]
+    writer: &mut Writer<'a>,
+) -> Result<()> {
+    let (stack, projections) = match rest {
+        "0.gate_proj.weight" => ("gate_up_proj", &["gate_proj", "up_proj"][..]),
+        "0.down_proj.weight" => ("down_proj", &["down_proj"][..]),
+        _ => return Ok(()),
+    };
+    let module = format!("{module}.experts");
+    let numbers = model
+        .shards
+        .under(format!("{module}."))
+        .filter_map(|rest| rest.split('.').next()?.parse::<usize>().ok());
+    let (count, shape) = (
+        numbers.max().unwrap_or(0).saturating_add(1),
+        model.raw(&format!("{module}.{rest}"))?.shape,
+    );
+    let names = (0..count).flat_map(|index| projections.iter().map(move |last| (index, last)));
+    let weights = names.map(|(index, last)| model.raw(&format!("{module}.{index}.{last}.weight")));
+    let weights = weights.collect::<Result<Vec<_>>>()?;
+    ensure!(
+        shape.len() == 2
+            && !shape.contains(&0)
+            && weights.iter().all(|weight| weight.shape == shape),
+        "the experts of `{module}` must be matrices of one shape"
+    );
+    let (name, rows, cols) = (
+        format!("{module}.{stack}"),
+        projections.len() * shape[0],
+        shape[1],
+    );
+    writer.plain(
+        Planned::new(&name, precision.names().0, &[count, cols, rows]),
+        move |shard| {
+            for expert in weights.chunks(projections.len()) {
+                let (mut values, mut transposed) = (Vec::new(), Vec::new());
+                for &weight in expert {
+                    match layer_of(model, weight) {
+                        Some(layer) => {
+                            values.extend(layer.decode(0, &layer.shape.map(|side| 0..side))?)
+                        }
+                        None => weight.read_f32(0..weight.len(), &mut values)?,
+                    }
+                }
+                append_transposed(&values, cols, [0..cols, 0..rows], &mut transposed);
+                precision.write(&name, &transposed, shard)?;
             }
-        }
-    }
-
-    fn write(&mut self, tensor: Stored, shard: &mut ShardWriter) -> Result<()> {
-        match self.action(tensor) {
-            Action::Dropped => Ok(()),
-            Action::Copied => shard
-                .start(tensor.name)
-                .and_then(|()| shard.write(tensor.bytes)),
-            Action::Converted => {
-                shard.start(tensor.name)?;
-                (0..tensor.len()).step_by(CHUNK).try_for_each(|start| {
-                    let mut values = Vec::new();
-                    tensor.read_f32(start..tensor.len().min(start + CHUNK), &mut values)?;
-                    self.write_values(tensor.name, &values, shard)
-                })
-            }
-            Action::Decoded(layer) => {
-                shard.start(&weight_name(&layer))?;
-                let [rows, _] = layer.shape();
-                (0..rows).step_by(BLOCK).try_for_each(|start| {
-                    let band = layer.slice_rows(start..rows.min(start + BLOCK))?;
-                    let values = dequantize_as(&band.load(&Device::cpu())?.tensor, DType::F32)?;
-                    self.write_values(tensor.name, values.view().host_slice(), shard)
-                })
-            }
-        }
-    }
+            Ok(())
+        },
+    )
 }

@@ -1,19 +1,19 @@
 //! `fp8 inspect`.
 
-use std::path::PathBuf;
-
 use clap::Args;
-use fp8_ops::{Device, Granularity, count_codes};
+use fp8_ops::{Granularity, TensorRef, count_codes};
 use serde_json::{Value, json};
 
 use super::hub;
-use crate::error::{Context, escape};
-use crate::{Activations, Layer, Result};
+use crate::config::Blocks;
+use crate::error::escape;
+use crate::quantized::Quantized;
+use crate::{Activations, Result};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A model folder, a .safetensors file, or a Hugging Face name such as owner/model
-    src: PathBuf,
+    #[command(flatten)]
+    source: hub::Source,
     /// Print JSON in place of a table
     #[arg(long)]
     json: bool,
@@ -21,26 +21,35 @@ pub struct Arguments {
 
 /// A layer, and the shares of its codes that are ±0 and ±largest.
 struct Row<'a> {
-    layer: Layer<'a>,
+    layer: Quantized<'a>,
     zero: f64,
     saturated: f64,
 }
 
 pub fn run(arguments: &Arguments) -> Result<Vec<String>> {
-    let model = hub::open(&arguments.src)?;
-    let layers = model.layer_names().map(|name| model.layer(name));
-    let layers = layers.collect::<Result<Vec<_>>>()?;
-    let bar = super::progress(layers.iter().map(|layer| layer.codes.bytes.len()).sum());
-    let rows = layers.into_iter().map(|layer| {
-        bar.inc(layer.codes.bytes.len() as u64);
-        Row::count(layer)
-    });
-    let rows = rows.collect::<Result<Vec<_>>>().in_file(&arguments.src)?;
+    let (model, _) = arguments.source.open()?;
+    let bar = super::progress(model.shards.iter().map(|tensor| tensor.bytes.len()).sum());
+    let (mut rows, mut unreadable) = (Vec::new(), Vec::new());
+    for name in &model.layers {
+        match model.quantized(name).and_then(Row::count) {
+            Ok(row) => {
+                bar.inc(row.layer.codes.bytes.len() as u64);
+                rows.push(row);
+            }
+            Err(error) => unreadable.push((name, error)),
+        }
+    }
 
     let (layout, tensors) = (model.layout().to_string(), model.tensor_names().count());
     if arguments.json {
         let layers: Vec<_> = rows.iter().map(Row::json).collect();
-        let report = json!({"layout": layout, "tensors": tensors, "layers": layers});
+        let mut report = json!({"layout": layout, "tensors": tensors, "layers": layers});
+        if !unreadable.is_empty() {
+            let entries = unreadable
+                .iter()
+                .map(|(name, error)| json!({"name": name, "error": error.to_string()}));
+            report["unreadable"] = entries.collect();
+        }
         return Ok(vec![ascii_json(&report)]);
     }
     let mut lines = vec![format!(
@@ -61,14 +70,31 @@ pub fn run(arguments: &Arguments) -> Result<Vec<String>> {
         cells.extend(rows.iter().map(Row::cells));
         lines.extend(table(&cells));
     }
+    if !unreadable.is_empty() {
+        lines.push(format!("{} more cannot be read:", unreadable.len()));
+        lines.extend(unreadable.iter().map(|(_, error)| format!("  {error}")));
+    }
     Ok(lines)
 }
 
 impl<'a> Row<'a> {
-    fn count(layer: Layer<'a>) -> Result<Self> {
-        let weight = layer.load(&Device::cpu())?.tensor;
-        let counts = count_codes(weight.codes())?.to_vec::<u64>()?;
-        let [zero, saturated] = [0, 1].map(|i| counts[i] as f64 / weight.codes().len() as f64);
+    fn count(layer: Quantized<'a>) -> Result<Self> {
+        let ([rows, cols], count) = (layer.shape, layer.count.unwrap_or(1));
+        let (mut codes, mut scales, mut totals) = (Vec::new(), Vec::new(), [0; 2]);
+        for index in 0..count {
+            codes.clear();
+            layer.append_codes(index, &[0..rows, 0..cols], &mut codes)?;
+            for row in 0..rows {
+                // The scales are read only to check them.
+                scales.clear();
+                layer.append_scales(index, row, &(0..cols), &mut scales)?;
+            }
+            let codes =
+                TensorRef::from_slice(&codes, layer.shape)?.reinterpret(layer.format.into())?;
+            let counts = count_codes(codes)?.to_vec::<u64>()?;
+            totals = [0, 1].map(|i| totals[i] + counts[i]);
+        }
+        let [zero, saturated] = totals.map(|total| total as f64 / (count * rows * cols) as f64);
         Ok(Self {
             layer,
             zero,
@@ -77,21 +103,38 @@ impl<'a> Row<'a> {
     }
 
     fn activations(&self) -> String {
-        match self.layer.activations() {
-            Activations::Unquantized => "unquantized".to_owned(),
-            Activations::Static(_) => "static".to_owned(),
-            Activations::Dynamic(granularity) => format!("dynamic-{}", word(granularity)),
-            Activations::Capped(_) => "capped-row".to_owned(),
-            other => format!("{other:?}"),
+        match self.layer.activations(0) {
+            Ok(Activations::Unquantized) => "unquantized".to_owned(),
+            Ok(Activations::Static(_)) => "static".to_owned(),
+            Ok(Activations::Dynamic(granularity)) => format!("dynamic-{}", word(granularity)),
+            Ok(Activations::Capped(_)) => "capped-row".to_owned(),
+            Ok(other) => format!("{other:?}"),
+            Err(_) => "static-no-valid-scale".to_owned(),
+        }
+    }
+
+    fn shape(&self) -> Vec<usize> {
+        self.layer
+            .count
+            .into_iter()
+            .chain(self.layer.shape)
+            .collect()
+    }
+
+    fn scales(&self) -> &'static str {
+        match self.layer.blocks {
+            _ if self.layer.scales.is_none() => "none",
+            Blocks::Mx => "mx",
+            Blocks::Native(granularity) => word(granularity),
         }
     }
 
     fn json(&self) -> Value {
         json!({
-            "name": self.layer.name(),
-            "shape": self.layer.shape(),
-            "format": self.layer.format().to_string(),
-            "granularity": word(self.layer.granularity()),
+            "name": self.layer.name,
+            "shape": self.shape(),
+            "format": self.layer.format.to_string(),
+            "granularity": self.scales(),
             "activations": self.activations(),
             "zero": self.zero,
             "saturated": self.saturated,
@@ -99,12 +142,12 @@ impl<'a> Row<'a> {
     }
 
     fn cells(&self) -> [String; 7] {
-        let [rows, cols] = self.layer.shape();
+        let sides: Vec<_> = self.shape().iter().map(usize::to_string).collect();
         [
-            escape(self.layer.name()),
-            format!("{rows}×{cols}"),
-            self.layer.format().to_string(),
-            word(self.layer.granularity()).to_owned(),
+            escape(self.layer.name),
+            sides.join("×"),
+            self.layer.format.to_string(),
+            self.scales().to_owned(),
             self.activations(),
             format!("{:.3}%", 100.0 * self.zero),
             format!("{:.3}%", 100.0 * self.saturated),

@@ -1,19 +1,21 @@
-//! The `fp8` command.
+//! The `fp8` command, for a program that wants to offer it under its own entry point.
 
+mod companions;
+mod conversion;
 mod dequantize;
+mod encode;
 mod hub;
 mod inspect;
-mod output;
 mod quantize;
 mod recipe;
 mod repository;
-mod staging;
+#[cfg(unix)]
+mod signals;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser};
+use clap::Parser;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::Result;
@@ -31,20 +33,10 @@ enum Command {
     Inspect(inspect::Arguments),
 }
 
-/// The arguments of every command that writes a model.
-#[derive(Args)]
-struct Paths {
-    /// A model folder, a .safetensors file, or a Hugging Face name such as owner/model
-    src: PathBuf,
-    /// The folder to write
-    dst: PathBuf,
-    /// Replace DST if it exists
-    #[arg(long)]
-    force: bool,
-}
-
-/// Runs the command that the process's arguments name.
+/// Runs the command that the process's arguments name. It takes over the signals that end a process.
 pub fn main() -> ExitCode {
+    #[cfg(unix)]
+    signals::clean_up_on_exit();
     let report = match Command::parse() {
         Command::Quantize(arguments) => quantize::run(&arguments),
         Command::Dequantize(arguments) => dequantize::run(&arguments),
@@ -53,7 +45,7 @@ pub fn main() -> ExitCode {
     match report.and_then(|lines| print(&lines)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error}");
+            let _ = writeln!(io::stderr(), "error: {error}");
             ExitCode::FAILURE
         }
     }
@@ -68,7 +60,8 @@ fn print(lines: &[String]) -> Result<()> {
 }
 
 fn warn(message: &str) {
-    eprintln!("warning: {}", escape(message));
+    // Unlike `eprintln!`, this does not panic if nobody is reading.
+    let _ = writeln!(io::stderr(), "warning: {}", escape(message));
 }
 
 /// A bar that shows only on a terminal.

@@ -1,22 +1,29 @@
 //! `fp8 quantize`.
 
-use bytemuck::Pod;
-use clap::Args;
-use fp8_ops::{Device, Element, Format, Granularity, ScaledTensor, TensorRef, bf16, f16, quantize};
-use rayon::prelude::*;
-use safetensors::Dtype;
-use serde_json::json;
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 
-use super::output::{Conversion, Planned, ShardWriter, convert};
-use super::recipe::{Recipe, Scheme, Target};
-use super::{Paths, hub};
-use crate::error::{Context, ensure, escape};
-use crate::stored::Stored;
-use crate::{Layout, Result};
+use bytemuck::Pod;
+use clap::{Args, ValueEnum};
+use fp8_ops::{Element, Granularity, bf16, f16};
+use indicatif::DecimalBytes;
+use safetensors::Dtype;
+use serde_json::{Value, json};
+
+use super::conversion::Paths;
+use super::encode::{add, check_no_nan, encode};
+use super::recipe::{self, Options, Piece, Recipe};
+use crate::declare::Scheme;
+use crate::error::{Context, bail, ensure, escape};
+use crate::json::{CONFIG_LIMIT, number, read_json};
+use crate::names::wildcard;
+use crate::output::{Planned, ShardWriter};
+use crate::{Activations, Checkpoint, Layout, RawTensor, Result, Writer};
 
 const WORST_LAYERS_SHOWN: usize = 5;
-/// How many values are converted to f32 at a time, which keeps them in the L1 cache.
-const CHUNK: usize = 4096;
+/// Plain tensors are named in the summary if those of one name hold this share of the weights.
+const LARGE_SHARE: f64 = 0.01;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -24,173 +31,285 @@ pub struct Arguments {
     paths: Paths,
     /// Which values share a scale [default: row, or block in the fp8 layout]
     #[arg(long)]
-    scheme: Option<Scheme>,
+    scheme: Option<Weights>,
     /// The convention that DST follows
     #[arg(long, default_value = "compressed-tensors")]
     layout: Target,
     /// Also leave these layers alone: down_proj, 'layers.0.*_proj' or 're:.*mlp'. May be repeated
     #[arg(long, value_name = "PATTERN")]
     ignore: Vec<String>,
+    /// How inputs are to be quantized, in compressed-tensors [default: token, or 1×128 beside blocks]
+    #[arg(long)]
+    activations: Option<Inputs>,
+    /// Declare static activations, from a JSON object of each layer's scale. The key "*" covers the rest
+    #[arg(long, value_name = "FILE", conflicts_with = "activations")]
+    input_scales: Option<PathBuf>,
+    /// In the fp8 layout, also quantize the stacks of experts that transformers reads only on an FP8 GPU
+    #[arg(long)]
+    stacked_experts: bool,
 }
 
-pub fn run(arguments: &Arguments) -> Result<Vec<String>> {
-    let source = &arguments.paths.src;
-    let model = hub::open(source)?;
-    ensure!(
-        model.layout() == Layout::Undeclared && model.layer_names().next().is_none(),
-        "{}: it is already quantized: run `fp8 dequantize` first",
-        source.display()
-    );
-    let recipe = Recipe::new(
-        &model,
-        arguments.scheme,
-        arguments.layout,
-        &arguments.ignore,
-    );
-    let recipe = recipe.in_file(source)?;
-    let mut config = model.config.clone().unwrap_or_else(|| json!({}));
-    config["quantization_config"] = recipe.quantization_config();
+#[derive(Clone, Copy, ValueEnum)]
+enum Weights {
+    /// One scale for each weight
+    Tensor,
+    /// One scale for each output
+    Row,
+    /// One scale for each 128×128 block
+    Block,
+}
 
-    let mut job = Quantizing {
-        recipe,
-        sqnr: Vec::new(),
-    };
-    let sizes = convert(&model, &arguments.paths, Some(&config), &mut job)?;
-    job.recipe.warn_of_loaders();
+#[derive(Clone, Copy, ValueEnum)]
+enum Target {
+    CompressedTensors,
+    Fp8,
+}
 
-    job.sqnr.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let (count, granularity) = (job.sqnr.len(), job.recipe.granularity());
-    let mut lines = vec![
-        format!("Quantized {count} layers to E4M3, scaled {granularity}: {sizes}."),
-        "Lowest SQNR:".to_owned(),
-    ];
-    for (decibels, name) in job.sqnr.iter().take(WORST_LAYERS_SHOWN) {
-        lines.push(format!("  {decibels:5.1} dB  {}", escape(name)));
+#[derive(Clone, Copy, ValueEnum)]
+enum Inputs {
+    /// A scale for each token, found as the model runs
+    Token,
+    /// One scale for the whole input, found as the model runs. Experts under --scheme tensor need it in vLLM and SGLang
+    Tensor,
+    /// Only the weights are FP8
+    None,
+}
+
+impl Arguments {
+    fn options(&self) -> Result<Options<'_>> {
+        let (layout, granularity) = match (self.layout, self.scheme) {
+            (Target::Fp8, Some(Weights::Row)) => {
+                bail!("the fp8 layout has no scales for rows: use --scheme block or tensor")
+            }
+            (Target::Fp8, Some(Weights::Tensor)) => (Layout::Fp8, Granularity::PerTensor),
+            (Target::Fp8, _) => (Layout::Fp8, Granularity::Block128x128),
+            (_, Some(Weights::Tensor)) => (Layout::CompressedTensors, Granularity::PerTensor),
+            (_, Some(Weights::Block)) => (Layout::CompressedTensors, Granularity::Block128x128),
+            _ => (Layout::CompressedTensors, Granularity::PerRow),
+        };
+        ensure!(
+            layout != Layout::Fp8 || (self.activations.is_none() && self.input_scales.is_none()),
+            "--activations and --input-scales need --layout compressed-tensors"
+        );
+        ensure!(
+            !self.stacked_experts
+                || (layout, granularity) == (Layout::Fp8, Granularity::Block128x128),
+            "--stacked-experts needs --layout fp8, with its blocks"
+        );
+        Ok(Options {
+            layout,
+            granularity,
+            ignore: &self.ignore,
+            stacked_experts: self.stacked_experts,
+        })
     }
-    Ok(lines)
+
+    /// Reads the static scales. A key that names no layer is a slip, which `*` would hide.
+    fn static_scales(&self, recipe: &Recipe) -> Result<Option<Value>> {
+        let Some(path) = &self.input_scales else {
+            return Ok(None);
+        };
+        let Some(scales) = read_json(path, CONFIG_LIMIT)? else {
+            bail!("--input-scales: there is no file {}", path.display());
+        };
+        let mut unknown = scales.as_object().cloned().unwrap_or_default();
+        for name in recipe.values().flatten().map(layer_name).chain(["*"]) {
+            unknown.remove(name);
+        }
+        match unknown.keys().next() {
+            Some(key) => bail!("{}: `{key}` is not a layer of the model", path.display()),
+            None => Ok(Some(scales)),
+        }
+    }
+
+    fn activations(
+        &self,
+        layer: &str,
+        weights: Granularity,
+        scales: Option<&Value>,
+    ) -> Result<Activations> {
+        if let Some(scales) = scales {
+            let Some(scale) = scales.get(layer).or(scales.get("*")).and_then(number) else {
+                bail!("--input-scales has no number for `{layer}`, and none for \"*\"");
+            };
+            return Ok(Activations::Static(scale as f32));
+        }
+        Ok(match self.activations {
+            Some(Inputs::None) => Activations::Unquantized,
+            Some(Inputs::Tensor) => Activations::Dynamic(Granularity::PerTensor),
+            None if weights == Granularity::Block128x128 => {
+                Activations::Dynamic(Granularity::Group1x128)
+            }
+            _ => Activations::Dynamic(Granularity::PerRow),
+        })
+    }
 }
 
-struct Quantizing<'a> {
-    recipe: Recipe<'a>,
+fn layer_name<'a>(piece: &'a Piece) -> &'a str {
+    piece.name.strip_suffix(".weight").unwrap_or(&piece.name)
+}
+
+/// What the layers share while they are written.
+#[derive(Default)]
+struct Progress {
+    codes: Vec<u8>,
+    /// Each layer's ratio of signal to quantization noise, in decibels.
     sqnr: Vec<(f64, String)>,
 }
 
-impl Conversion for Quantizing<'_> {
-    fn plan(&self, tensor: Stored) -> Vec<Planned> {
-        match self.recipe.scales_of(tensor) {
-            Some(scales) => vec![Planned::like(tensor, Dtype::F8_E4M3), scales],
-            None => vec![Planned::like(tensor, tensor.dtype)],
+pub fn run(arguments: &Arguments) -> Result<Vec<String>> {
+    let (paths, options) = (&arguments.paths, arguments.options()?);
+    let (source, (model, left_out)) = (&paths.source.src, paths.source.open()?);
+    ensure!(
+        model.layout() == Layout::Undeclared && model.layers.is_empty(),
+        "{}: it is already quantized: run `fp8 dequantize` first",
+        source.display()
+    );
+    let progress = &RefCell::<Progress>::default();
+    let writer = paths.writer(
+        &model,
+        options.layout,
+        Some(model.config.clone().unwrap_or(json!({}))),
+    )?;
+    let recipe = recipe::decide(&model, &writer.architecture, &options).in_file(source)?;
+    let (must_unstack, scales) = (
+        writer.architecture.unstacks(options.layout),
+        arguments.static_scales(&recipe)?,
+    );
+    let (sizes, left_out) = paths.convert(&model, left_out, writer, |tensor, writer| {
+        let pieces = recipe.get(tensor.name).map_or(&[][..], Vec::as_slice);
+        let is_cut = must_unstack && pieces.iter().any(|piece| piece.name != tensor.name);
+        if !is_cut && pieces.iter().all(|piece| piece.verdict.is_err()) {
+            return writer.plain(
+                Planned::new(tensor.name, tensor.dtype, tensor.shape),
+                move |shard| {
+                    check_no_nan(tensor)?;
+                    shard.write(tensor.bytes)
+                },
+            );
         }
-    }
+        pieces.iter().try_for_each(|piece| {
+            let scheme = piece.verdict.ok().map(|weights| {
+                let activations =
+                    arguments.activations(layer_name(piece), weights, scales.as_ref());
+                activations.map(|activations| Scheme {
+                    weights,
+                    activations,
+                })
+            });
+            let add = match tensor.dtype {
+                Dtype::F32 => add_piece::<f32>,
+                Dtype::F16 => add_piece::<f16>,
+                _ => add_piece::<bf16>,
+            };
+            add(piece.clone(), scheme.transpose()?, progress, writer)
+        })
+    })?;
 
-    fn write(&mut self, tensor: Stored, shard: &mut ShardWriter) -> Result<()> {
-        shard.start(tensor.name)?;
-        let Some(planned) = self.recipe.scales_of(tensor) else {
-            check_no_nan(tensor)?;
-            return shard.write(tensor.bytes);
-        };
-        let weight = quantize_stored(tensor, self.recipe.granularity())?;
-        let scales = weight.scales().host_slice::<f32>();
-        // Any value that is not finite makes the scale of its block NaN.
-        ensure!(
-            scales.iter().all(|scale| scale.is_finite()),
-            "`{}` holds NaN or an infinity",
-            tensor.name
-        );
-        let mut rows = (0..tensor.shape[0]).map(|row| weight.codes().host_row(row));
-        let (written, decibels) = rayon::join(
-            || rows.try_for_each(|codes| shard.write(codes)),
-            || sqnr(tensor, &weight),
-        );
-        written?;
-        self.sqnr.push((decibels?, tensor.name.to_owned()));
-        shard.start(&planned.name)?;
-        shard.write(bytemuck::cast_slice(scales))
-    }
+    let mut sqnr = progress.take().sqnr;
+    sqnr.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut lines = vec![format!(
+        "Quantized {} layers to E4M3, scaled {}: {sizes}.",
+        sqnr.len(),
+        options.granularity
+    )];
+    lines.extend(shares(&model, &recipe));
+    lines.push("Lowest SQNR:".to_owned());
+    let worst = sqnr.iter().take(WORST_LAYERS_SHOWN);
+    lines.extend(worst.map(|(decibels, name)| format!("  {decibels:5.1} dB  {}", escape(name))));
+    lines.extend(left_out);
+    Ok(lines)
 }
 
-/// Reads the values in place, unless the file leaves them unaligned.
-fn quantize_stored(tensor: Stored, granularity: Granularity) -> Result<ScaledTensor> {
-    fn borrow<T: Element + Pod>(tensor: Stored<'_>) -> Option<TensorRef<'_>> {
-        let values = bytemuck::try_cast_slice::<u8, T>(tensor.bytes).ok()?;
-        TensorRef::from_slice(values, tensor.shape).ok()
-    }
-    let borrowed = match tensor.dtype {
-        Dtype::F32 => borrow::<f32>(tensor),
-        Dtype::F16 => borrow::<f16>(tensor),
-        _ => borrow::<bf16>(tensor),
+fn add_piece<'a, T: Element + Pod>(
+    piece: Piece<'a>,
+    scheme: Option<Scheme>,
+    progress: &'a RefCell<Progress>,
+    writer: &mut Writer<'a>,
+) -> Result<()> {
+    let (name, shape, source) = (layer_name(&piece).to_owned(), piece.shape(), piece.source);
+    let Some(scheme) = scheme else {
+        return writer.plain(
+            Planned::new(&piece.name, source.dtype, &shape),
+            move |shard| {
+                let values = piece.values::<T>(piece.matrices.start);
+                let bytes = bytemuck::cast_slice(&values);
+                check_no_nan(RawTensor { bytes, ..source })?;
+                shard.write(bytes)
+            },
+        );
     };
-    Ok(match borrowed {
-        Some(values) => quantize(values, Format::E4M3, granularity)?,
-        None => quantize(&tensor.upload(&Device::cpu())?, Format::E4M3, granularity)?,
-    })
+    let count = piece.is_stack.then_some(piece.matrices.len());
+    writer.quantized(
+        &name,
+        count,
+        shape,
+        scheme,
+        move |shard: &mut ShardWriter| {
+            let (mut progress, mut scales, mut total) =
+                (progress.borrow_mut(), Vec::new(), [0.0; 2]);
+            for index in piece.matrices.clone() {
+                let values = piece.values::<T>(index);
+                let matrix = RawTensor {
+                    shape: &shape,
+                    bytes: bytemuck::cast_slice(&values),
+                    ..source
+                };
+                let (own, energies) =
+                    encode::<T>(matrix, scheme.weights, &mut progress.codes, shard)?;
+                scales.extend(own);
+                total = add(total, energies);
+            }
+            let [signal, noise] = total;
+            let decibels = if noise > 0.0 {
+                10.0 * (signal / noise).log10()
+            } else {
+                f64::INFINITY
+            };
+            progress.sqnr.push((decibels, piece.name));
+            Ok(scales)
+        },
+    )
 }
 
-/// Infinities pass, because attention masks hold them.
-fn check_no_nan(tensor: Stored) -> Result<()> {
-    if tensor.high_precision().is_none() {
-        return Ok(());
-    }
-    let starts = (0..tensor.len()).into_par_iter().step_by(CHUNK);
-    starts.try_for_each_init(Vec::new, |values, start| {
-        values.clear();
-        tensor.read_f32(start..tensor.len().min(start + CHUNK), values)?;
-        let has_nan = values
+/// Says what share of the weights became FP8, and names what stayed large.
+fn shares(model: &Checkpoint, recipe: &Recipe) -> Vec<String> {
+    let (mut total, mut quantized, mut plain) = (0, 0, BTreeMap::<_, [usize; 2]>::new());
+    for tensor in model.shards.iter().filter(RawTensor::is_float) {
+        let pieces = recipe.get(tensor.name).map_or(&[][..], Vec::as_slice);
+        let done = pieces.iter().filter(|piece| piece.verdict.is_ok()).count() * tensor.len()
+            / pieces.len().max(1);
+        let reason = pieces
             .iter()
-            .fold(false, |seen, value| seen | value.is_nan());
-        ensure!(!has_nan, "`{}` holds NaN", tensor.name);
-        Ok(())
-    })
-}
-
-/// The ratio of signal to quantization noise, in decibels.
-fn sqnr(original: Stored, weight: &ScaledTensor) -> Result<f64> {
-    let (rows, cols) = (original.shape[0], original.shape[1]);
-    let [down, across] = weight.granularity().block_extent();
-    let (down, across) = (down.unwrap_or(rows), across.unwrap_or(cols));
-    let buffers = || (Vec::new(), vec![0.0; cols]);
-    let energies = (0..rows)
-        .into_par_iter()
-        .map_init(buffers, |(values, codes), row| {
-            values.clear();
-            original.read_f32(row * cols..(row + 1) * cols, values)?;
-            weight
-                .format()
-                .decode_slice(weight.codes().host_row(row), codes);
-            let scales = weight.scales().host_row::<f32>(row / down);
-            let blocks = values.chunks(across).zip(codes.chunks(across)).zip(scales);
-            Ok(blocks
-                .map(|((values, codes), &scale)| energy(values, codes, scale))
-                .fold([0.0; 2], add))
-        });
-    let [signal, noise] = energies
-        .collect::<Result<Vec<_>>>()?
-        .into_iter()
-        .fold([0.0; 2], add);
-    Ok(if noise > 0.0 {
-        10.0 * (signal / noise).log10()
-    } else {
-        f64::INFINITY
-    })
-}
-
-fn add(a: [f64; 2], b: [f64; 2]) -> [f64; 2] {
-    [a[0] + b[0], a[1] + b[1]]
-}
-
-/// The sums of squares of the values and of their errors.
-fn energy(values: &[f32], codes: &[f32], scale: f32) -> [f64; 2] {
-    // Separate accumulators let the loop vectorize. They are in units of the scale, so f32 has the range.
-    const ACCUMULATORS: usize = 32;
-    let (mut signal, mut noise, multiplier) =
-        ([0.0; ACCUMULATORS], [0.0; ACCUMULATORS], scale.recip());
-    for (values, codes) in values.chunks(ACCUMULATORS).zip(codes.chunks(ACCUMULATORS)) {
-        let accumulators = signal.iter_mut().zip(&mut noise);
-        for ((signal, noise), (value, code)) in accumulators.zip(values.iter().zip(codes)) {
-            let exact = value * multiplier;
-            *signal += exact * exact;
-            *noise += (exact - code) * (exact - code);
-        }
+            .find_map(|piece| piece.verdict.err())
+            .unwrap_or(recipe::NOT_LINEAR);
+        let [values, bytes] = plain.entry((wildcard(tensor.name), reason)).or_default();
+        *values += tensor.len() - done;
+        *bytes += (tensor.len() - done) * tensor.dtype.bitsize() / 8;
+        (total, quantized) = (total + tensor.len(), quantized + done);
     }
-    [signal, noise].map(|sums| f64::from(sums.iter().sum::<f32>()) * f64::from(scale).powi(2))
+    let share = |values: usize| values as f64 / total as f64;
+    let mut large: Vec<_> = plain
+        .into_iter()
+        .filter(|(_, [values, _])| share(*values) >= LARGE_SHARE)
+        .collect();
+    large.sort_by_key(|(_, [values, _])| std::cmp::Reverse(*values));
+    let ending = if large.is_empty() {
+        "."
+    } else {
+        ". The largest of the rest:"
+    };
+    let mut lines = vec![format!(
+        "{:.1}% of the weights are FP8{ending}",
+        100.0 * share(quantized)
+    )];
+    lines.extend(large.into_iter().map(|((name, reason), [values, bytes])| {
+        format!(
+            "  {:5.1}%  {} ({}): {reason}",
+            100.0 * share(values),
+            escape(&name),
+            DecimalBytes(bytes as u64)
+        )
+    }));
+    lines
 }

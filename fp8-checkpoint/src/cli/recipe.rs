@@ -1,214 +1,258 @@
-//! Which layers to quantize, and how to declare them so that other loaders read them rightly.
+//! Decides what becomes of each tensor in `fp8 quantize`.
 
-use std::collections::BTreeSet;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
-use clap::ValueEnum;
+use bytemuck::Pod;
+use fancy_regex::Regex;
 use fp8_ops::Granularity;
-use regex_lite::Regex;
-use safetensors::Dtype;
-use serde_json::{Value, json};
 
-use super::output::Planned;
 use super::warn;
-use crate::config::{BLOCK, python_match};
+use crate::architecture::{Architecture, Destination, Operation};
+use crate::config::python_match;
 use crate::error::{Context, bail, ensure};
-use crate::layer::scale_grid;
-use crate::stored::Stored;
-use crate::{Checkpoint, Result};
+use crate::raw::append_transposed;
+use crate::{Checkpoint, Layout, RawTensor, Result};
 
-/// Embeddings, norms, routers and output heads.
-const NOT_QUANTIZED: &str = r"(?x)
-    (^|\.) ( \w*embed\w* | \w*_emb | emb | wte | wpe | shared | relative_attention_bias
-           | \w*[nN]orm\w* | gate | shared_expert_gate | classifier | score | predictions\.decoder ) $
-  | (^|\.) ( lm_head | router ) (\.|$)
-  | ^ ( output | head | proj_out ) $";
-
-/// The models whose layers are `Conv1D`, with weights of `[K, N]`.
-const TRANSPOSED_MODELS: [&str; 5] = [
-    "gpt2",
-    "openai-gpt",
-    "imagegpt",
-    "decision_transformer",
-    "clvp",
+/// What architectures call the projections of one expert, by the stack that holds them.
+const PROJECTIONS: [(&str, &[&str]); 5] = [
+    ("gate_up_proj", &["gate_proj", "up_proj"]),
+    ("gate_up_proj", &["w1", "w3"]),
+    ("up_proj", &["up_proj"]),
+    ("down_proj", &["down_proj"]),
+    ("down_proj", &["w2"]),
 ];
+pub const NOT_LINEAR: &str = "not the weight of a linear layer";
+const ASKED: &str = "named by --ignore";
+const STACKED: &str = "a stack that transformers reads only on an FP8 GPU: see --stacked-experts";
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Scheme {
-    /// One scale for each weight
-    Tensor,
-    /// One scale for each output
-    Row,
-    /// One scale for each 128×128 block
-    Block,
+/// The command's options that bear on what is quantized.
+pub struct Options<'a> {
+    pub layout: Layout,
+    pub granularity: Granularity,
+    pub ignore: &'a [String],
+    pub stacked_experts: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Target {
-    CompressedTensors,
-    Fp8,
+/// A matrix of the source, a part of one, or a stack, which becomes one tensor of the output.
+#[derive(Clone)]
+pub struct Piece<'a> {
+    pub name: String,
+    pub source: RawTensor<'a>,
+    /// Which matrices of the source it takes, and which of their `[N, K]` rows.
+    pub matrices: Range<usize>,
+    rows: Range<usize>,
+    transposed: bool,
+    pub is_stack: bool,
+    /// How it is scaled, or why it stays plain.
+    pub verdict: Result<Granularity, &'static str>,
 }
 
-pub struct Recipe<'a> {
-    scheme: Scheme,
-    target: Target,
-    chosen: BTreeSet<&'a str>,
-    ignored: BTreeSet<&'a str>,
-    /// Whether some chosen layer ends in a partial block, down and across.
-    ragged: [bool; 2],
-}
+impl<'a> Piece<'a> {
+    pub fn shape(&self) -> [usize; 2] {
+        [
+            self.rows.len(),
+            self.source.shape[self.source.shape.len() - 1 - usize::from(self.transposed)],
+        ]
+    }
 
-/// The layer that `tensor` is the weight matrix of.
-fn layer_of(tensor: Stored<'_>) -> Option<&str> {
-    tensor
-        .name
-        .strip_suffix(".weight")
-        .filter(|_| tensor.shape.len() == 2)
-}
-
-impl<'a> Recipe<'a> {
-    pub fn new(
-        model: &'a Checkpoint,
-        scheme: Option<Scheme>,
-        target: Target,
-        ignore: &[String],
-    ) -> Result<Self> {
-        let scheme = match (scheme, target) {
-            (Some(Scheme::Row), Target::Fp8) => {
-                bail!("the fp8 layout has no scales for rows: use --scheme block or tensor")
+    /// The values of one matrix as `[N, K]`, in place if the file has them so.
+    pub fn values<T: Pod>(&self, index: usize) -> Cow<'a, [T]> {
+        let (rows, [_, cols]) = (self.rows.clone(), self.shape());
+        let length = self.source.shape.iter().rev().take(2).product::<usize>() * size_of::<T>();
+        let bytes = &self.source.bytes[index * length..][..length];
+        if !self.transposed {
+            let bytes =
+                &bytes[rows.start * cols * size_of::<T>()..rows.end * cols * size_of::<T>()];
+            return RawTensor {
+                bytes,
+                ..self.source
             }
-            (Some(scheme), _) => scheme,
-            (None, Target::Fp8) => Scheme::Block,
-            (None, Target::CompressedTensors) => Scheme::Row,
-        };
-        check_orientation(model)?;
-        let mut patterns = vec![Regex::new(NOT_QUANTIZED).expect("the pattern is valid")];
-        for text in ignore {
-            let pattern = ignore_pattern(text)?;
-            ensure!(
-                model
-                    .shards
-                    .iter()
-                    .filter_map(layer_of)
-                    .any(|layer| pattern.is_match(layer)),
-                "--ignore `{text}` matches no layer"
-            );
-            patterns.push(pattern);
+            .elements();
         }
-        let mut recipe = Self {
-            scheme,
-            target,
-            chosen: BTreeSet::new(),
-            // A tied head is not in the file, but loaders would still expect it to be FP8.
-            ignored: BTreeSet::from(["lm_head"]),
-            ragged: [false; 2],
-        };
-        for tensor in model.shards.iter() {
-            let Some(layer) = layer_of(tensor) else {
-                continue;
-            };
-            let has_values = tensor.high_precision().is_some() && !tensor.bytes.is_empty();
-            if has_values && !patterns.iter().any(|pattern| pattern.is_match(layer)) {
-                recipe.chosen.insert(layer);
-                for (ragged, length) in recipe.ragged.iter_mut().zip(tensor.shape) {
-                    *ragged |= !length.is_multiple_of(BLOCK);
-                }
-            } else {
-                recipe.ignored.insert(layer);
+        let (matrix, mut values) = (
+            RawTensor {
+                bytes,
+                ..self.source
             }
-        }
-        ensure!(
-            !recipe.chosen.is_empty(),
-            "there is no linear layer to quantize"
+            .elements::<T>(),
+            Vec::new(),
         );
-        Ok(recipe)
+        append_transposed(&matrix, matrix.len() / cols, [rows, 0..cols], &mut values);
+        values.into()
     }
+}
 
-    pub fn granularity(&self) -> Granularity {
-        match self.scheme {
-            Scheme::Tensor => Granularity::PerTensor,
-            Scheme::Row => Granularity::PerRow,
-            Scheme::Block => Granularity::Block128x128,
+/// The pieces of each tensor that is a weight. Any other tensor is copied.
+pub type Recipe<'a> = BTreeMap<&'a str, Vec<Piece<'a>>>;
+
+pub fn decide<'a>(
+    model: &'a Checkpoint,
+    architecture: &Architecture,
+    options: &Options,
+) -> Result<Recipe<'a>> {
+    check_orientation(model, architecture)?;
+    let patterns = options
+        .ignore
+        .iter()
+        .map(|text| ignore_pattern(text))
+        .collect::<Result<Vec<_>>>()?;
+    let (mut pieces, mut is_used, mut has_row_scales) =
+        (Vec::new(), vec![false; patterns.len()], false);
+    for tensor in model.shards.iter().filter(|tensor| tensor.shape.len() > 1) {
+        for (mut piece, destination) in cut(model, tensor, architecture, options) {
+            let names = [&piece.name[..], tensor.name]
+                .map(|name| name.strip_suffix(".weight").unwrap_or(name));
+            for (pattern, is_used) in patterns.iter().zip(&mut is_used) {
+                if names
+                    .iter()
+                    .any(|name| pattern.is_match(name).unwrap_or(false))
+                {
+                    (piece.verdict, *is_used) = (piece.verdict.and(Err(ASKED)), true);
+                }
+            }
+            if piece.verdict.is_ok()
+                && destination.needs_row_scales(options.layout, options.granularity)
+            {
+                (piece.verdict, has_row_scales) = (Ok(Granularity::PerRow), true);
+            }
+            pieces.push((piece, destination));
         }
     }
-
-    /// The tensor of scales for `tensor`, if it is to be quantized.
-    pub fn scales_of(&self, tensor: Stored) -> Option<Planned> {
-        let layer = layer_of(tensor).filter(|layer| self.chosen.contains(layer))?;
-        let shape = match (self.scheme, self.target) {
-            (Scheme::Tensor, Target::CompressedTensors) => vec![1],
-            (Scheme::Tensor, Target::Fp8) => vec![],
-            _ => scale_grid([tensor.shape[0], tensor.shape[1]], self.granularity()).to_vec(),
-        };
-        let name = match self.target {
-            Target::CompressedTensors => format!("{layer}.weight_scale"),
-            Target::Fp8 => format!("{layer}.weight_scale_inv"),
-        };
-        Some(Planned {
-            name,
-            dtype: Dtype::F32,
-            shape,
-        })
+    if let Some(unused) = is_used.iter().position(|is_used| !is_used) {
+        bail!("--ignore `{}` matches no layer", options.ignore[unused]);
     }
-
-    pub fn warn_of_loaders(&self) {
-        match (self.target, self.scheme, self.ragged) {
-            (Target::Fp8, Scheme::Block, [true, _] | [_, true]) => warn(
-                "some sizes are not multiples of 128, which transformers refuses or misreads \
-                 in the fp8 layout: prefer --layout compressed-tensors",
-            ),
-            (Target::Fp8, Scheme::Tensor, _) => warn(
-                "the scales are named as transformers expects, and vLLM may expect another name: \
-                 for vLLM, prefer --layout compressed-tensors",
-            ),
-            (Target::CompressedTensors, Scheme::Block, [_, true]) => warn(
-                "some widths are not multiples of 128, so activations are declared per token: \
-                 compressed-tensors fails on partial 1×128 blocks",
-            ),
-            _ => {}
-        }
+    if has_row_scales {
+        warn(
+            "some layers get a scale for each row: transformers stacks or splits them as it loads, and then reads no other scales rightly",
+        );
     }
+    keep_modules_whole(&mut pieces);
 
-    pub fn quantization_config(&self) -> Value {
-        let block = (self.scheme == Scheme::Block).then_some([BLOCK, BLOCK]);
-        if self.target == Target::Fp8 {
-            return json!({
-                "quant_method": "fp8",
-                "fmt": "e4m3",
-                "activation_scheme": "dynamic",
-                "weight_block_size": block,
-                "modules_to_not_convert": self.ignored,
-                "ignored_layers": self.ignored,
-            });
+    let mut recipe = Recipe::new();
+    for (piece, _) in pieces {
+        recipe.entry(piece.source.name).or_default().push(piece);
+    }
+    if let Some(reasons) = recipe
+        .values()
+        .flatten()
+        .map(|piece| piece.verdict.err())
+        .collect::<Option<BTreeSet<_>>>()
+    {
+        let reasons: Vec<_> = reasons.into_iter().collect();
+        bail!(
+            "there is no linear layer to quantize. Each weight is: {}",
+            reasons.join("; or ")
+        );
+    }
+    Ok(recipe)
+}
+
+/// Makes the pieces of one tensor, in the form that the loader takes.
+fn cut<'a>(
+    model: &Checkpoint,
+    source: RawTensor<'a>,
+    architecture: &Architecture,
+    options: &Options,
+) -> Vec<(Piece<'a>, Destination)> {
+    let (layout, destination) = (options.layout, architecture.destination(source.name));
+    let judge = |destination: &Destination, is_stack| match architecture.obstacle(
+        destination,
+        layout,
+        is_stack,
+    ) {
+        Some(obstacle) => Err(obstacle),
+        None => Ok(options.granularity),
+    };
+    let mut whole = Piece {
+        name: source.name.to_owned(),
+        source,
+        matrices: 0..1,
+        rows: 0..source.shape[0],
+        transposed: false,
+        is_stack: false,
+        verdict: Err(NOT_LINEAR),
+    };
+    let has_values = source.high_precision().is_some() && !source.bytes.is_empty();
+    match *source.shape {
+        _ if !destination.is_weight() => return Vec::new(),
+        [_, _] if has_values && source.name.ends_with(".weight") => {
+            whole.verdict = judge(&destination, false)
         }
-        let arguments = |strategy: &str, dynamic: bool| {
-            json!({
-                "type": "float",
-                "num_bits": 8,
-                "symmetric": true,
-                "strategy": strategy,
-                "dynamic": dynamic,
+        [count, rows, cols] if has_values && destination.is_experts() => {
+            whole.transposed = model.is_transposed(source.name, [rows, cols]);
+            (whole.matrices, whole.rows) =
+                (0..count, 0..if whole.transposed { cols } else { rows });
+            let must = architecture.unstacks(layout);
+            let is_taken = |piece: &Piece| {
+                let found = architecture.destination(&piece.name);
+                must || (found.tensor == destination.tensor
+                    && matches!(destination.operation, Operation::Rename | Operation::Orient)
+                    && judge(&found, false).is_ok())
+            };
+            if let Some(pieces) = unstackings(&whole).find(|pieces| is_taken(&pieces[0])) {
+                let judged = |piece: Piece<'a>| {
+                    let found = architecture.destination(&piece.name);
+                    (
+                        Piece {
+                            verdict: judge(&found, false),
+                            ..piece
+                        },
+                        found,
+                    )
+                };
+                return pieces.into_iter().map(judged).collect();
+            }
+            whole.verdict =
+                judge(&destination, true).and_then(|granularity| match options.stacked_experts {
+                    true => Ok(granularity),
+                    false => Err(STACKED),
+                });
+            // The loader does not rename a stack's scales, so the stack is written under its final name.
+            (whole.name, whole.is_stack) = (destination.tensor.clone(), true);
+        }
+        _ => {}
+    }
+    vec![(whole, destination)]
+}
+
+/// Each way to name the experts of a stack as layers of their own.
+fn unstackings<'a>(stack: &Piece<'a>) -> impl Iterator<Item = Vec<Piece<'a>>> {
+    let (module, last) = stack.name.rsplit_once('.').unwrap_or_default();
+    let fits = move |(name, parts): &(&str, &[&str])| {
+        *name == last && stack.rows.len().is_multiple_of(parts.len())
+    };
+    PROJECTIONS.into_iter().filter(fits).map(move |(_, parts)| {
+        let rows = stack.rows.len() / parts.len();
+        let expert = |index| {
+            parts.iter().enumerate().map(move |(place, part)| Piece {
+                name: format!("{module}.{index}.{part}.weight"),
+                matrices: index..index + 1,
+                rows: place * rows..(place + 1) * rows,
+                ..stack.clone()
             })
         };
-        let strategy = match self.scheme {
-            Scheme::Tensor => "tensor",
-            Scheme::Row => "channel",
-            Scheme::Block => "block",
-        };
-        let (mut weights, mut inputs) = (arguments(strategy, false), arguments("token", true));
-        weights["block_structure"] = json!(block);
-        if block.is_some() && !self.ragged[1] {
-            inputs = arguments("group", true);
-            inputs["group_size"] = json!(BLOCK);
+        stack.matrices.clone().flat_map(expert).collect()
+    })
+}
+
+/// A module is quantized as a whole, so a plain layer keeps plain all that load into it.
+fn keep_modules_whole(pieces: &mut [(Piece, Destination)]) {
+    loop {
+        let plain = pieces.iter().filter(|(piece, _)| piece.verdict.is_err());
+        let plain: BTreeSet<_> = plain.flat_map(|(_, found)| found.modules.clone()).collect();
+        let mut changed = None;
+        for (piece, found) in pieces.iter_mut() {
+            if piece.verdict.is_ok() && !found.modules.is_disjoint(&plain) {
+                piece.verdict = Err("in one module with a layer that is plain");
+                changed = Some(piece.name.clone());
+            }
         }
-        json!({
-            "quant_method": "compressed-tensors",
-            "format": "float-quantized",
-            "quantization_status": "compressed",
-            "ignore": self.ignored,
-            "config_groups": {
-                "group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs},
-            },
-        })
+        let Some(name) = changed else { return };
+        warn(&format!(
+            "`{name}` and its like stay plain too, since each loads into one module with a layer that is plain"
+        ));
     }
 }
 
@@ -217,23 +261,21 @@ fn ignore_pattern(text: &str) -> Result<Regex> {
     if let Some(pattern) = text.strip_prefix("re:") {
         return python_match(pattern);
     }
-    let parts: Vec<_> = text.split('*').map(regex_lite::escape).collect();
+    let parts: Vec<_> = text.split('*').map(fancy_regex::escape).collect();
     Regex::new(&format!(r"(^|\.){}(\.|$)", parts.join(".*"))).about(text)
 }
 
-/// Some transposed weights are square, so the model type must decide, and not the shape.
-fn check_orientation(model: &Checkpoint) -> Result<()> {
-    let kind = model
-        .config
-        .as_ref()
-        .and_then(|config| config["model_type"].as_str());
-    let conv1d = model
-        .tensor_names()
-        .find(|name| name.ends_with(".c_attn.weight"));
-    match conv1d {
-        Some(name) if kind.is_none_or(|kind| TRANSPOSED_MODELS.contains(&kind)) => bail!(
-            "`{name}` is a Conv1D weight, stored as [K, N], which neither layout can describe"
-        ),
-        _ => Ok(()),
-    }
+/// Refuses GPT-2 and its kin. In an unknown architecture, the fused q, k and v give them away.
+fn check_orientation(model: &Checkpoint, architecture: &Architecture) -> Result<()> {
+    let is_conv1d = |tensor: RawTensor| {
+        tensor.name.ends_with(".c_attn.weight")
+            && matches!(*tensor.shape, [inputs, outputs] if outputs == 3 * inputs)
+    };
+    let is_unknown = architecture.unverified.is_some();
+    ensure!(
+        !(architecture.has_conv1d() || is_unknown && model.shards.iter().any(is_conv1d)),
+        Unsupported,
+        "its layers are Conv1D, with weights stored as [K, N], which neither layout can describe"
+    );
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use fp8_checkpoint::{Checkpoint, ErrorKind};
 use safetensors::Dtype;
 use serde_json::json;
 
@@ -21,6 +22,7 @@ fn damaged_files() {
     }
     saved.write(SHARD, ((64_u64 << 20) + 1).to_le_bytes());
     saved.refuses("inspect src", "the limit is 67108864");
+    saved.write(SHARD, &bytes);
     let config = fs::File::create(saved.src().join("config.json")).unwrap();
     config.set_len((16 << 20) + 1).unwrap();
     saved.refuses("inspect src", "config.json: it has 16777217 bytes");
@@ -78,7 +80,7 @@ fn bad_layers() {
         ),
         (
             config(int4),
-            "config.json: group `g`: `weights`: unknown layout",
+            "the config's group `g`: `weights`: unknown layout",
         ),
         (
             config(json!({"quant_method": "awq"})),
@@ -94,8 +96,11 @@ fn bad_layers() {
         (Model::sparse(0b111), "`s.bitmask` marks 3 values"),
     ] {
         let saved = model.save();
-        saved.refuses("inspect src", cause);
         saved.refuses("dequantize src out", cause);
+        match Checkpoint::open(saved.src()) {
+            Ok(_) => assert!(saved.run("inspect src").contains(cause), "{cause}"),
+            Err(_) => saved.refuses("inspect src", cause),
+        }
     }
 }
 
@@ -124,6 +129,9 @@ fn models_that_cannot_be_converted() {
     let mut gpt2 = Model::plain().floats("h.0.c_attn.weight", Dtype::F32, &[4, 4], scale);
     gpt2.config["model_type"] = json!("gpt2");
     gpt2.save().refuses("quantize src out", "Conv1D");
+    let mut unknown = Model::plain().floats("h.0.c_attn.weight", Dtype::F32, &[4, 12], scale);
+    unknown.config["model_type"] = json!("custom");
+    unknown.save().refuses("quantize src out", "Conv1D");
 
     let saved = Model::plain().save();
     saved.refuses("dequantize src out", "no FP8 layer");
@@ -144,7 +152,7 @@ fn names_cannot_control_the_terminal() {
     by_rows()
         .codes(NAME, [4, 8])
         .save()
-        .refuses("inspect src", ESCAPED);
+        .refuses("dequantize src out", ESCAPED);
     let saved = Model::default().floats(&format!("{NAME}.weight"), Dtype::F32, &[2, 2], scale);
     let saved = Model {
         config: json!({}),
@@ -158,5 +166,47 @@ fn names_cannot_control_the_terminal() {
     assert_eq!(
         text.parse::<serde_json::Value>().unwrap()["layers"][0]["name"],
         NAME
+    );
+}
+
+#[test]
+fn a_layer_that_cannot_be_read_blocks_no_other() {
+    let mut model = by_rows()
+        .codes("unscaled", [4, 8])
+        .bytes("int4.weight_packed", Dtype::I32, &[1, 1], vec![0; 4])
+        .floats("int4.weight_scale", Dtype::F32, &[1, 1], scale);
+    let int4 = json!({"targets": ["re:int4"], "weights": {"type": "int", "num_bits": 4}});
+    model.config["quantization_config"]["config_groups"]["h"] = int4;
+    let saved = model.save();
+    assert_eq!(values(&saved.load("a")), expected([4, 8], [1, 8]));
+    let report: serde_json::Value = saved.run("inspect src --json").parse().unwrap();
+    assert_eq!(report["layers"][0]["name"], "a");
+    assert_eq!(
+        [0, 1].map(|i| &report["unreadable"][i]["name"]),
+        ["int4", "unscaled"]
+    );
+
+    let model = saved.open();
+    let kind = |name| model.layer(name).unwrap_err().kind();
+    assert_eq!(
+        ["int4", "unscaled", "absent"].map(kind),
+        [
+            ErrorKind::Unsupported,
+            ErrorKind::InvalidData,
+            ErrorKind::NotFound
+        ]
+    );
+    assert_eq!(
+        model
+            .layer("a")
+            .unwrap()
+            .slice_rows(0..9)
+            .unwrap_err()
+            .kind(),
+        ErrorKind::InvalidArgument
+    );
+    assert_eq!(
+        Checkpoint::open(saved.path("absent")).unwrap_err().kind(),
+        ErrorKind::NotFound
     );
 }

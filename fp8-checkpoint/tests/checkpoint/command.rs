@@ -2,19 +2,12 @@
 
 use std::fs;
 
-use fp8_checkpoint::Checkpoint;
+use fp8_checkpoint::{Activations, Checkpoint};
 use fp8_ops::{Format, Granularity, bf16, dequantize, quantize};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use crate::fixture::*;
-
-fn config(saved: &Saved, folder: &str) -> Value {
-    fs::read_to_string(saved.path(folder).join("config.json"))
-        .unwrap()
-        .parse()
-        .unwrap()
-}
 
 #[test]
 fn quantizing_and_dequantizing_give_what_the_ops_give() {
@@ -74,7 +67,7 @@ fn quantizing_and_dequantizing_give_what_the_ops_give() {
             fs::read(saved.path("back/tokenizer.json")).unwrap(),
             b"tokens"
         );
-        assert!(config(&saved, "back").get("quantization_config").is_none());
+        assert!(saved.config("back").get("quantization_config").is_none());
     }
 }
 
@@ -103,14 +96,15 @@ fn layers_left_alone_are_declared() {
         saved.run(&format!(
             "quantize src/model.safetensors out --ignore {pattern}"
         ));
-        let config = &config(&saved, "out")["quantization_config"];
-        let ignored = [
+        let config = &saved.config("out")["quantization_config"];
+        let ignored = config["ignore"].as_array().unwrap();
+        let names = [
             "lm_head",
             "model.embed_tokens",
             "model.mlp.down_proj",
             "model.mlp.gate",
         ];
-        assert_eq!(config["ignore"], json!(ignored));
+        assert_eq!(ignored[..4], names);
         assert_eq!(config["quantization_status"], "compressed");
     }
 }
@@ -139,53 +133,115 @@ fn inspect_counts_zero_and_saturated_codes() {
 }
 
 #[test]
-fn only_force_replaces_a_model_and_never_the_source() {
+fn a_config_keeps_every_number_as_it_was_written() {
+    let numbers = [
+        "Infinity",
+        "-Infinity",
+        "NaN",
+        "1e-05",
+        "0.00010000000000000002",
+        "2.2250738585072011e-308",
+        "100000000000000000000001",
+        "1.0",
+    ];
     let saved = Model::plain().save();
-    let source = saved.read(SHARD);
-    saved.run("quantize src out");
-    saved.refuses("quantize src out", "pass --force");
-    saved.run("quantize src out --force --layout fp8");
-    assert_eq!(
-        config(&saved, "out")["quantization_config"]["quant_method"],
-        "fp8"
+    let text = format!(
+        r#"{{"model_type": "llama", "text": "NaN \" 1e-05", "limits": [{}]}}"#,
+        numbers.join(", ")
     );
-    for destination in [
-        "src",
-        ".",
-        "out/../src/",
-        "src/inner",
-        "src/model.safetensors",
-    ] {
-        saved.refuses(&format!("quantize src {destination} --force"), "the source");
-    }
-    fs::create_dir_all(saved.path("photos/summer")).unwrap();
-    saved.refuses("quantize src photos --force", "not a model folder");
-    assert_eq!(saved.read(SHARD), source);
+    saved.write("config.json", text);
+    saved.run("quantize src fp8");
+    saved.run("dequantize fp8 back");
+    let text = Checkpoint::open(saved.path("back"))
+        .unwrap()
+        .config()
+        .unwrap();
+    assert_eq!(
+        text,
+        fs::read_to_string(saved.path("back/config.json")).unwrap()
+    );
+    assert!(
+        text.contains(&format!("[\n    {}\n  ]", numbers.join(",\n    "))),
+        "{text}"
+    );
+    assert!(text.contains(r#""NaN \" 1e-05""#), "{text}");
 }
 
-/// A limit on file size stands for a full disk if its signal is ignored, and for a kill if not.
 #[test]
-#[cfg(unix)]
-fn an_interrupted_write_leaves_the_destination_as_it_was() {
+fn activations_are_declared_as_asked() {
     let saved = Model::plain().save();
-    saved.run("quantize src old");
-    let old = fs::read(saved.path("old").join(SHARD)).unwrap();
-    for (trap, code) in [("trap '' XFSZ;", Some(1)), ("", None)] {
-        for destination in ["new", "old"] {
-            let script = format!("{trap} ulimit -c 0; ulimit -f 8; exec \"$@\"");
-            let mut shell = std::process::Command::new("sh");
-            shell
-                .args(["-c", &script, "sh"])
-                .arg(program())
-                .current_dir(saved.path(""));
-            let output = shell
-                .args(["quantize", "src", destination, "--force"])
-                .output()
-                .unwrap();
-            assert_eq!(output.status.code(), code);
-            assert!(code.is_none() || saved.entries() == 2);
-        }
-        assert!(!saved.path("new").exists());
-        assert_eq!(fs::read(saved.path("old").join(SHARD)).unwrap(), old);
+    fs::write(
+        saved.path("scales.json"),
+        "\u{FEFF}{\"*\": 1e-01,\r\n\"model.mlp.down_proj\": 2}",
+    )
+    .unwrap();
+    for (option, down, gate) in [
+        ("--activations none", Activations::Unquantized, None),
+        (
+            "--activations tensor",
+            Activations::Dynamic(Granularity::PerTensor),
+            None,
+        ),
+        (
+            "--input-scales scales.json",
+            Activations::Static(2.0),
+            Some(Activations::Static(0.1)),
+        ),
+    ] {
+        saved.run(&format!(
+            "quantize src out --force --scheme tensor {option}"
+        ));
+        let model = Checkpoint::open(saved.path("out")).unwrap();
+        let found = ["down", "gate"].map(|name| {
+            model
+                .layer(&format!("model.mlp.{name}_proj"))
+                .unwrap()
+                .activations()
+        });
+        assert_eq!(found, [down, gate.unwrap_or(down)]);
+    }
+    for (scales, cause) in [
+        (r#"{"*": 1, "typo": 1}"#, "`typo` is not a layer"),
+        (
+            r#"{"model.mlp.down_proj": 1}"#,
+            "no number for `model.mlp.gate_proj`",
+        ),
+        (r#"{"*": 0}"#, "must be positive"),
+    ] {
+        fs::write(saved.path("scales.json"), scales).unwrap();
+        saved.refuses("quantize src new --input-scales scales.json", cause);
+    }
+    saved.refuses(
+        "quantize src new --layout fp8 --activations tensor",
+        "need --layout compressed-tensors",
+    );
+}
+
+#[test]
+fn the_summary_gives_the_share_of_fp8_and_what_stayed_large() {
+    let printed = Model::plain().save().run("quantize src out");
+    // 52400 of 55200 values are in the two linear layers, and 1800 in the embedding.
+    assert!(
+        printed.contains("94.9% of the weights are FP8"),
+        "{printed}"
+    );
+    assert!(
+        printed.contains("3.3%  model.embed_tokens.weight (3.60 kB): an embedding"),
+        "{printed}"
+    );
+    assert!(!printed.contains("model.norm"), "{printed}");
+}
+
+#[test]
+fn nobody_need_read_the_errors() {
+    let saved = Model::plain().save();
+    for (arguments, code) in [
+        ("quantize src out --layout fp8", 0),
+        ("dequantize src back", 1),
+    ] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output = saved.command(arguments).stderr(writer).output().unwrap();
+        assert_eq!(output.status.code(), Some(code));
     }
 }

@@ -114,9 +114,25 @@ impl Model {
         self.bytes(name, dtype, shape, bytes)
     }
 
+    pub fn fp8(self, name: &str, shape: &[usize]) -> Self {
+        let codes = (0..shape.iter().product()).map(code).collect();
+        self.bytes(name, Dtype::F8_E4M3, shape, codes)
+    }
+
     pub fn codes(self, name: &str, shape: [usize; 2]) -> Self {
-        let codes = (0..shape[0] * shape[1]).map(code).collect();
-        self.bytes(&format!("{name}.weight"), Dtype::F8_E4M3, &shape, codes)
+        self.fp8(&format!("{name}.weight"), &shape)
+    }
+
+    /// A plain f32 model of this type, with a 128×128 weight for each of `layers`.
+    pub fn of_type(model_type: &str, layers: &[&str]) -> Self {
+        let config = json!({"model_type": model_type, "hidden_size": 128});
+        layers.iter().fold(
+            Self {
+                config,
+                ..Self::default()
+            },
+            |model, name| model.floats(&format!("{name}.weight"), Dtype::F32, &[128, 128], scale),
+        )
     }
 
     pub fn layer(self, name: &str, shape: [usize; 2], scales: &[usize]) -> Self {
@@ -192,7 +208,32 @@ impl Saved {
     }
 
     pub fn write(&self, file: &str, bytes: impl AsRef<[u8]>) {
-        fs::write(self.src().join(file), bytes).unwrap();
+        let path = self.src().join(file);
+        fs::create_dir_all(path.with_file_name("")).unwrap();
+        fs::write(path, bytes).unwrap();
+    }
+
+    pub fn rename(&self, from: &str, to: &str) {
+        fs::rename(self.src().join(from), self.src().join(to)).unwrap();
+    }
+
+    pub fn config(&self, folder: &str) -> Value {
+        let text = fs::read_to_string(self.path(folder).join("config.json"));
+        text.unwrap().parse().unwrap()
+    }
+
+    /// Dequantizes `source` to f32, and returns every tensor of the result.
+    #[track_caller]
+    pub fn dequantized(&self, source: &str) -> BTreeMap<String, Vec<f32>> {
+        self.run(&format!("dequantize {source} plain --dtype f32 --force"));
+        let plain = Checkpoint::open(self.path("plain")).unwrap();
+        let read = |name: &str| {
+            (
+                name.to_owned(),
+                plain.tensor(name, &CPU).unwrap().to_vec().unwrap(),
+            )
+        };
+        plain.tensor_names().map(read).collect()
     }
 
     pub fn open(&self) -> Checkpoint {
@@ -207,6 +248,8 @@ impl Saved {
         let mut command = Command::new(program());
         command
             .args(arguments.split(' '))
+            // A path that does not exist could be taken for a name on the hub.
+            .env("HF_HUB_OFFLINE", "1")
             .current_dir(self.0.path());
         command
     }

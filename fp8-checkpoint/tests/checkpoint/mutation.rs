@@ -1,7 +1,7 @@
 //! Seeded mutations of headers, indexes and configs. Each gives a model or a clean error.
 
 use fastrand::Rng;
-use fp8_checkpoint::{Checkpoint, Result};
+use fp8_checkpoint::{Checkpoint, Result, fuse_experts};
 use serde_json::{Value, json};
 
 use crate::fixture::*;
@@ -73,6 +73,9 @@ fn mutate(file: &str, mut bytes: Vec<u8>, random: &mut Rng) -> Vec<u8> {
 
 fn load_all(saved: &Saved) -> Result<()> {
     let model = Checkpoint::open(saved.src())?;
+    for name in model.stack_names() {
+        fuse_experts(&[&model.experts(name)?], &CPU)?;
+    }
     model
         .layer_names()
         .try_for_each(|name| model.layer(name)?.load(&CPU).map(drop))
@@ -87,6 +90,17 @@ fn nothing_panics() {
             "dequantize",
         ),
         (Model::new(fp8).layer("a", [130, 2], &[2, 1]), "dequantize"),
+        (
+            Model::new(compressed_tensors("channel"))
+                .fp8("experts.up_proj", &[2, 4, 8])
+                .floats(
+                    "experts.up_proj_scale",
+                    safetensors::Dtype::F32,
+                    &[2, 1, 8],
+                    scale,
+                ),
+            "dequantize",
+        ),
         (Model::sparse(0b1100_0101), "dequantize"),
         (Model::plain(), "quantize"),
     ];

@@ -129,3 +129,62 @@ fn a_bad_bias_is_an_error_that_names_it() {
         );
     }
 }
+
+#[test]
+fn a_bias_follows_its_rows() {
+    let model = Model::new(compressed_tensors("tensor"))
+        .layer("a", [4, 8], &[])
+        .layer("b", [4, 8], &[]);
+    let saved = model
+        .floats("a.bias", Dtype::BF16, &[4], |i| i as f32)
+        .save();
+    let model = saved.open();
+    let bias = model
+        .layer("a")
+        .unwrap()
+        .shard_rows(1, 2)
+        .unwrap()
+        .bias(&CPU)
+        .unwrap();
+    assert_eq!(bias.unwrap().to_vec::<f32>().unwrap(), [2.0, 3.0]);
+    assert!(model.layer("b").unwrap().bias(&CPU).unwrap().is_none());
+}
+
+#[test]
+fn plain_tensors_load_whole_or_in_shards() {
+    let integers = |values: [i64; 2]| values.map(i64::to_le_bytes).concat();
+    let saved = Model::new(compressed_tensors("tensor"))
+        .layer("a", [4, 8], &[])
+        .floats("table", Dtype::F32, &[2, 4], |i| i as f32)
+        .bytes("ids", Dtype::I64, &[2], integers([-1, 7]))
+        .bytes("hashes", Dtype::I64, &[2], integers([1 << 40, 0]))
+        .save();
+    let model = saved.open();
+    let shard = |axis, ranks| model.tensor_shard("table", axis, 1, ranks, &CPU);
+    assert_eq!(
+        shard(0, 2).unwrap().to_vec::<f32>().unwrap(),
+        [4.0, 5.0, 6.0, 7.0]
+    );
+    assert_eq!(
+        shard(1, 2).unwrap().to_vec::<f32>().unwrap(),
+        [2.0, 3.0, 6.0, 7.0]
+    );
+    assert_eq!(shard(1, 4).unwrap().shape(), [2, 1]);
+    assert_eq!(
+        model.tensor("ids", &CPU).unwrap().to_vec::<i32>().unwrap(),
+        [-1, 7]
+    );
+    let raw = model.raw("hashes").unwrap();
+    assert_eq!(
+        (&*raw.dtype(), raw.shape(), raw.bytes()),
+        ("I64", &[2][..], &integers([1 << 40, 0])[..])
+    );
+    for (error, cause) in [
+        (shard(1, 3), "do not divide among 3"),
+        (shard(2, 2), "no axis 2"),
+        (model.tensor("hashes", &CPU), "do not fit i32"),
+        (model.tensor("a.weight", &CPU), "call `layer`"),
+    ] {
+        assert!(error.unwrap_err().to_string().contains(cause), "{cause}");
+    }
+}

@@ -2,11 +2,13 @@
 
 use std::fs;
 
-use fp8_checkpoint::{Activations, Checkpoint, Layer, fuse_linear};
+use fp8_checkpoint::{Activations, Checkpoint, Layer, Layout, Writer, fuse_experts, fuse_linear};
 use fp8_ops::DType::{BF16, F32};
 use fp8_ops::Format::{E4M3, E4M3Fnuz};
 use fp8_ops::Granularity::{Block128x128, Group1x128, PerRow, PerTensor};
-use fp8_ops::{Device, Format, Granularity, Tensor, dequantize_as, quantize};
+use fp8_ops::{
+    Device, Format, Granularity, Groups, MatmulOptions, Tensor, dequantize_as, grouped_mm, quantize,
+};
 use fp8_tests::{Random, download, on_each_device, oracle, sqnr, upload};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -21,6 +23,8 @@ on_each_device!(
     weight_only_runs,
     block_scales_run,
     fnuz_codes_run_once_they_are_recoded,
+    written_experts_run_as_a_group,
+    a_written_sparse_layer_runs_sparse,
 );
 
 /// M, N and K of each of the layers `q` and `k`.
@@ -163,4 +167,90 @@ fn fnuz_codes_run_once_they_are_recoded(device: &Device) -> Outcome {
     let refusal = written.model.layer("q")?.load_linear(device).unwrap_err();
     assert!(refusal.to_string().contains("`q` is E4M3FNUZ"), "{refusal}");
     written.check(device, Activations::Dynamic(PerRow), 28.0)
+}
+
+fn product(a: &[f32], b: &[f32], sizes: [usize; 3]) -> Vec<f64> {
+    oracle::product(a, b, sizes)
+        .into_iter()
+        .map(|(sum, _)| sum)
+        .collect()
+}
+
+/// The weights go from the device into a model, stacked or apart, and back.
+fn written_experts_run_as_a_group(device: &Device) -> Outcome {
+    let ([m, n, k], mut random) = (SIZES, Random::new(3));
+    for (name, layout, weights, inputs) in [
+        (
+            "mlp.experts.down_proj",
+            Layout::Fp8,
+            Block128x128,
+            Group1x128,
+        ),
+        (
+            "mlp.experts.*.down_proj",
+            Layout::CompressedTensors,
+            PerRow,
+            PerRow,
+        ),
+    ] {
+        let b = quantize(
+            &upload(device, &random.normal(2 * n * k), F32, [2 * n, k]),
+            E4M3,
+            weights,
+        )?;
+        let [down, across] = [b.scales().shape()[0] / 2, b.scales().shape()[1]];
+        let (codes, scales) = (
+            b.codes().reshape([2, n, k])?,
+            b.scales().reshape([2, down, across])?,
+        );
+        let (folder, mut writer) = (TempDir::new()?, Writer::new(layout, "{}")?.replace(true));
+        writer.experts(name, codes, scales, weights, Activations::Dynamic(inputs))?;
+        writer.write(&folder)?;
+        let experts = fuse_experts(&[&Checkpoint::open(&folder)?.experts(name)?], device)?;
+
+        let a = quantize(
+            &upload(device, &random.normal(2 * m * k), BF16, [2 * m, k]),
+            E4M3,
+            inputs,
+        )?;
+        let ends = Tensor::from_slice(device, &[m as i32, 2 * m as i32], [2])?;
+        let out = grouped_mm(
+            &a,
+            experts.batch()?,
+            Groups::packed(&ends),
+            &MatmulOptions::new(BF16),
+        )?;
+        let [a, b] = [dequantize_as(&a, F32)?, dequantize_as(&b, F32)?]
+            .each_ref()
+            .map(download);
+        let expected: Vec<_> = (a.chunks(m * k).zip(b.chunks(n * k)))
+            .flat_map(|(a, b)| product(a, b, SIZES))
+            .collect();
+        let decibels = sqnr(&expected, &download(&out));
+        assert!(decibels >= 45.0, "{name}: {decibels:.1} dB");
+    }
+    Ok(())
+}
+
+fn a_written_sparse_layer_runs_sparse(device: &Device) -> Outcome {
+    let ([m, n, k], mut random) = (SIZES, Random::new(4));
+    let weight = fp8_sparse::sparsify(&upload(device, &random.normal(n * k), F32, [n, k]), E4M3)?;
+    let (folder, mut writer) = (
+        TempDir::new()?,
+        Writer::new(Layout::CompressedTensors, "{}")?.replace(true),
+    );
+    writer.sparse_layer("up_proj", &weight, Activations::Dynamic(PerRow))?;
+    writer.write(&folder)?;
+    let layer = Checkpoint::open(&folder)?
+        .layer("up_proj")?
+        .load_sparse(device)?;
+
+    let x = upload(device, &random.normal(m * k), BF16, [m, k]);
+    let dense = download(&dequantize_as(&fp8_sparse::decompress(&weight)?, F32)?);
+    let decibels = sqnr(
+        &product(&download(&x), &dense, SIZES),
+        &download(&layer.forward(&x)?),
+    );
+    assert!(decibels >= 28.0, "{decibels:.1} dB");
+    Ok(())
 }

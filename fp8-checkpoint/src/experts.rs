@@ -1,0 +1,104 @@
+//! From views of experts to the operand of a grouped GEMM.
+
+use fp8_ops::{Device, Granularity, ScaledBatch, Tensor};
+
+use crate::error::{bail, ensure};
+use crate::linear::fuse_biases;
+use crate::load::{Fused, shared_activations};
+use crate::quantized::scale_grid;
+use crate::{Activations, Layer, Result};
+
+/// One projection of all of a layer's experts, loaded.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Experts {
+    /// `[E, N, K]`.
+    pub codes: Tensor,
+    /// f32, with one grid for each expert, as [`ScaledBatch::from_parts`] takes them.
+    pub scales: Tensor,
+    /// Which codes of one expert share a scale.
+    pub granularity: Granularity,
+    /// `[E, N]` of f32, if any expert has a bias.
+    pub bias: Option<Tensor>,
+    /// How the input is meant to be quantized. A static scale is the largest of the experts'.
+    pub activations: Activations,
+}
+
+impl Experts {
+    /// The second operand of [`grouped_mm`](fp8_ops::grouped_mm).
+    ///
+    /// # Errors
+    ///
+    /// If the fields have been changed, and no longer fit each other.
+    pub fn batch(&self) -> Result<ScaledBatch<'_>> {
+        Ok(ScaledBatch::from_parts(
+            &self.codes,
+            &self.scales,
+            self.granularity,
+        )?)
+    }
+}
+
+/// Loads experts as one operand. Each of `projections` has a view for every expert, and each expert's
+/// views are [fused](crate::fuse) in that order.
+///
+/// ```no_run
+/// use fp8_checkpoint::{Checkpoint, fuse_experts};
+///
+/// let model = Checkpoint::open("my-moe-fp8")?;
+/// let gate = model.experts("model.layers.0.mlp.experts.*.gate_proj")?;
+/// let up = model.experts("model.layers.0.mlp.experts.*.up_proj")?;
+/// // This rank holds the first eight experts.
+/// let gate_up = fuse_experts(&[&gate[..8], &up[..8]], &fp8_ops::Device::cpu())?;
+/// println!("{}", gate_up.batch()?.shape());
+/// # Ok::<(), fp8_checkpoint::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// If there are no experts, the projections have different numbers of them, or they differ in
+/// shape or scheme; and as for [`fuse`](crate::fuse) and [`Layer::bias`].
+pub fn fuse_experts(projections: &[&[Layer]], device: &Device) -> Result<Experts> {
+    let counts: Vec<_> = projections.iter().map(|views| views.len()).collect();
+    let Some(&count) = counts
+        .first()
+        .filter(|&&first| first > 0 && counts.iter().all(|&n| n == first))
+    else {
+        bail!(
+            InvalidArgument,
+            "fuse_experts: `projections` have {counts:?} experts, but they must have the same number, and at least one"
+        );
+    };
+    let first = &projections[0][0];
+    let (mut fused, mut biases, mut form) = (Fused::default(), Vec::new(), None);
+    let mut activations = first.activations();
+    for index in 0..count {
+        let views: Vec<_> = projections
+            .iter()
+            .map(|views| views[index].clone())
+            .collect();
+        let (shape, granularity, own) = fused.append(&views)?;
+        let (name, found) = (views[0].name(), (shape, views[0].format(), granularity));
+        let expected = *form.get_or_insert(found);
+        ensure!(
+            found == expected,
+            InvalidArgument,
+            "fuse_experts: expert {index}, `{name}`, is {found:?}, but the first is {expected:?}"
+        );
+        activations = shared_activations(activations, own, name)?;
+        if let Some(bias) = fuse_biases(&views)? {
+            biases.resize(count * shape[0], 0.0);
+            biases[index * shape[0]..][..shape[0]].copy_from_slice(&bias);
+        }
+    }
+    let ([rows, cols], format, granularity) = form.expect("there is an expert");
+    let [down, across] = scale_grid([rows, cols], granularity.block_extent());
+    let bias = (!biases.is_empty()).then(|| Tensor::from_slice(device, &biases, [count, rows]));
+    Ok(Experts {
+        codes: Tensor::from_codes(device, &fused.codes, format, [count, rows, cols])?,
+        scales: Tensor::from_slice(device, &fused.scales, [count, down, across])?,
+        granularity,
+        bias: bias.transpose()?,
+        activations,
+    })
+}
