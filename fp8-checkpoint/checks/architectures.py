@@ -180,7 +180,7 @@ def quantize(command: str, source: Path, folder: Path, *options: str) -> str:
 
 def share(source: Original, folder: Path) -> float:
     """How much of the linear and expert weights, heads aside, is FP8 in `folder`."""
-    model, sizes = source.model, {}
+    model, sizes = source.model, dict[int, int]()
     heads = [model.get_output_embeddings(), getattr(model, "classifier", None)]
     embeddings = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     for path, module in model.named_modules():

@@ -8,6 +8,7 @@ the threads' stacks, and not the mapped model.
 
 import bisect
 import json
+import os
 import resource
 import shutil
 import statistics
@@ -78,6 +79,8 @@ def report(model_type: str, name: str, shape: list[int], count: int, cases: list
 
 
 if __name__ == "__main__":
+    # With no memory left, Rust's runtime can deadlock as it prints a backtrace.
+    os.environ["RUST_BACKTRACE"] = "0"
     schemes = [f"--scheme {scheme}" for scheme in ("tensor", "row", "block")]
     report("llama", "mlp.up_proj.weight", [4096, 4096], 16, schemes)
     # Both stacks are [E, K, N], so they are transposed as well.

@@ -238,7 +238,7 @@ def example_inputs(model: Any) -> list[Config]:
         {"input_values": torch.randn(1, 4000)},
     ]
     names = inspect.signature(model.forward).parameters
-    decoder = {"decoder_input_ids": tokens} if "decoder_input_ids" in names else {}
+    decoder: Config = {"decoder_input_ids": tokens} if "decoder_input_ids" in names else {}
     decoder |= {"use_cache": False} if "use_cache" in names else {}
     boxes = {"bbox": torch.zeros(1, 16, 4, dtype=torch.long)}
     choices = [text, {"input_ids": tokens}, text | image, text | boxes, image, *sounds]

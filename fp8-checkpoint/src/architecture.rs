@@ -39,7 +39,6 @@ pub enum Operation {
     Stack,
     /// It splits, joins or permutes rows, so that only a scale for each row stays right.
     Rows,
-    /// Anything that the scales do not survive.
     Other,
 }
 
@@ -59,6 +58,8 @@ pub struct Destination {
     /// Its name in the model type's usual class.
     pub tensor: String,
     pub operation: Operation,
+    /// Whether a rule renames it by its full name, and so leaves its scales behind.
+    pub loses_scales: bool,
 }
 
 /// The facts of a model's type, and of the types of the configs nested in it.
@@ -269,21 +270,15 @@ impl Architecture {
                 );
             }
         }
-        // A rule may name a weight in full, and so leave its scales behind.
         let scales = format!("{tensor}_scale");
         let tensor = renamed[0].0[0].clone();
         let loses_scales = operation == Operation::Rename
-            && tensor.ends_with(".weight")
             && self.rename(&self.classes[0], &scales).0[0] != format!("{tensor}_scale");
-        let operation = if loses_scales {
-            Operation::Other
-        } else {
-            operation
-        };
         Destination {
             modules,
             tensor,
             operation,
+            loses_scales,
         }
     }
 
@@ -356,7 +351,11 @@ impl Architecture {
             Some("a layer that transformers takes only in compressed-tensors")
         } else {
             match found.operation {
-                Operation::Other => Some("parted from its scales as transformers loads it"),
+                // The command writes a stack under the name that it will have.
+                Operation::Rename if found.loses_scales && !is_stack => {
+                    Some("renamed without its scales as transformers loads it")
+                }
+                Operation::Other => Some("rearranged by transformers as it loads"),
                 Operation::Rows if layout == Layout::Fp8 => Some(
                     "split or joined by transformers, which needs compressed-tensors' row scales",
                 ),

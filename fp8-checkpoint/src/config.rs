@@ -277,10 +277,18 @@ fn modelopt_scheme(config: &Value) -> Result<Scheme> {
     })
 }
 
+/// Some tools write every number with a point.
+fn is_size(value: &Value, size: usize) -> bool {
+    value.as_f64() == Some(size as f64)
+}
+
 fn block(config: &Value, key: &str) -> Result<Blocks> {
+    let is = |size: &Value, sides: [usize; 2]| {
+        size[2].is_null() && (0..2).all(|i| is_size(&size[i], sides[i]))
+    };
     match &config[key] {
-        size if *size == json!([BLOCK, BLOCK]) || size == "128x128" => Ok(PER_BLOCK),
-        size if *size == json!([1, MX_BLOCK]) => Ok(Blocks::Mx),
+        size if is(size, [BLOCK, BLOCK]) || size == "128x128" => Ok(PER_BLOCK),
+        size if is(size, [1, MX_BLOCK]) => Ok(Blocks::Mx),
         size => bail!(
             Unsupported,
             "unknown layout: `{key}` is {size}, not [128, 128] or [1, 32]"
@@ -310,7 +318,7 @@ fn group_scheme(group: &Value) -> Result<Scheme> {
 fn strategy(arguments: &Value) -> Result<Blocks> {
     let (kind, bits) = (&arguments["type"], &arguments["num_bits"]);
     ensure!(
-        kind == "float" && (bits.is_null() || bits == 8),
+        kind == "float" && (bits.is_null() || is_size(bits, 8)),
         Unsupported,
         "unknown layout: the type is {kind} with {bits} bits, not float with 8"
     );
@@ -325,8 +333,8 @@ fn strategy(arguments: &Value) -> Result<Blocks> {
         None if strategy.is_null() && size.is_null() => Ok(PER_TENSOR),
         Some("tensor") => Ok(PER_TENSOR),
         Some("channel" | "token") => Ok(PER_ROW),
-        Some("group") if size == BLOCK => Ok(Blocks::Native(Granularity::Group1x128)),
-        Some("group") if size == MX_BLOCK => Ok(Blocks::Mx),
+        Some("group") if is_size(size, BLOCK) => Ok(Blocks::Native(Granularity::Group1x128)),
+        Some("group") if is_size(size, MX_BLOCK) => Ok(Blocks::Mx),
         Some("block") => block(arguments, "block_structure"),
         _ => bail!(
             Unsupported,

@@ -18,6 +18,7 @@ pub const STEMS: [&str; 3] = ["model", "diffusion_pytorch_model", "consolidated"
 pub struct Location {
     /// Where the config and the tokenizer are. A file on its own has neither.
     pub folder: Option<PathBuf>,
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub stem: &'static str,
     pub config: &'static str,
     /// Whether the path named one shard of several.

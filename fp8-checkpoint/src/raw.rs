@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 use fp8_ops::{DType, Device, Element, Format, Tensor, bf16, f16};
+use rayon::prelude::*;
 use safetensors::Dtype;
 
 use crate::Result;
@@ -195,23 +196,34 @@ impl fmt::Debug for RawTensor<'_> {
 }
 
 /// Appends a window of the transpose of `matrix`, whose rows have `width` elements.
-pub(crate) fn append_transposed<T: Pod>(
+pub(crate) fn append_transposed<T: Pod + Send + Sync>(
     matrix: &[T],
     width: usize,
     [rows, cols]: [Range<usize>; 2],
     out: &mut Vec<T>,
 ) {
-    // This many of the source's rows stay in the cache while their columns are gathered.
-    const BAND: usize = 32;
+    // A tile goes through a buffer, since rows that lie a power of two apart evict each other.
+    const TILE: usize = 64;
     let start = out.len();
     out.resize(start + rows.len() * cols.len(), T::zeroed());
-    for first in cols.clone().step_by(BAND) {
-        let band = &matrix[first * width..cols.end.min(first + BAND) * width];
-        for (row, out) in rows.clone().zip(out[start..].chunks_mut(cols.len())) {
-            let column = band[row..].iter().step_by(width);
-            (out[first - cols.start..].iter_mut().zip(column)).for_each(|(to, from)| *to = *from);
+    let bands = out[start..].par_chunks_mut(TILE * cols.len()).enumerate();
+    bands.for_each(|(number, band)| {
+        let (top, height) = (rows.start + number * TILE, band.len() / cols.len());
+        let mut tile = [[T::zeroed(); TILE]; TILE];
+        for left in cols.clone().step_by(TILE) {
+            for (line, col) in tile.iter_mut().zip(left..cols.end) {
+                line[..height].copy_from_slice(&matrix[col * width + top..][..height]);
+            }
+            for (row, out) in (0..TILE).zip(band.chunks_mut(cols.len())) {
+                let out = &mut out[left - cols.start..];
+                match out.first_chunk_mut::<TILE>() {
+                    // With a fixed length, the loop is unrolled.
+                    Some(whole) => *whole = std::array::from_fn(|col| tile[col][row]),
+                    None => (out.iter_mut().zip(&tile)).for_each(|(to, line)| *to = line[row]),
+                }
+            }
         }
-    }
+    });
 }
 
 /// 2^(byte − 127). The largest byte means NaN.

@@ -317,6 +317,12 @@ impl<'a> Writer<'a> {
             input_scale = Some(std::mem::replace(scale, 1.0));
         }
         let destination = self.architecture.destination(&codes);
+        ensure!(
+            count.is_none() || !destination.loses_scales,
+            InvalidArgument,
+            "`{name}` would be renamed without its scales when loaded: call it `{}`",
+            destination.tensor
+        );
         let layer = Written {
             destination,
             scheme,

@@ -221,7 +221,7 @@ pub fn run(arguments: &Arguments) -> Result<Vec<String>> {
     Ok(lines)
 }
 
-fn add_piece<'a, T: Element + Pod>(
+fn add_piece<'a, T: Element + Pod + Send + Sync>(
     piece: Piece<'a>,
     scheme: Option<Scheme>,
     progress: &'a RefCell<Progress>,

@@ -58,7 +58,7 @@ impl<'a> Piece<'a> {
     }
 
     /// The values of one matrix as `[N, K]`, in place if the file has them so.
-    pub fn values<T: Pod>(&self, index: usize) -> Cow<'a, [T]> {
+    pub fn values<T: Pod + Send + Sync>(&self, index: usize) -> Cow<'a, [T]> {
         let (rows, [_, cols]) = (self.rows.clone(), self.shape());
         let length = self.source.shape.iter().rev().take(2).product::<usize>() * size_of::<T>();
         let bytes = &self.source.bytes[index * length..][..length];

@@ -212,6 +212,8 @@ fn an_untidy_config_reads_like_a_clean_one() {
     config["sparsity_config"] = Value::Null;
     config["config_groups"]["g"]["input_activations"] = Value::Null;
     config["config_groups"]["unused"] = Value::Null;
+    config["config_groups"]["g"]["weights"]["num_bits"] = json!(8.0);
+    config["config_groups"]["g"]["weights"]["block_structure"] = json!([128.0, 128.0]);
     config["extra"] = json!([1, {"key": null}]);
     let saved = model.save_in(2);
     for file in ["config.json", INDEX] {

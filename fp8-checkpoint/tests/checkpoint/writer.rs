@@ -118,6 +118,21 @@ fn experts_are_written_apart_or_stacked() {
         found.push(real(&experts));
     }
     assert_eq!(found[0], found[1]);
+    let mut writer = Writer::new(Layout::Fp8, r#"{"model_type": "granitemoe"}"#).unwrap();
+    let name = "model.layers.0.block_sparse_moe.input_linear.weight";
+    let refusal = writer.experts(
+        name,
+        &codes,
+        &scales,
+        Block128x128,
+        Activations::Dynamic(Group1x128),
+    );
+    assert!(
+        refusal
+            .unwrap_err()
+            .to_string()
+            .ends_with("experts.gate_up_proj`")
+    );
 }
 
 #[test]
