@@ -2,7 +2,8 @@
 
     python architectures.py FP8_COMMAND CACHE_FOLDER [MODEL_TYPE]...
 
-The tiny originals are kept in the cache, so that a second run is faster.
+The tiny originals are kept in the cache, so that a second run is faster. It fails if a model is
+broken, or if under 95% of them are quantized in the default layout.
 """
 
 import contextlib
@@ -248,6 +249,7 @@ def main(command: str, cache: str, *chosen: str) -> int:
         print(f"{name}: {dict(count)}")
     default = counts["compressed-tensors"]
     broken = default["BROKEN"] + counts["fp8"]["BROKEN"]
+    print(f"{broken} are broken, and {default['quantized'] / default.total():.1%} are quantized")
     return int(broken > 0 or default["quantized"] < QUANTIZED_MODELS * default.total())
 
 
