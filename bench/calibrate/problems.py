@@ -5,7 +5,9 @@ import random
 import sys
 from typing import NamedTuple
 
-BF16, E4M3, E5M2 = 3, 4, 5
+F32, BF16, E4M3, E5M2 = 1, 3, 4, 5
+ADD_TO_OUTPUT = 2
+OTHER_OUTPUTS = ((E4M3, 0), (F32, 0), (BF16, ADD_TO_OUTPUT), (F32, ADD_TO_OUTPUT))
 Range = tuple[int, int]
 
 
@@ -18,20 +20,31 @@ class Kind(NamedTuple):
     a_dtype: int = E4M3
     sparse: int = 0
     scaling: int = 0
+    # Pairs of a dtype and flags.
+    outputs: tuple[tuple[int, int], ...] = ((BF16, 0),)
     # Of M × N × K × batches, since the time of a sweep goes to its largest problems.
     max_size: float = 2e11
 
 
 LARGE = (2048, 16384)
+# The shards of tensor parallelism.
+NARROW = (256, 4096)
 KINDS = [
-    Kind(60),
-    Kind(3, LARGE, LARGE, LARGE, max_size=8e11),
-    Kind(1, LARGE, LARGE, LARGE, a_dtype=E5M2, max_size=8e11),
-    Kind(10, sparse=1),
-    Kind(10, scaling=1),
-    Kind(2, LARGE, LARGE, LARGE, scaling=1, max_size=5e11),
-    Kind(6, (1, 256), a_dtype=BF16),
-    Kind(8, (1, 1024), (64, 4096), (64, 4096), (2, 128)),
+    Kind(28),
+    Kind(16, (32, 4096), NARROW),
+    Kind(8, (16, 8192), k=(256, 2048)),
+    Kind(4, LARGE, LARGE, LARGE, max_size=6e11),
+    Kind(1, LARGE, LARGE, LARGE, a_dtype=E5M2, max_size=6e11),
+    Kind(8, (128, 8192), k=(256, 8192), outputs=OTHER_OUTPUTS),
+    Kind(7, sparse=1),
+    Kind(2, LARGE, LARGE, LARGE, sparse=1, max_size=5e11),
+    Kind(9, k=(512, 20000), scaling=1),
+    Kind(3, (512, 8192), k=(512, 16384), scaling=1, max_size=4e11),
+    Kind(3, (16, 8192), scaling=2),
+    Kind(7, (1, 2048), a_dtype=BF16, max_size=1e11),
+    Kind(2, (1, 1024), a_dtype=BF16, scaling=1, max_size=5e10),
+    Kind(4, (1, 1024), (64, 4096), (64, 4096), (2, 128)),
+    Kind(2, (4, 1024), (512, 8192), (512, 8192), (4, 128), scaling=1),
 ]
 
 
@@ -42,14 +55,17 @@ def draw(bounds: Range, multiple: int = 1) -> int:
 
 
 def problem(kind: Kind) -> str:
-    step = 64 if kind.batches else 256
+    step = 256 if kind.scaling else random.choice((64, 256))
     m, n, k = draw(kind.m), draw(kind.n, step), draw(kind.k, step)
+    if kind.scaling and random.random() < 0.8:
+        k = -(-k // 512) * 512  # as in most models, and then the scales come through TMA
     batches = draw(kind.batches) if kind.batches else 0
     weights = n * k * max(batches, 1)
     if m * weights > kind.max_size or weights > 4e8:
         return problem(kind)
     fast = random.randrange(2)
-    fields = (m, n, k, kind.a_dtype, E4M3, fast, kind.sparse, kind.scaling, batches, 0)
+    out = random.choice(kind.outputs)
+    fields = (m, n, k, kind.a_dtype, E4M3, *out, fast, kind.sparse, kind.scaling, batches, 0)
     return "problem " + " ".join(map(str, fields))
 
 

@@ -14,7 +14,7 @@ namespace {
 
 constexpr size_t kPoolBytes = size_t{4} << 30, kPatternBytes = 8 << 20;
 // The planner's favourites, and some from further down, which keep a fit from promoting those.
-constexpr size_t kFavourites = 32, kOthers = 12, kOthersFrom = 120;
+constexpr size_t kFavourites = 30, kOthers = 14, kOthersFrom = 160;
 constexpr int kRounds = 3;
 constexpr double kGraphMicroseconds = 300;
 
@@ -143,6 +143,7 @@ class Sweep {
     args.b_scales = scales(n, k, problem.scaling == FP8_GEMM_SCALING_BLOCKS ? 128 : 1, blocks);
     args.out = {out_, m, n, n, problem.out_dtype};
     args.accumulation = problem.accumulation;
+    args.flags = problem.flags;
     args.plan = plan;
 
     fp8_gemm_batch batch{};

@@ -1,7 +1,7 @@
 // The lines that `problems.py` writes, `sweep` times and `fit` reads. Fields are split by spaces.
 //
 //   device SMS KHZ SHARED_BYTES L2_BYTES BANDWIDTH RESIDENT_CLUSTERS×8
-//   problem M N K A_DTYPE B_DTYPE ACCUMULATION SPARSE SCALING BATCHES GROUPED
+//   problem M N K A_DTYPE B_DTYPE OUT_DTYPE FLAGS ACCUMULATION SPARSE SCALING BATCHES GROUPED
 //   time PLAN MICROSECONDS
 #pragma once
 
@@ -18,9 +18,9 @@ void visit_fields(fp8_device_info& device, Visit visit) {
 
 template <class Visit>
 void visit_fields(fp8_gemm_problem& problem, Visit visit) {
-  visit(problem.m, problem.n, problem.k, problem.a_dtype, problem.b_dtype, problem.accumulation,
-        problem.sparse, problem.scaling, problem.batches, problem.grouped);
-  problem.out_dtype = FP8_DTYPE_BF16;
+  visit(problem.m, problem.n, problem.k, problem.a_dtype, problem.b_dtype, problem.out_dtype,
+        problem.flags, problem.accumulation, problem.sparse, problem.scaling, problem.batches,
+        problem.grouped);
 }
 
 // Reads what follows a line's first word.

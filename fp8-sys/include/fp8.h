@@ -154,12 +154,12 @@ typedef struct fp8_scales {
  * Optional    A matrix is absent if its `dtype` is 0.
  * Overlap     An output overlaps no input and no other output, unless it says so.
  * Blocks      Scales cover the tensor {WHOLE, WHOLE}, rows {1, WHOLE}, columns {WHOLE, 1}, or
- * blocks of {1, 128}, {128, 1} or {128, 128}. Those at the edges may be ragged. Arithmetic  Each
- * step is one f32 operation, rounded to nearest even, with subnormals kept. amax        The largest
- * magnitude: NaN if any value is NaN, and 0 if there are no values. NaN         Encodes as 0x7F, or
- * 0x80 in the FNUZ formats. Its sign and payload are not kept. Workspace   Aligned to 16 bytes. Its
- * contents on entry do not matter. A size query needs no GPU and ignores every pointer, and its
- * answer also serves any smaller number of rows.
+ *             blocks of {1, 128}, {128, 1} or {128, 128}. Those at the edges may be ragged.
+ * Arithmetic  Each step is one f32 operation, rounded to nearest even, with subnormals kept.
+ * amax        The largest magnitude: NaN if any value is NaN, and 0 if there are no values.
+ * NaN         Encodes as 0x7F, or 0x80 in the FNUZ formats. Its sign and payload are not kept.
+ * Workspace   Aligned to 16 bytes. Its contents on entry do not matter. A size query needs no GPU
+ *             and ignores every pointer, and its answer also serves any smaller number of rows.
  */
 
 typedef int32_t fp8_overflow;
@@ -506,9 +506,10 @@ typedef struct fp8_gemm_args {
    */
   fp8_matrix a;
   fp8_matrix b;
-  /** Per tensor or per row, independently. Or `a` in blocks of {1, 128}, and `b` in blocks of {1,
-   * 128} or {128, 128}: then each 128 values of K are scaled as they are promoted to f32, whatever
-   * `accumulation` says. */
+  /** Per tensor or per row, independently. Or `a` in blocks of {1, 128}, and `b` in blocks of
+   * {1, 128} or {128, 128}, and in a weight-only GEMM `b` alone in blocks of {128, 128}. Each 128
+   * values of K are then scaled as they are promoted to f32, whatever `accumulation` says. Block
+   * scales are fastest if they are aligned to 16 bytes and K is a multiple of 512. */
   fp8_scales a_scales;
   fp8_scales b_scales;
   /** Optional: 1 x N, in f32, f16 or bf16. */
@@ -551,7 +552,7 @@ typedef int32_t fp8_gemm_scaling;
 enum {
   /** Each operand has one for the tensor, one for each row, or none. */
   FP8_GEMM_SCALING_ROWS = 0,
-  /** `a` in blocks of {1, 128}, and `b` in blocks of {128, 128}. */
+  /** `b` in blocks of {128, 128}, and `a` in blocks of {1, 128} or with none. */
   FP8_GEMM_SCALING_BLOCKS = 1,
   /** Both in blocks of {1, 128}. */
   FP8_GEMM_SCALING_GROUPS = 2

@@ -482,9 +482,10 @@ pub struct fp8_gemm_args {
  or bf16 and `a_scales` is all zeros; `b` is then decoded in registers, and accumulated in f32.*/
     pub a: fp8_matrix,
     pub b: fp8_matrix,
-    /** Per tensor or per row, independently. Or `a` in blocks of {1, 128}, and `b` in blocks of {1,
- 128} or {128, 128}: then each 128 values of K are scaled as they are promoted to f32, whatever
- `accumulation` says.*/
+    /** Per tensor or per row, independently. Or `a` in blocks of {1, 128}, and `b` in blocks of
+ {1, 128} or {128, 128}, and in a weight-only GEMM `b` alone in blocks of {128, 128}. Each 128
+ values of K are then scaled as they are promoted to f32, whatever `accumulation` says. Block
+ scales are fastest if they are aligned to 16 bytes and K is a multiple of 512.*/
     pub a_scales: fp8_scales,
     pub b_scales: fp8_scales,
     /// Optional: 1 x N, in f32, f16 or bf16.
@@ -521,7 +522,7 @@ impl Default for fp8_gemm_args {
 pub type fp8_gemm_scaling = i32;
 /// Each operand has one for the tensor, one for each row, or none.
 pub const FP8_GEMM_SCALING_ROWS: fp8_gemm_scaling = 0;
-/// `a` in blocks of {1, 128}, and `b` in blocks of {128, 128}.
+/// `b` in blocks of {128, 128}, and `a` in blocks of {1, 128} or with none.
 pub const FP8_GEMM_SCALING_BLOCKS: fp8_gemm_scaling = 1;
 /// Both in blocks of {1, 128}.
 pub const FP8_GEMM_SCALING_GROUPS: fp8_gemm_scaling = 2;

@@ -57,7 +57,7 @@ class PreparedLaunch {
  private:
   CUfunction function_;
   Launch launch_;
-  alignas(CUtensorMap) unsigned char params_[1280];
+  alignas(CUtensorMap) unsigned char params_[1408];
 };
 
 // Each family of kernels loads all of its own, on the current device.

@@ -4,6 +4,7 @@
 #include "gemm/arguments.h"
 #include "gemm/batch.h"
 #include "gemm/cache.h"
+#include "gemm/realign.h"
 #include "gemm/reference.h"
 
 namespace fp8::gemm {
@@ -57,7 +58,16 @@ void run(fp8_context* context, const Request& request, cudaStream_t stream) {
   // TMA cannot describe operands with no columns, and then there is nothing to multiply.
   if (call.out.empty() || call.problem.k == 0) return run_reference(call, stream);
   Cache& cache = *context->gemm_cache;
-  const PreparedLaunch launch = plan.prepare(call, context->info, cache.load(plan.function));
+  const auto prepare = [&](const fp8_gemm_plan& plan, const Call& call) {
+    return plan.prepare(call, context->info, cache.load(plan.function));
+  };
+  if (const std::vector<Call> parts = realign(call); !parts.empty()) {
+    std::vector<PreparedLaunch> launches;
+    for (const Call& part : parts) launches.push_back(prepare(cache.choose(part.problem), part));
+    for (const PreparedLaunch& launch : launches) launch.run(stream);
+    return;
+  }
+  const PreparedLaunch launch = prepare(plan, call);
   cache.launches.offer(key, call, launch);
   clear_amax(call, stream);
   launch.run(stream);

@@ -56,17 +56,17 @@ bool has_block(const fp8_scales& scales, int64_t rows, int64_t cols) {
   return scales.block_rows == rows && scales.block_cols == cols;
 }
 
-fp8_gemm_scaling find_scaling(const fp8_scales& a, const fp8_scales& b) {
-  if (has_block(a, 1, kBlockK)) {
-    if (has_block(b, kBlockK, kBlockK)) return FP8_GEMM_SCALING_BLOCKS;
-    if (has_block(b, 1, kBlockK)) return FP8_GEMM_SCALING_GROUPS;
-  }
+fp8_gemm_scaling find_scaling(const fp8_scales& a, const fp8_scales& b, bool weight_only) {
+  const bool a_blocks = has_block(a, 1, kBlockK);
+  if ((a_blocks || weight_only) && has_block(b, kBlockK, kBlockK)) return FP8_GEMM_SCALING_BLOCKS;
+  if (a_blocks && has_block(b, 1, kBlockK)) return FP8_GEMM_SCALING_GROUPS;
   const auto check_outer = [](const char* owner, const fp8_scales& scales) {
     if (scales.block_cols == FP8_WHOLE_AXIS && scales.block_rows <= 1) return;
     fail(FP8_ERROR_UNSUPPORTED, "`", owner,
          "` must be scaled per tensor or per row, but the block of `", owner, "_scales` is ",
          Shape{scales.block_rows, scales.block_cols},
-         " (0 is a whole axis); the other choice is `a` in 1×128 against `b` in 128×128 or 1×128");
+         " (0 is a whole axis); the other choice is `a` in 1×128 against `b` in 128×128 or 1×128",
+         ", or weight-only with `b` in 128×128");
   };
   check_outer("a", a);
   check_outer("b", b);
@@ -83,7 +83,7 @@ void check_gemm_scales(Call& call) {
             "`a` must have an FP8 format to go with `a_scales`, but it is ", name_of(args.a.dtype));
   }
   call.b_scales = check_scales("b_scales", args.b_scales, "b", shape_of(args.b));
-  call.problem.scaling = find_scaling(a, args.b_scales);
+  call.problem.scaling = find_scaling(a, args.b_scales, !is_fp8(args.a.dtype));
 }
 
 // Not every kind of GEMM combines with every other.
@@ -96,8 +96,9 @@ void check_kind(const Problem& problem, Engine engine) {
     fail(FP8_ERROR_UNSUPPORTED,
          "a sparse GEMM has no batch, and both sides must be FP8, scaled per tensor or per row");
   }
-  if (weight_only && blocks) {
-    fail(FP8_ERROR_UNSUPPORTED, "a weight-only GEMM takes scales per tensor or per row");
+  if (weight_only && problem.scaling == FP8_GEMM_SCALING_GROUPS) {
+    fail(FP8_ERROR_UNSUPPORTED,
+         "a weight-only GEMM takes scales per tensor, per row or in 128×128 blocks");
   }
   if (problem.a_dtype == FP8_DTYPE_F32 && engine == Engine::kTensorCores) {
     fail(FP8_ERROR_UNSUPPORTED, "a weight-only GEMM needs an `a` of f16 or bf16, but it is f32");

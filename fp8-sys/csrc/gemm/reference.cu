@@ -52,7 +52,7 @@ FP8_DEVICE Rows find_rows(const ReferenceParams& params, int batch) {
 
 // The whole block multiplies one tile.
 FP8_DEVICE void multiply_tile(const ReferenceParams& params, int batch, int first_m, int m_end,
-                              int first_n, OutputWriter& writer) {
+                              int first_n, uint32_t& amax) {
   __shared__ float a[kSide][kSide + 1], b[kSide][kSide + 1];
   const int x = threadIdx.x, y = threadIdx.y, m = first_m + y, n = first_n + x;
   const bool inside = m < m_end && n < params.b.operand.size;
@@ -76,23 +76,33 @@ FP8_DEVICE void multiply_tile(const ReferenceParams& params, int batch, int firs
   const Output& out = params.out;
   const float bias =
       out.bias ? load_as_float(out.bias, batch * out.bias_stride + n, out.bias_dtype) : -0.0f;
-  Vector<float, 1> result[] = {{fmaf(sum, params.block_scaled ? 1.0f : scale(0), bias)}};
-  writer.write(result, batch * out.batch_stride + m * out.stride + n, 0, [](int) { return true; });
+  float value = params.block_scaled ? sum + bias
+                                    : scale_and_bias(sum, params.a.scale(batch, m, 0),
+                                                     params.b.scale(batch, n, 0), bias);
+  const int64_t index = batch * out.batch_stride + m * out.stride + n;
+  if (out.add) value += load_as_float(out.data, index, out.dtype);
+  amax = max(amax, magnitude_bits(value));
+  if (is_high_precision(out.dtype)) {
+    store_from_float(out.data, index, out.dtype, value);
+  } else {
+    static_cast<uint8_t*>(out.data)[index] =
+        pack_codes(value * (out.multiplier ? *out.multiplier : 1.0f), 0, out.dtype);
+  }
 }
 
 __global__ __launch_bounds__(kSide* kSide) void reference_kernel(
     const __grid_constant__ ReferenceParams params) {
   const int64_t n_tiles = ceil_div(params.b.operand.size, kSide);
-  OutputWriter writer(params.out);
+  uint32_t amax = 0;
   for (uint32_t batch = blockIdx.y; batch < params.batch.count; batch += gridDim.y) {
     const Rows rows = find_rows(params, batch);
     const int64_t tiles = ceil_div(rows.end - rows.begin, kSide) * n_tiles;
     for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
       multiply_tile(params, batch, rows.begin + tile / n_tiles * kSide, rows.end,
-                    tile % n_tiles * kSide, writer);
+                    tile % n_tiles * kSide, amax);
     }
   }
-  writer.report_amax();
+  if (params.out.amax) report_amax(params.out.amax, amax);
 }
 
 }  // namespace

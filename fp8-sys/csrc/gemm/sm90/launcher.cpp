@@ -7,8 +7,6 @@
 namespace fp8::gemm::sm90 {
 namespace {
 
-// TMA's encodings of L2 eviction policies.
-constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
 // What device memory can deliver while one kernel hands over to the next.
 constexpr int kPrefetchBytes = 4 << 20;
 
@@ -38,22 +36,21 @@ CUtensorMap make_map(const BatchedMatrix& batched, uint32_t box_rows, uint32_t b
   const cuuint64_t pitch = (matrix.rows == 1 ? round_up(matrix.cols, 16) : matrix.stride) * bytes;
   const cuuint64_t pitches[] = {pitch, batched.count == 1 ? pitch : batched.stride * bytes};
   const cuuint32_t box[] = {box_cols, box_rows, 1}, steps[] = {1, 1, 1};
+  const CUtensorMapDataType type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const int box_pitch = box_cols * bytes;
+  const CUtensorMapSwizzle swizzle = box_pitch == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : box_pitch == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                     : box_pitch == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                                       : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
-  check_driver(
-      driver().encode_tensor_map(
-          &map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
-          matrix.data, size, pitches, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-          box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "describe a matrix to TMA");
+  check_driver(driver().encode_tensor_map(&map, type, 3, matrix.data, size, pitches, box, steps,
+                                          CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+               "describe a matrix to TMA");
   return map;
-}
-
-Store choose_store(const fp8_gemm_args& args, const BatchedMatrix& out) {
-  const bool plain =
-      size_of(args.out.dtype) == 2 && !args.out_amax && !(args.flags & FP8_GEMM_ADD_TO_OUTPUT);
-  if (plain && out.has_vectors_of(8)) return Store::kTma;
-  return out.has_vectors_of(4) ? Store::kVectors : Store::kScalars;
 }
 
 // TMA is slower to fill a row with zeros than to load it. So where M is less than a tile, the box
@@ -65,35 +62,69 @@ void map_operands(const Call& call, const Plan& plan, Params& params) {
   const int a_bytes = size_of(a.matrix.dtype);
   const int spare_rows =
       plan.a_sharers() == 1 ? std::max<int64_t>(plan.tile_m() - a.matrix.rows, 0) : 0;
-  params.stage_load_bytes = shape.stage_bytes() - spare_rows * kBlockK * a_bytes;
+  params.stage_load_bytes = shape.stage_bytes() - spare_rows * shape.stage_k() * a_bytes;
   (plan.swap_ab ? params.col_map : params.row_map) =
-      make_map(a, plan.tile_m() / plan.a_sharers() - spare_rows, kBlockK / a_bytes);
+      make_map(a, plan.tile_m() / plan.a_sharers() - spare_rows, kLineBytes / a_bytes);
   if (shape.sparse) {
     params.panels = static_cast<const uint8_t*>(b.matrix.data);
+    params.panels_per_row = ceil_div(b.matrix.cols, sparse::kPanelCols);
   } else {
     (plan.swap_ab ? params.row_map : params.col_map) =
-        make_map(b, plan.tile_n() / plan.b_sharers(), kBlockK);
+        make_map(b, plan.tile_n() / plan.b_sharers(), shape.stage_k());
   }
 }
 
-// For the same reason, the last tile along each side moves back to end at the edge. The results
-// that it then shares are stored twice with the same bits, which will not do if they are added to.
+// TMA needs each row of scales to be whole chunks. It cannot repeat a 128×128 block's for each row.
+void map_scales(const Call& call, const Plan& plan, Params& params) {
+  const auto map = [&](const fp8_scales& scales, int64_t batch_stride, bool is_row_operand) {
+    const KernelShape& shape = plan.shape();
+    const fp8_matrix matrix{scales.data, scales.rows, scales.cols, scales.cols, FP8_DTYPE_F32};
+    const BatchedMatrix batched(matrix, call.batch.count, batch_stride);
+    if (!batched.has_vectors_of(kScaleChunk)) return false;
+    if ((is_row_operand ? shape.row_scale_unit() : shape.col_scale_unit()) > 1) return true;
+    (is_row_operand ? params.row_scales_map : params.col_scales_map) =
+        make_map(batched, is_row_operand ? shape.rows : shape.cols, kScaleChunk);
+    return scales.block_rows == 1;
+  };
+  params.tma_scales = map(call.args.b_scales, call.batch.b_scales_stride, plan.swap_ab) &&
+                      (plan.shape().is_weight_only() ||
+                       map(call.args.a_scales, call.batch.a_scales_stride, !plan.swap_ab));
+}
+
+// Zero fill is slow along M and N too, so the last tile along each side moves back to end at the
+// edge. The results that it then shares are stored twice with the same bits, which will not do if
+// they are added to.
 void move_last_tiles(const Call& call, const Plan& plan, TiledOperand& a, TiledOperand& b) {
   if (call.args.flags & FP8_GEMM_ADD_TO_OUTPUT) return;
   if (a.size >= plan.tile_m() && !call.problem.grouped) a.last_origin = a.size - plan.tile_m();
   if (plan.can_end_tile_at(b.size)) b.last_origin = b.size - plan.tile_n();
 }
 
+// TMA needs the rows of the output, and those of each box, to be whole vectors of 16 bytes.
 void map_output(const BatchedMatrix& out, const KernelShape& shape, Params& params) {
-  if (shape.cols >= kBoxCols) params.out_map = make_map(out, kAtomRows, kBoxCols);
-  if (const int edge = shape.cols % kBoxCols) {
-    params.out_edge_map =
-        params.swap_ab ? make_map(out, edge, kAtomRows) : make_map(out, kAtomRows, edge);
+  const int bytes = size_of(params.out.dtype), vector = kTmaAlignment / bytes,
+            line = kLineBytes / bytes;
+  const bool by_tma = out.has_vectors_of(vector) && (params.swap_ab || shape.cols % vector == 0);
+  params.out_kind = {bytes | params.swap_ab * OutputKind::kSwapAB |
+                     params.out.add * OutputKind::kAdd | by_tma * OutputKind::kTma |
+                     (params.out.amax != nullptr) * OutputKind::kAmax};
+  if (!by_tma) return;
+  if (params.out.dtype == FP8_DTYPE_BF16 && params.tiling.splits == 1 &&
+      params.tiling.buffers == shape.subtiles() && !(shape.is_block_scaled() && params.out.bias)) {
+    params.out_kind.bits |= OutputKind::kStraight;
   }
+  const int whole = params.swap_ab ? shape.subtile_cols() : std::min(shape.subtile_cols(), line);
+  const auto map = [&](int cols) {
+    return params.swap_ab ? make_map(out, cols, std::min(kAtomRows, line))
+                          : make_map(out, kAtomRows, cols);
+  };
+  params.out_map = map(whole);
+  if (const int edge = shape.cols % whole) params.out_edge_map = map(edge);
 }
 
 Divisors make_divisors(const Plan& plan, const Tiling& tiling) {
   return {Divisor::of(tiling.m_tiles * tiling.n_tiles),
+          Divisor::of(tiling.batches),
           Divisor::of(tiling.band * tiling.n_tiles),
           Divisor::of(tiling.band),
           Divisor::of((tiling.m_tiles - 1) % tiling.band + 1),
@@ -102,8 +133,8 @@ Divisors make_divisors(const Plan& plan, const Tiling& tiling) {
           Divisor::of(plan.cluster_m())};
 }
 
-// The blocks of K, in each block's share of B, that add up to kPrefetchBytes over the first wave.
-int count_prefetch_blocks(const KernelShape& shape, const Params& params) {
+// The stages, of each block's slice of B, that add up to kPrefetchBytes over the first wave.
+int count_prefetch_stages(const KernelShape& shape, const Params& params) {
   const Tiling& tiling = params.tiling;
   const int64_t cluster_bytes = params.swap_ab ? shape.row_bytes() * tiling.cluster_rows
                                                : shape.cols * kBlockK * tiling.cluster_cols;
@@ -115,8 +146,11 @@ int count_prefetch_blocks(const KernelShape& shape, const Params& params) {
 
 PreparedLaunch Plan::prepare(const Call& call, const fp8_device_info& device,
                              CUfunction loaded) const {
-  const Tiling tiling = make_tiling(*this, call.problem, device);
   const fp8_gemm_args& args = call.args;
+  Tiling tiling = make_tiling(*this, call.problem, device);
+  tiling.interleaved = tiling.batches > 1 && !call.problem.grouped &&
+                       call.batch.b_stride < args.b.cols * args.b.rows / 2 &&
+                       call.batch.b_stride % std::max<int64_t>(args.b.stride, 1) == 0;
   const KernelShape& shape = kernel->shape;
   // Under PDL, an early block would occupy an SM that `sm_limit` is meant to keep free.
   const bool pdl = !(args.flags & FP8_GEMM_NO_OVERLAP) && args.sm_limit == 0;
@@ -125,10 +159,12 @@ PreparedLaunch Plan::prepare(const Call& call, const fp8_device_info& device,
   TiledOperand a{call.a_operand(), INT_MAX, kEvictNormal},
       b{call.b_operand(), INT_MAX, kEvictNormal};
   move_last_tiles(call, *this, a, b);
-  // Weights that are swept once should not push the activations out of L2.
-  if (tiling.m_tiles <= tiling.band && (tiling.batches == 1 || b.batch_step == 1)) {
+  // Weights that are swept once should not push the activations out of L2. But a larger output
+  // would push such weights out before all of their readers had them.
+  const bool swept_once = tiling.m_tiles <= tiling.band && !tiling.interleaved &&
+                          (tiling.batches == 1 || b.batch_step == 1);
+  if (swept_once && call.problem.m * size_of(args.out.dtype) <= call.problem.k)
     b.cache_hint = kEvictFirst;
-  }
 
   Params params{};
   params.swap_ab = swap_ab;
@@ -139,14 +175,20 @@ PreparedLaunch Plan::prepare(const Call& call, const fp8_device_info& device,
   params.tiling = tiling;
   params.by = make_divisors(*this, tiling);
   params.cluster_n = cluster_n();
-  params.store = choose_store(args, out);
+  for (int col = 0; col < cluster_cols; ++col) params.row_receivers |= 1 << col * cluster_rows;
+  params.col_receivers = (1 << cluster_rows) - 1;
+  params.staging_offset = kernel->fixed_shared_bytes + tiling.stages * shape.stage_bytes();
+  params.buffer_bytes = shape.buffer_bytes(args.out.dtype);
+  params.warpgroup_staging_bytes = tiling.buffers * params.buffer_bytes;
   // Which weights a grouped GEMM needs is not known before the previous kernel ends.
-  if (pdl && !params.batch.grouped()) params.prefetch_blocks = count_prefetch_blocks(shape, params);
+  if (pdl && !params.batch.grouped()) params.prefetch_stages = count_prefetch_stages(shape, params);
   map_operands(call, *this, params);
-  if (params.store == Store::kTma) map_output(out, shape, params);
+  if (shape.is_block_scaled()) map_scales(call, *this, params);
+  map_output(out, shape, params);
 
   const unsigned cluster = tiling.cluster_blocks();
-  const size_t shared_bytes = kernel->fixed_shared_bytes + tiling.stages * shape.stage_bytes();
+  const size_t shared_bytes =
+      params.staging_offset + shape.warpgroups() * params.warpgroup_staging_bytes;
   return {
       loaded,
       {dim3(tiling.clusters * cluster), dim3(shape.threads()), nullptr, shared_bytes, cluster, pdl},

@@ -8,22 +8,30 @@
 
 namespace fp8::gemm::sm90 {
 
+// TMA's encodings of L2 eviction policies.
+constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
+
 // The row operand or the column operand.
 struct TiledOperand : Operand {
   int last_origin;  // No tile starts at a later row.
   uint64_t cache_hint;
 };
 
-enum class Store : int {
-  kTma,      // 16-bit output, aligned to 16 bytes, with nothing but scales and bias to apply.
-  kVectors,  // Any output whose rows are aligned to four elements.
-  kScalars,
+// What decides the epilogue's policy. It is one word, so that the choice takes one comparison.
+struct OutputKind {
+  static constexpr uint32_t kSwapAB = 8, kAdd = 16, kTma = 32, kAmax = 64;
+  // The commonest case: bf16, a buffer for each subtile, no split, and no bias beside block scales.
+  static constexpr uint32_t kStraight = 128;
+  uint32_t bits;  // The bytes of an element, and those flags. kTma means that TMA can move it.
+
+  FP8_HOST_DEVICE constexpr int bytes() const { return bits % kSwapAB; }
+  FP8_HOST_DEVICE constexpr bool has(uint32_t flags) const { return (bits & flags) == flags; }
 };
 
 // How a problem is divided among thread blocks.
 //
-// At most one of the first three is above 1. A cluster is either a line of blocks on neighbouring
-// tiles, which multicast the operand that they share, or `splits` blocks with a part of K each.
+// A cluster is either a rectangle of blocks on neighbouring tiles, which multicast the operands
+// that they share, or `splits` blocks with a part of K each.
 struct Tiling {
   int cluster_rows, cluster_cols, splits;
   // The cluster tiles along each side of one GEMM, and the number of GEMMs.
@@ -34,7 +42,10 @@ struct Tiling {
   int clusters;
   // Cluster tiles are rasterized in bands of this many along M, so that a wave reuses L2.
   int band;
-  int stages;
+  // The stages of the pipeline, and the staging buffers of each warpgroup, which follow them.
+  int stages, buffers;
+  // The GEMMs of a batch read much the same B, so they take turns tile by tile, and find it in L2.
+  bool interleaved;
 
   FP8_HOST_DEVICE int multicast_blocks() const { return cluster_rows * cluster_cols; }
   FP8_HOST_DEVICE int cluster_blocks() const { return multicast_blocks() * splits; }
@@ -55,30 +66,39 @@ struct Divisor {
 
 // The divisions that a Tiling calls for.
 struct Divisors {
-  Divisor gemm_tiles, band_tiles, band, last_band, splits, stages;
+  Divisor gemm_tiles, batches, band_tiles, band, last_band, splits, stages;
   Divisor cluster_m;  // The rows of A in a cluster tile.
 };
 
 struct Params {
-  // Each box is one block's share of a stage.
+  // Each box is one block's slice of a stage.
   CUtensorMap row_map, col_map;
-  // For whole boxes, and for the narrower last one of a tile whose columns are no multiple of 64.
+  // For the boxes of whole subtiles, and for the smaller box at the end of a tile's columns.
   CUtensorMap out_map, out_edge_map;
+  // For block scales with one for each row.
+  CUtensorMap row_scales_map, col_scales_map;
   // A sparse row operand, which needs no map.
   const uint8_t* panels;
+  int panels_per_row;
   TiledOperand rows, cols;
   // Swap-AB: B is the row operand, so a tile's rows are the output's columns.
   bool swap_ab;
-  Store store;
+  // Whether the block scales are aligned as TMA needs.
+  bool tma_scales;
+  OutputKind out_kind;
   Output out;
+  // Where the staging buffers start in shared memory, and the bytes of one, and of a warpgroup's.
+  int staging_offset, buffer_bytes, warpgroup_staging_bytes;
   Batch batch;
   Tiling tiling;
   Divisors by;
   int cluster_n;
+  // The blocks that share the first block's row operand, and its column operand, as masks of ranks.
+  int row_receivers, col_receivers;
   // The bytes that TMA brings into a stage, which its barrier expects.
   int stage_load_bytes;
-  // The blocks of K of B to pull into L2 while the previous kernel ends.
-  int prefetch_blocks;
+  // The stages of B to pull into L2 while the previous kernel ends.
+  int prefetch_stages;
 
   FP8_HOST_DEVICE int m() const { return swap_ab ? cols.size : rows.size; }
 };

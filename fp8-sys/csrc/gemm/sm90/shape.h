@@ -5,6 +5,8 @@
 // operand. Under swap-AB it is B, which suits a small M and which a sparse or a decoded B needs.
 #pragma once
 
+#include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "gemm/operands.h"
@@ -21,15 +23,12 @@ constexpr int kMaxSharedBytes = 227 * 1024;
 // Swizzled buffers start at multiples of this.
 constexpr int kSwizzleBytes = 1024;
 
-// The TMA epilogue stores boxes of an atom × 64 columns of 16-bit values.
-constexpr int kBoxCols = 64;
-constexpr int kBoxBytes = kAtomRows * kBoxCols * 2;
-// The general epilogue passes chunks of an atom × 32 columns of f32 through padded buffers.
-constexpr int kChunkCols = 32;
-constexpr int kChunkBytes = kAtomRows * (kChunkCols + 8) * 4;
-
-// Scales that change along K travel this many blocks of K at a time.
-constexpr int kScaleBlocks = 4;
+// A line of the 128-byte swizzle.
+constexpr int kLineBytes = 128;
+// The most staging buffers that a warpgroup's epilogue uses. Each warp sends one.
+constexpr int kMaxBuffers = kWarpgroupWarps;
+// Block scales are loaded for this many blocks of K at a time.
+constexpr int kScaleChunk = 4;
 
 // How the consumer warpgroups divide the work. Those that share a tile are a consumer team.
 enum class Schedule {
@@ -51,6 +50,7 @@ enum class Scales {
   k1D2D,
   k2D1D,
   k1D1D,
+  k2D,  // Of the weights alone, in a weight-only GEMM.
 };
 
 struct KernelShape {
@@ -74,9 +74,18 @@ struct KernelShape {
   // Only the row operand can be sparse or decoded, only B has blocks of 128 rows, and a tile with
   // few columns is for a small M.
   FP8_HOST_DEVICE constexpr bool always_swaps_ab() const {
-    return sparse || is_weight_only() || scales == Scales::k2D1D || cols < kChunkCols;
+    return sparse || is_weight_only() || scales == Scales::k2D1D || cols < 32;
   }
   FP8_HOST_DEVICE constexpr bool never_swaps_ab() const { return scales == Scales::k1D2D; }
+
+  // The rows of each operand that share a block scale in the kernel. Counted from a tile's edge, a
+  // number that divides both the tile and 128 never straddles a block.
+  FP8_HOST_DEVICE constexpr int row_scale_unit() const {
+    return scales == Scales::k2D1D || scales == Scales::k2D ? kAtomRows : 1;
+  }
+  FP8_HOST_DEVICE constexpr int col_scale_unit() const {
+    return scales == Scales::k1D2D ? std::gcd(cols, kBlockK) : 1;
+  }
 
   // The registers of one thread that the tensor cores use.
   FP8_HOST_DEVICE constexpr int mma_registers() const {
@@ -92,9 +101,7 @@ struct KernelShape {
   }
   // The registers that a consumer thread can have.
   FP8_HOST_DEVICE constexpr int registers() const {
-    if (fits_twice()) return warpgroups() == 1 ? 168 : 96;
-    // The warp that loads block scales is faster with more, where the consumers can spare them.
-    return is_block_scaled() && scales != Scales::k1D1D ? 224 : 232;
+    return !fits_twice() ? 232 : warpgroups() == 1 ? 168 : 96;
   }
   // A block that has an SM to itself starts with 168 registers a thread. Through setmaxnreg, its
   // producer warpgroup then keeps only what the consumers leave.
@@ -104,34 +111,63 @@ struct KernelShape {
     return warpgroups() * kWarpgroupThreads + (fits_twice() ? 2 * kWarpSize : kWarpgroupThreads);
   }
 
+  // The values of K in a stage. A large tile of 16-bit values would leave too few stages of 128.
+  FP8_HOST_DEVICE constexpr int stage_k() const {
+    return is_weight_only() && !is_block_scaled() && cols >= 128 ? kBlockK / 2 : kBlockK;
+  }
+  // The values of K in a block, which is what the mainloop counts. A sparse row has 128 products in
+  // 256 values, so it needs promoting only that often.
+  FP8_HOST_DEVICE constexpr int block_k() const {
+    return sparse && accumulation != Accumulation::kFast ? 2 * kBlockK : kBlockK;
+  }
+  FP8_HOST_DEVICE constexpr int block_stages() const { return block_k() / stage_k(); }
+
+  // The sizes of a stage's parts.
   FP8_HOST_DEVICE constexpr int atom_bytes() const {
-    return sparse ? sparse::kPanelBytes : kAtomRows * kBlockK;
+    return sparse ? sparse::kPanelBytes : kAtomRows * stage_k();
   }
   FP8_HOST_DEVICE constexpr int row_bytes() const { return rows / kAtomRows * atom_bytes(); }
-  // The 128-byte lines that a block of K takes, in each row of the column operand.
-  FP8_HOST_DEVICE constexpr int col_lines() const { return size_of(col_format); }
-  FP8_HOST_DEVICE constexpr int stage_bytes() const {
-    return row_bytes() + col_lines() * cols * kBlockK;
+  // The lines that a stage has for each row of the column operand.
+  FP8_HOST_DEVICE constexpr int col_lines() const {
+    return stage_k() * size_of(col_format) / kLineBytes;
   }
+  FP8_HOST_DEVICE constexpr int stage_bytes() const {
+    return row_bytes() + col_lines() * cols * kLineBytes;
+  }
+  // With fewer stages, the loads cannot run ahead of the two steps in flight.
+  constexpr int min_stages() const { return block_k() > kBlockK ? 4 : 3; }
   FP8_HOST_DEVICE constexpr int max_stages() const {
-    return kMaxSharedBytes / stage_bytes() < kMaxStages ? kMaxSharedBytes / stage_bytes()
-                                                        : kMaxStages;
+    return std::min(kMaxSharedBytes / stage_bytes(),
+                    is_block_scaled() ? kMaxStages - kScaleChunk + 1 : int(kMaxStages));
   }
 
-  // A second buffer for boxes is worth its memory only where nothing hides the epilogue. Block
-  // scales need that memory themselves.
-  FP8_HOST_DEVICE constexpr int box_buffers() const {
-    return schedule == Schedule::kCooperative && atoms() * cols > kBoxCols && !is_block_scaled()
-               ? 2
-               : 1;
+  // The epilogue holds a subtile's values in registers, beside all the accumulators.
+  FP8_HOST_DEVICE constexpr int subtile_cols() const {
+    return std::min(cols, atoms() * cols / 2 > 160 ? 32 : 64);
   }
-  // The shared memory in which one warpgroup stages its output.
-  FP8_HOST_DEVICE constexpr int staging_bytes() const {
-    return box_buffers() == 2 ? 2 * kBoxBytes : kChunkBytes;
+  // The subtiles of one warpgroup.
+  FP8_HOST_DEVICE constexpr int subtiles() const {
+    return atoms() * ceil_div(cols, subtile_cols());
   }
-  // Under split-K, the accumulators that one warpgroup receives from the other blocks.
-  FP8_HOST_DEVICE constexpr int reduction_bytes(int splits) const {
-    return (splits - 1) * atoms() * kAtomRows * cols * int(sizeof(float));
+  // A ping-pong kernel hides its epilogue, and one subtile has few branches to save.
+  FP8_HOST_DEVICE constexpr bool has_straight_epilogue() const {
+    return teams() == 1 && subtiles() > 1;
+  }
+  // Whether the epilogue has a fixed policy for every type of output, unless under swap-AB.
+  FP8_HOST_DEVICE constexpr bool has_every_policy() const {
+    return atoms() * cols >= 192 && atoms() * cols <= 256 && cols % 32 == 0 && !always_swaps_ab();
+  }
+  // A staging buffer holds one subtile.
+  constexpr int buffer_bytes(fp8_dtype out) const {
+    return round_up(kAtomRows * subtile_cols() * size_of(out), kSwizzleBytes);
+  }
+  // Under split-K, the most subtiles that one block reduces, and the accumulators that it receives.
+  constexpr int reduced_subtiles(int splits) const {
+    return ceil_div(warpgroups() * subtiles(), splits);
+  }
+  constexpr int reduction_bytes(int splits) const {
+    return (splits - 1) * reduced_subtiles(splits) * kAtomRows * subtile_cols() *
+           int(sizeof(float));
   }
 };
 

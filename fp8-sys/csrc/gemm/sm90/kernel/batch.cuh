@@ -1,4 +1,5 @@
-// Which GEMM of a batch a cluster tile belongs to. Cluster tiles are numbered GEMM by GEMM.
+// Which GEMM of a batch a cluster tile belongs to. Cluster tiles are numbered GEMM by GEMM, unless
+// they are interleaved.
 #pragma once
 
 #include "common/pdl.cuh"
@@ -15,6 +16,10 @@ struct BatchEntry {
 
 // For GEMMs that all have M rows.
 FP8_DEVICE BatchEntry find_in_batch(const Params& params, uint32_t tile) {
+  if (params.tiling.interleaved && tile < params.tiling.cluster_tiles()) {
+    const uint32_t turn = params.by.batches.quotient(tile);
+    return {int(tile - turn * params.by.batches.value), 0, params.m(), params.tiling.m_tiles, turn};
+  }
   const uint32_t index = params.by.gemm_tiles.quotient(tile);
   return {int(index), 0, params.m(), params.tiling.m_tiles,
           tile - index * params.by.gemm_tiles.value};

@@ -1,154 +1,104 @@
-// Scales that change along K. The epilogue-load warp copies them into a ring of their own, a few
-// blocks of K at a time, and the consumers apply them as they promote each partial accumulator.
+// Scales that change along K. They pass through a ring in shared memory, and the consumers apply
+// them as they promote each partial accumulator.
 //
-// They need no TMA, so they can lie in plain row-major order, at any alignment.
+// The ring has an entry for each block of K, and no barriers of its own. Scales are row-major, so
+// they arrive in chunks of four entries, 16 bytes for each row. A chunk completes on the barrier of
+// the stage that holds its first block. The ring is at least three entries longer than the
+// pipeline, so a free stage implies a free chunk. Under split-K a thread block may start within a
+// chunk.
 #pragma once
 
-#include "gemm/sm90/kernel/scheduler.cuh"
+#include "gemm/sm90/kernel/tile.cuh"
 
 namespace fp8::gemm::sm90 {
 
+template <class Config, bool = Config::kBlockScaled>
+struct ScaleRing {};
+
 template <class Config>
-class ScaleFeeder {
- public:
-  FP8_DEVICE ScaleFeeder(const Params& params, SharedStorage<Config>& shared)
-      : params_(params), ring_(shared.scales) {}
+struct ScaleRing<Config, true> {
+  static constexpr int kChunks =
+      ceil_div(Config::shape().max_stages() + kScaleChunk - 1, kScaleChunk);
+  static constexpr int kRowUnit = Config::shape().row_scale_unit();
+  static constexpr int kColUnit = Config::shape().col_scale_unit();
+  static constexpr int kRowScales = Config::kRows / kRowUnit;
+  static constexpr int kColScales = Config::kWeightOnly ? 0 : Config::kCols / kColUnit;
 
-  FP8_DEVICE void feed(const Tile& tile) {
-    const KRange k(params_);
-#pragma unroll 1
-    for (int block = k.begin; block < k.end; block += kScaleBlocks) {
-      auto& slot = ring_.slots[state_.stage];
-      ring_.empty[state_.stage].wait(state_.phase ^ 1);
-      copy(params_.rows, tile.batch, tile.row, block, slot.rows);
-      copy(params_.cols, tile.batch, tile.col, block, slot.cols);
-      __syncwarp();
-      cutlass::arch::cpasync_barrier_arrive_noinc(
-          reinterpret_cast<uint64_t*>(&ring_.full[state_.stage]));
-      state_.advance(ring_.kSlots);
-    }
+  struct Chunk {
+    alignas(kLineBytes) float rows[kRowScales][kScaleChunk];
+    alignas(kLineBytes) float cols[std::max(kColScales, 1)][kScaleChunk];
+  } chunks[kChunks];
+
+  FP8_DEVICE static uint32_t next_entry(uint32_t entry) {
+    return entry + 1 == kChunks * kScaleChunk ? 0 : entry + 1;
   }
-
-  // A thread must outlive its copies.
-  FP8_DEVICE static void drain() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
- private:
-  // Neighbouring lanes take neighbouring blocks of K. Stale scales only reach values that are not
-  // stored.
-  template <class Side>
-  FP8_DEVICE void copy(const Operand& operand, int batch, int origin, int first_block,
-                       Side& side) const {
-    constexpr int kLinesAtOnce = kWarpSize / kScaleBlocks;
-    const int lane = threadIdx.x % kWarpSize, block = lane % kScaleBlocks;
-    if (first_block + block >= params_.tiling.k_blocks) return;
-    const float* scales = operand.scales_of(batch) + first_block + block;
-    const int lines = min(Side::kLines, ceil_div(max(operand.size - origin, 0), Side::kUnit));
-#pragma unroll(Config::shape().scales == Scales::k1D1D ? 2 : 4)
-    for (int line = lane / kScaleBlocks; line < lines; line += kLinesAtOnce) {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
-                       cute::cast_smem_ptr_to_uint(&side.values[block][line])),
-                   "l"(scales + operand.scale_index(origin + line * Side::kUnit)));
-    }
-  }
-
-  const Params& params_;
-  ScaleRing<Config>& ring_;
-  PipelineState state_;
 };
 
-// Adds a warpgroup's partial accumulators to its f32 ones, for each block of K and each atom.
+// A consumer's side of the ring. It adds partial accumulators to the f32 ones, with their scales.
 template <class Config, bool = Config::kBlockScaled>
 class Promoter {
  public:
   struct Factors {};
 
-  FP8_DEVICE Promoter(SharedStorage<Config>&, Warpgroup<Config>) {}
-  FP8_DEVICE Factors fetch(int) { return {}; }
-  FP8_DEVICE void add(Fragment<Config::kCols>& accum, const Fragment<Config::kCols>& partial,
-                      Factors) {
+  FP8_DEVICE Promoter(const ScaleRing<Config>&, Warpgroup<Config>, KRange) {}
+  FP8_DEVICE Factors fetch() { return {}; }
+  FP8_DEVICE static void add(Fragment<Config::kCols>& accum, const Fragment<Config::kCols>& partial,
+                             int, Factors) {
     accum.add(partial);
   }
-  FP8_DEVICE void end_block() {}
-  FP8_DEVICE void end_tile() {}
 };
 
 template <class Config>
 class Promoter<Config, true> {
-  using Rows = typename ScaleRing<Config>::Rows;
-  using Cols = typename ScaleRing<Config>::Cols;
+  using Ring = ScaleRing<Config>;
+  static constexpr bool kEachColumn = Ring::kColUnit == 1 && Ring::kColScales > 0;
 
  public:
-  // The scales that are few enough to be held in registers while the wgmma runs.
+  // A thread's scales for one block of K.
   struct Factors {
-    float rows[2], cols[Cols::kUnit == 1 ? 1 : Cols::kLines];
+    float rows[Config::kAtoms][2];
+    float cols[kEachColumn ? Config::kCols / 4 : Ring::kColScales + 1];
   };
 
-  FP8_DEVICE Promoter(SharedStorage<Config>& shared, Warpgroup<Config> warpgroup)
-      : ring_(shared.scales), warpgroup_(warpgroup) {}
+  FP8_DEVICE Promoter(const Ring& ring, Warpgroup<Config> warpgroup, KRange k)
+      : ring_(ring), warpgroup_(warpgroup), entry_(k.begin % kScaleChunk) {}
 
-  FP8_DEVICE Factors fetch(int atom) {
-    if (atom == 0 && block_ == 0) ring_.full[state_.stage].wait(state_.phase);
-    const auto& slot = ring_.slots[state_.stage];
-    const int tile_atom = warpgroup_.first_atom() + atom;
-    const int upper_row = tile_atom * kAtomRows + warpgroup_.warp() * 16 + warpgroup_.lane() / 4;
+  // Reads the next block's scales. Its stage must be full, and not yet released.
+  FP8_DEVICE Factors fetch() {
+    const auto& chunk = ring_.chunks[entry_ / kScaleChunk];
+    const uint32_t block = entry_ % kScaleChunk;
     Factors factors;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      factors.rows[half] =
-          slot.rows.values[block_][Rows::kUnit == 1 ? upper_row + half * 8 : tile_atom];
+    for (int i = 0; i < 2 * Config::kAtoms; ++i) {
+      const int atom = warpgroup_.first_atom() + i / 2;
+      const int row = atom * kAtomRows + warpgroup_.upper_row() + i % 2 * 8;
+      factors.rows[i / 2][i % 2] = chunk.rows[Ring::kRowUnit == 1 ? row : atom][block];
     }
-    if constexpr (Cols::kUnit > 1) {
+    if constexpr (Ring::kColScales > 0) {
 #pragma unroll
-      for (int i = 0; i < Cols::kLines; ++i) factors.cols[i] = slot.cols.values[block_][i];
+      for (int i = 0; i < (kEachColumn ? Config::kCols / 4 : Ring::kColScales); ++i)
+        factors.cols[i] =
+            chunk.cols[kEachColumn ? i / 2 * 8 + warpgroup_.left_col() + i % 2 : i][block];
     }
+    entry_ = Ring::next_entry(entry_);
     return factors;
   }
 
-  FP8_DEVICE void add(Fragment<Config::kCols>& accum, const Fragment<Config::kCols>& partial,
-                      const Factors& factors) {
+  FP8_DEVICE static void add(Fragment<Config::kCols>& accum, const Fragment<Config::kCols>& partial,
+                             int atom, const Factors& factors) {
 #pragma unroll
-    for (int octet = 0; octet < Config::kCols / 8; ++octet) {
-      const float2 cols = col_scales(octet, factors);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float scale = factors.rows[i / 2] * (i % 2 == 0 ? cols.x : cols.y);
-        float& sum = accum.values[octet * 4 + i];
-        sum = fmaf(partial.values[octet * 4 + i], scale, sum);
-      }
+    for (int i = 0; i < accum.kSize; ++i) {
+      float scale = factors.rows[atom][i / 2 % 2];
+      if constexpr (Ring::kColScales > 0)
+        scale *= factors.cols[kEachColumn ? i / 4 * 2 + i % 2 : i / 4 * 8 / Ring::kColUnit];
+      accum.values[i] = fmaf(partial.values[i], scale, accum.values[i]);
     }
-  }
-
-  FP8_DEVICE void end_block() {
-    if (++block_ == kScaleBlocks) release_slot();
-  }
-
-  FP8_DEVICE void end_tile() {
-    if (block_ != 0) release_slot();
   }
 
  private:
-  // Of this thread's two columns among these eight.
-  FP8_DEVICE float2 col_scales(int octet, const Factors& factors) const {
-    if constexpr (Cols::kUnit == 1) {
-      const float* scales = ring_.slots[state_.stage].cols.values[block_];
-      return reinterpret_cast<const float2*>(scales)[octet * 4 + warpgroup_.lane() % 4];
-    } else {
-      const float scale = factors.cols[octet * 8 / Cols::kUnit];
-      return {scale, scale};
-    }
-  }
-
-  FP8_DEVICE void release_slot() {
-    __syncwarp();
-    if (warpgroup_.lane() == 0) ring_.empty[state_.stage].arrive();
-    state_.advance(ring_.kSlots);
-    block_ = 0;
-  }
-
-  ScaleRing<Config>& ring_;
+  const Ring& ring_;
   const Warpgroup<Config> warpgroup_;
-  PipelineState state_;
-  int block_ = 0;  // Within the slot.
+  uint32_t entry_;
 };
 
 }  // namespace fp8::gemm::sm90

@@ -25,11 +25,12 @@ FP8_DEVICE uint32_t decode_pair(uint16_t codes) {
 template <class Config>
 FP8_DEVICE void decode_rows(const uint8_t* atom, int k16, Warpgroup<Config> warpgroup,
                             uint32_t (&registers)[4]) {
-  const int row = warpgroup.warp() * 16 + warpgroup.lane() / 4;
-  const uint8_t* first = atom + row * kBlockK + (k16 ^ row % 8) * 16 + warpgroup.lane() % 4 * 2;
+  constexpr int kPitch = Config::shape().stage_k();
+  const int row = warpgroup.upper_row(), swizzle = row % 8 * kPitch / kLineBytes;
+  const uint8_t* first = atom + row * kPitch + (k16 ^ swizzle) * 16 + warpgroup.left_col();
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const auto* codes = reinterpret_cast<const uint16_t*>(first + i % 2 * 8 * kBlockK + i / 2 * 8);
+    const auto* codes = reinterpret_cast<const uint16_t*>(first + i % 2 * 8 * kPitch + i / 2 * 8);
     registers[i] = decode_pair<Config::shape().row_format, Config::shape().col_format>(*codes);
     cute::warpgroup_fence_operand(registers[i]);
   }

@@ -4,7 +4,9 @@
 
 #include "common/numbers.cuh"
 #include "common/pdl.cuh"
-#include "gemm/sm90/kernel/block_scales.cuh"
+#include "gemm/sm90/kernel/scale_loader.cuh"
+#include "gemm/sm90/kernel/scheduler.cuh"
+#include "gemm/sm90/kernel/subtile.cuh"
 
 namespace fp8::gemm::sm90 {
 
@@ -32,12 +34,13 @@ struct WarpBuffer {
   FP8_DEVICE static int index(int round) { return round * kWarpSize + threadIdx.x % kWarpSize; }
 };
 
-// Ones stand in for scales that the epilogue is not to apply.
-template <int Count, bool Applied>
-FP8_DEVICE WarpBuffer<Count> gather_scales(const Operand& operand, int batch, int origin) {
+// The first argument gives the count, which is 1 if the epilogue is not to apply these scales.
+template <int Count>
+FP8_DEVICE WarpBuffer<Count> gather_scales(const float (&)[Count], const Operand& operand,
+                                           int batch, int origin) {
   const float* scales = operand.scales_of(batch);
   return {origin, operand.size,
-          [&](int row) { return Applied ? scales[row * operand.scale_step] : 1.0f; }};
+          [&](int row) { return Count > 1 ? scales[row * operand.scale_step] : 1.0f; }};
 }
 
 template <int Count>
@@ -58,11 +61,9 @@ FP8_DEVICE void load_epilogue_inputs(const Params& params, SharedStorage<Config>
   const uint32_t team = count % Config::kTeams, phase = count / Config::kTeams % 2;
   EpilogueInputs<Config>& inputs = shared.inputs[team];
   // The loads start before the wait, since they take longer than the mainloop of a short K.
-  const auto row_scales =
-      gather_scales<Config::kRows, !Config::kBlockScaled>(params.rows, tile.batch, tile.row);
-  const auto col_scales =
-      gather_scales<Config::kCols, !(Config::kBlockScaled || Config::kWeightOnly)>(
-          params.cols, tile.batch, tile.col);
+  const auto row_scales = gather_scales(inputs.row_scales, params.rows, tile.batch, tile.row);
+  const auto col_scales = gather_scales(inputs.col_scales, params.cols, tile.batch, tile.col);
+  const float multiplier = params.out.multiplier ? *params.out.multiplier : 1.0f;
   shared.inputs_empty[team].wait(phase ^ 1);
   row_scales.store(inputs.row_scales);
   col_scales.store(inputs.col_scales);
@@ -70,20 +71,37 @@ FP8_DEVICE void load_epilogue_inputs(const Params& params, SharedStorage<Config>
       params.out, tile.batch, params.swap_ab ? tile.row : tile.col,
       params.swap_ab ? params.rows.size : params.cols.size)
       .store(inputs.bias);
-  if (threadIdx.x % kWarpSize == 0) inputs.tile = tile;
+  if (threadIdx.x % kWarpSize == 0) inputs.tile = tile, inputs.multiplier = multiplier;
   shared.inputs_full[team].arrive();
+}
+
+// Pulls a tile of the output into L2, so that an epilogue which adds to it finds it there.
+template <class Config>
+FP8_DEVICE void prefetch_output(const Params& params, const Tile& tile) {
+  const AnyOutput output{params.out_kind.bytes(), params.swap_ab};
+#pragma unroll 1
+  for (int index = 0; index < Config::kTeamWarpgroups * Config::kSubtiles; ++index) {
+    Subtile<Config, AnyOutput>(params, output, tile, 0, index)
+        .for_each_box([](const CUtensorMap* map, int, int n, int m, int batch) {
+          cute::SM90_TMA_LOAD_3D::PREFETCH::copy(map, n, m, batch);
+        });
+  }
 }
 
 template <class Config>
 FP8_DEVICE void run_epilogue_load_warp(const Params& params, SharedStorage<Config>& shared) {
-  [[maybe_unused]] ScaleFeeder<Config> feeder(params, shared);
+  [[maybe_unused]] ScaleCopier<Config> block_scales(params, shared);
   uint32_t count = 0;
   for_each_tile<Config>(params, [&](const Tile& tile) {
     wait_for_previous_kernel();
-    if constexpr (Config::kBlockScaled) feeder.feed(tile);
+    if constexpr (Config::kBlockScaled) {
+      if (!params.tma_scales) block_scales.copy(tile);
+    }
     load_epilogue_inputs(params, shared, tile, count++);
+    if (params.out_kind.has(OutputKind::kAdd | OutputKind::kTma) && cute::elect_one_sync())
+      prefetch_output<Config>(params, tile);
+    __syncwarp();
   });
-  if constexpr (Config::kBlockScaled) feeder.drain();
 }
 
 }  // namespace fp8::gemm::sm90

@@ -3,19 +3,19 @@
 // Warp roles
 //   consumers       One or two warpgroups, in teams that share a tile. Mainloop, then epilogue.
 //   producer        The next warp. One thread loads A and B into the pipeline's stages.
-//   epilogue load   The warp after that. It loads each tile's scales and bias, and block scales.
+//   epilogue load   The warp after that. It loads each tile's scales and bias.
 //
 // The roles meet only at these mbarriers in shared memory (`SharedStorage`):
 //
-//   barrier          who waits        who arrives
-//   stage_full       consumers        the producer, and the bytes of TMA, a peer's multicast too
-//   stage_empty      producer         each warp of the consumer team, in every multicast peer
-//   inputs_full      consumers        each thread of the epilogue-load warp
-//   inputs_empty     epilogue load    each warp of the consumer team, after its epilogue
-//   scales.full      consumers        the cp.async copies of each thread of the epilogue-load warp
-//   scales.empty     epilogue load    each warp of the consumer team
-//   mainloop_turn    a ping-pong team each warp of the other team, once it has issued its last
-//   wgmma reduction_full   split-K reducer  the reducer, and the bytes that the other splits send
+//   barrier          who waits          who arrives
+//   stage_full       consumers          the producer, and the bytes of TMA, a peer's multicast too;
+//                                       also the epilogue-load warp, if it copies block scales
+//   stage_empty      those two warps    each warp of the consumer team, in every multicast peer
+//   inputs_full      consumers          each thread of the epilogue-load warp
+//   inputs_empty     epilogue load      each warp of the consumer team, after its epilogue
+//   mainloop_turn    a ping-pong team   each warp of the other team, after its last wgmma
+//   reduction_full   a warpgroup        its first thread, and the bytes from the other splits of K
+//   buffer_full      a warpgroup        one thread, and TMA's load of an output to add to
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -39,6 +39,8 @@ struct KernelConfig {
   static constexpr bool kWeightOnly = shape().is_weight_only();
   static constexpr int kWarpgroups = shape().warpgroups(), kTeams = shape().teams();
   static constexpr int kTeamWarpgroups = shape().team_warpgroups(), kAtoms = shape().atoms();
+  static constexpr int kSubtileCols = shape().subtile_cols(), kSubtiles = shape().subtiles();
+  static constexpr int kAtomSubtiles = kSubtiles / kAtoms;
   static constexpr int kStageBytes = shape().stage_bytes();
 };
 
@@ -46,18 +48,19 @@ template <class Config>
 __global__ __launch_bounds__(Config::shape().threads(), Config::shape().fits_twice() ? 2 : 1)  //
     void gemm_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(kSwizzleBytes) uint8_t memory[];
-  auto& shared = *reinterpret_cast<SharedStorage<Config>*>(memory);
-  // The shuffle tells the compiler that the value is warp-uniform, so addresses stay in uniform
-  // registers.
+  // A shuffle tells the compiler that a value is warp-uniform, so addresses stay in uniform
+  // registers. It also keeps the compiler from recomputing `base` in the mainloop, which is slow.
+  const uint32_t base = __shfl_sync(~0u, cute::cast_smem_ptr_to_uint(memory), 0);
+  auto& shared = *static_cast<SharedStorage<Config>*>(__cvta_shared_to_generic(base));
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);
   constexpr int kProducerWarp = Config::kWarpgroups * kWarpgroupWarps,
                 kEpilogueLoadWarp = kProducerWarp + 1;
 
   if (cute::elect_one_sync()) {
-    if (warp < 2) shared.init_barriers(params.tiling, warp);
-    if (warp == kEpilogueLoadWarp && params.store == Store::kTma) {
-      if constexpr (Config::kCols >= kBoxCols) cute::prefetch_tma_descriptor(&params.out_map);
-      if constexpr (Config::kCols % kBoxCols != 0)
+    if (warp < 2) shared.init_barriers(params, warp);
+    if (warp == kEpilogueLoadWarp && params.out_kind.has(OutputKind::kTma)) {
+      cute::prefetch_tma_descriptor(&params.out_map);
+      if constexpr (Config::kCols % Config::kSubtileCols != 0)
         cute::prefetch_tma_descriptor(&params.out_edge_map);
     }
     if (warp == kProducerWarp) Producer<Config>(params, shared).prefetch();
@@ -79,7 +82,7 @@ __global__ __launch_bounds__(Config::shape().threads(), Config::shape().fits_twi
   } else {
     if constexpr (!Config::shape().fits_twice())
       cutlass::arch::warpgroup_reg_alloc<Config::shape().registers()>();
-    consume(params, shared, Warpgroup<Config>{warp / kWarpgroupWarps});
+    consume(params, shared, Warpgroup<Config>{warp / kWarpgroupWarps, warp % kWarpgroupWarps});
   }
 }
 

@@ -69,7 +69,8 @@ struct MatrixDescriptor {
   // The address, in units of 16 bytes. The mask drops the block's rank in its cluster.
   uint32_t start;
 
-  FP8_DEVICE explicit MatrixDescriptor(uint32_t address) : start((address & 0x3FFFF) >> 4) {}
+  FP8_DEVICE explicit MatrixDescriptor(const void* lines)
+      : start((cute::cast_smem_ptr_to_uint(lines) & 0x3FFFF) >> 4) {}
 
   FP8_DEVICE uint64_t at(int byte_offset) const {
     cute::GmmaDescriptor layout;

@@ -3,15 +3,17 @@
 // It advances in steps, each of which is one wgmma group. With fast accumulation a step is a block
 // of K. With promotion it is one atom of a block, which goes to a partial accumulator and is then
 // added in f32. With weights that are decoded it is half of a block.
+//
+// Shared memory answers slowly while wgmma reads it. So what a step needs from there, metadata and
+// scales, is loaded a step before it is used wherever the registers allow.
+//
+// The promoted loops are sensitive to how ptxas schedules them: a few vector instructions between
+// two wgmma can cost 8%. Time any change to them, however small.
 #pragma once
 
-#include "gemm/sm90/kernel/block_scales.cuh"
 #include "gemm/sm90/kernel/decoder.cuh"
 
 namespace fp8::gemm::sm90 {
-
-template <class Config>
-using Accumulators = Fragment<Config::kCols>[Config::kAtoms];
 
 template <class Config>
 class Mainloop {
@@ -22,42 +24,47 @@ class Mainloop {
         tiling_(params.tiling),
         shared_(shared),
         warpgroup_(warpgroup),
-        promoter_(shared, warpgroup) {
+        promoter_(shared.scales, warpgroup, KRange(params)) {
     // Lane i of each warp releases a stage to block i of the cluster. Split-K shares no stages.
-    peer_ = tiling_.splits == 1 ? warpgroup.lane() : cute::block_rank_in_cluster();
-    reports_ = warpgroup.lane() < tiling_.multicast_blocks();
+    releases_ = warpgroup.lane() < tiling_.multicast_blocks();
+    const uint32_t peer =
+        tiling_.splits == 1 && releases_ ? warpgroup.lane() : cute::block_rank_in_cluster();
+    first_empty_ = cute::set_block_rank(cute::cast_smem_ptr_to_uint(shared.stage_empty), peer);
   }
 
   // Passes over the stages of the other team's tile.
-  FP8_DEVICE void skip(int blocks) { next_.skip(blocks, params_.by.stages); }
+  FP8_DEVICE void skip(int blocks) { next_.skip(blocks * kBlockStages, params_.by.stages); }
 
   // Calls `all_started` once the tensor cores have been given the last step.
   template <class Callback>
   FP8_DEVICE void run(Accumulators<Config>& accum, int blocks, Callback all_started) {
-    oldest_ = next_.stage;
-    if constexpr (Config::kWeightOnly) {
-      run_decoded(accum[0], blocks, all_started);
-    } else if constexpr (Config::kAccumulation == Accumulation::kFast) {
-      run_fast(accum, blocks, all_started);
-    } else {
+    oldest_empty_ = first_empty_ + next_.stage * kBarrierBytes;
+    if constexpr (Config::kAccumulation != Accumulation::kFast) {
 #pragma unroll
       for (auto& atom : accum) atom = {};
-      if constexpr (Config::kAccumulation == Accumulation::kPipelined) {
-        run_pipelined(accum, blocks, all_started);
-      } else {
-        run_promoted(accum, blocks);
-        all_started();
-      }
-      promoter_.end_tile();
+    }
+    if constexpr (Config::kAccumulation == Accumulation::kPipelined) {
+      run_pipelined(accum, blocks, all_started);
+    } else if constexpr (Config::kAccumulation == Accumulation::kPromoted) {
+      run_promoted(accum, blocks, all_started);
+    } else if constexpr (Config::kWeightOnly) {
+      run_decoded(accum[0], blocks, all_started);
+    } else {
+      run_fast(accum, blocks, all_started);
     }
   }
 
  private:
   using Atom = Fragment<Config::kCols>;
   using Factors = typename Promoter<Config>::Factors;
-  static constexpr int kLineBytes = Config::kSparse ? sparse::kValueRowBytes : kBlockK;
-  // An instruction reads 32 bytes of each line of the row operand.
-  static constexpr int kInstructions = kLineBytes / 32;
+  // The row operand of half a block of K, decoded: the registers of four instructions.
+  using DecodedHalf = uint32_t[kBlockK / 2 / 16][4];
+  static constexpr int kAtoms = Config::kAtoms, kAtomBytes = Config::shape().atom_bytes();
+  static constexpr uint32_t kBarrierBytes = sizeof(Barrier);
+  static constexpr int kBlockStages = Config::shape().block_stages();
+  static constexpr int kRowBytes = Config::kSparse ? sparse::kValueRowBytes : kLineBytes;
+  // An instruction reads 32 bytes of each row of the row operand.
+  static constexpr int kInstructions = kRowBytes / 32;
 
   // Keeps two steps in flight: `finish(slot)` runs while the next step has the tensor cores. The
   // slot is 0 or 1 in turn. It is a constant once the calls are inlined, so it can index registers.
@@ -91,11 +98,15 @@ class Mainloop {
   template <class Callback>
   FP8_DEVICE void run_fast(Accumulators<Config>& accum, int blocks, Callback all_started) {
     const auto start = [&](int, bool first) {
-      wait_for_stage();
-      start_step<Config::kAtoms>(accum, 0, !first);
+      wait_for(next_);
+      uint2 metadata[kAtoms];
+#pragma unroll
+      for (int atom = 0; atom < kAtoms; ++atom) metadata[atom] = load_metadata(next_, atom);
+      multiply<kAtoms>(next_, accum, 0, metadata, !first);
+      cute::warpgroup_commit_batch();
       next_.advance(tiling_.stages);
     };
-    pipeline_steps(blocks, start, [&](int) { release_stage(); }, all_started);
+    pipeline_steps(blocks, start, [&](int) { release_block(); }, all_started);
 #pragma unroll
     for (Atom& atom : accum) atom.fence_registers();
   }
@@ -103,29 +114,15 @@ class Mainloop {
   // One half of a block is decoded while the tensor cores multiply the other.
   template <class Callback>
   FP8_DEVICE void run_decoded(Atom& accum, int blocks, Callback all_started) {
-    static_assert(Config::kAtoms == 1);
-    constexpr int kHalfInstructions = kBlockK / 2 / 16;
-    uint32_t rows[2][kHalfInstructions][4];
+    DecodedHalf rows[2];
     const auto start = [&](int half, bool first) {
-      if (half == 0) wait_for_stage();
-      const uint8_t* stage = shared_.stage(next_.stage);
-      const uint8_t* atom = stage + warpgroup_.first_atom() * Config::shape().atom_bytes();
-      const MatrixDescriptor<kBlockK> cols(
-          cute::cast_smem_ptr_to_uint(stage + Config::shape().row_bytes()));
-#pragma unroll
-      for (int i = 0; i < kHalfInstructions; ++i)
-        decode_rows(atom, half * kHalfInstructions + i, warpgroup_, rows[half][i]);
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int i = 0; i < kHalfInstructions; ++i) {
-        start_16bit_mma<Config>(rows[half][i], cols.at(half * Config::kCols * kBlockK + i * 32),
-                                !first || i > 0, accum, std::make_index_sequence<Atom::kSize>{});
-      }
+      if (half == 0 || kBlockStages == 2) wait_for(next_);
+      multiply_decoded(accum, half, rows[half], !first);
       cute::warpgroup_commit_batch();
-      if (half == 1) next_.advance(tiling_.stages);
+      if (half == 1 || kBlockStages == 2) next_.advance(tiling_.stages);
     };
     const auto finish = [&](int half) {
-      if (half == 1) release_stage();
+      if (half == 1 || kBlockStages == 2) release_stage();
     };
     pipeline_steps(2 * blocks, start, finish, all_started);
     accum.fence_registers();
@@ -133,111 +130,180 @@ class Mainloop {
 
   template <class Callback>
   FP8_DEVICE void run_pipelined(Accumulators<Config>& accum, int blocks, Callback all_started) {
-    static_assert(Config::kAtoms <= 2, "a slot stands for one atom");
+    static_assert(kAtoms <= 2, "a slot stands for one atom");
     Atom partials[2];
+    Factors factors;
     const auto start = [&](int slot, bool) {
-      const int atom = slot % Config::kAtoms;
-      if (atom == 0) wait_for_stage();
-      start_step<1>(&partials[slot], atom, false);
-      if (atom == Config::kAtoms - 1) next_.advance(tiling_.stages);
+      const int atom = slot % kAtoms;
+      if (atom == 0) wait_for(next_);
+      start_partial(partials[slot], atom, load_metadata(next_, atom));
     };
     const auto finish = [&](int slot) {
-      const int atom = slot % Config::kAtoms;
-      promote(partials[slot], accum, atom, promoter_.fetch(atom));
-      if (atom == Config::kAtoms - 1) promoter_.end_block();
+      const int atom = slot % kAtoms;
+      if (atom == 0) factors = promoter_.fetch();
+      promote(partials[slot], accum, atom, factors);
     };
-    pipeline_steps(blocks * Config::kAtoms, start, finish, all_started);
+    pipeline_steps(blocks * kAtoms, start, finish, all_started);
   }
 
   // While this warpgroup promotes, the other keeps the tensor cores busy, but only for the length
   // of one step. Steps are short with two atoms, so that loop waits for the next stage early, which
   // leaves no branch between a promotion and the next wgmma. With one atom the same wait would come
   // a whole block of K early, and the loads could not keep up.
-  FP8_DEVICE void run_promoted(Accumulators<Config>& accum, int blocks) {
+  template <class Callback>
+  FP8_DEVICE void run_promoted(Accumulators<Config>& accum, int blocks, Callback all_started) {
     Atom partial;
+    // With a scale for each column, there are no registers for a second block's.
+    constexpr bool kFetchEarly = sizeof(Factors) <= 12 * sizeof(float);
+    Factors factors, fetched;
+    uint2 metadata;
+    const auto prepare = [&](int atom) {
+      if (atom == 0) wait_for(next_);
+      metadata = load_metadata(next_, atom);
+      if (atom == 0 && kFetchEarly) fetched = promoter_.fetch();
+    };
     const auto start = [&](int atom) {
-      start_step<1>(&partial, atom, false);
-      if (atom == Config::kAtoms - 1) next_.advance(tiling_.stages);
+      start_partial(partial, atom, metadata);
+      if (atom == 0 && kFetchEarly) factors = fetched;
     };
     const auto finish = [&](int atom) {
-      const Factors factors = promoter_.fetch(atom);
+      if (atom == 0 && !kFetchEarly) factors = promoter_.fetch();
       cute::warpgroup_wait<0>();
       promote(partial, accum, atom, factors);
     };
 
-    if constexpr (Config::kAtoms == 1) {
+    if constexpr (kAtoms == 1) {
 #pragma unroll 1
       for (; blocks > 0; --blocks) {
-        wait_for_stage();
+        prepare(0);
         start(0);
+        if (blocks == 1) all_started();
         finish(0);
-        promoter_.end_block();
       }
     } else {
-      static_assert(Config::kAtoms == 2);
-      wait_for_stage();
+      static_assert(kAtoms == 2);
+      prepare(0);
       start(0);
-#pragma unroll 1
+#pragma unroll(Config::kBlockScaled&& kFetchEarly ? 2 : 1)
       for (; blocks > 1; --blocks) {
+        prepare(1);
         finish(0);
         start(1);
-        wait_for_stage();
+        if (kFetchEarly) prepare(0);
         finish(1);
+        if (!kFetchEarly) prepare(0);
         start(0);
-        promoter_.end_block();
       }
+      prepare(1);
       finish(0);
       start(1);
+      all_started();
       finish(1);
-      promoter_.end_block();
     }
+  }
+
+  // Starts the product of one atom over the next block of K, whose first stage is full.
+  FP8_DEVICE void start_partial(Atom& partial, int atom, uint2 metadata) {
+    PipelineState state = next_;
+    if constexpr (Config::kWeightOnly) {
+      DecodedHalf rows[2];
+      multiply_decoded(partial, 0, rows[0], false);
+      multiply_decoded(partial, 1, rows[1], true);
+    } else if constexpr (kBlockStages == 1) {
+      multiply<1>(state, &partial, atom, &metadata, false);
+    } else {
+      // The first atom waits for the second stage as late as it can.
+      state.advance(tiling_.stages);
+      uint2 second;
+      if (atom > 0) second = load_metadata(state, atom);
+      multiply<1>(next_, &partial, atom, &metadata, false);
+      if (atom == 0) {
+        wait_for(state);
+        second = load_metadata(state, atom);
+      }
+      multiply<1>(state, &partial, atom, &second, true);
+    }
+    cute::warpgroup_commit_batch();
+    if (atom < kAtoms - 1) return;
+    next_ = state;
+    next_.advance(tiling_.stages);
   }
 
   FP8_DEVICE void promote(Atom& partial, Accumulators<Config>& accum, int atom,
                           const Factors& factors) {
-    if (atom == Config::kAtoms - 1) release_stage();
+    if (atom == kAtoms - 1) release_block();
     partial.fence_registers();
-    promoter_.add(accum[atom], partial, factors);
+    promoter_.add(accum[atom], partial, atom, factors);
     accum[atom].fence_registers();
   }
 
-  // Starts the product of `Count` of this warpgroup's atoms, from `first` on, in the next stage.
+  FP8_DEVICE const uint8_t* atom_in(PipelineState state, int atom) const {
+    return shared_.stage(state.stage) + (warpgroup_.first_atom() + atom) * kAtomBytes;
+  }
+
+  FP8_DEVICE MatrixDescriptor<kLineBytes> cols_in(PipelineState state) const {
+    return MatrixDescriptor<kLineBytes>(shared_.stage(state.stage) + Config::shape().row_bytes());
+  }
+
+  FP8_DEVICE uint2 load_metadata(PipelineState state, int atom) const {
+    if constexpr (!Config::kSparse)
+      return {};
+    else
+      return reinterpret_cast<const uint2*>(atom_in(state, atom) +
+                                            sparse::kValueBytes)[warpgroup_.thread()];
+  }
+
+  // Issues the products of `Count` of this warpgroup's atoms, from `first` on, over one stage.
   template <int Count>
-  FP8_DEVICE void start_step(Atom* targets, int first, bool add) {
-    constexpr int kAtomBytes = Config::shape().atom_bytes();
-    const uint8_t* stage = shared_.stage(next_.stage);
-    const uint8_t* atoms = stage + (warpgroup_.first_atom() + first) * kAtomBytes;
-    const MatrixDescriptor<kLineBytes> rows(cute::cast_smem_ptr_to_uint(atoms));
-    const MatrixDescriptor<kBlockK> cols(
-        cute::cast_smem_ptr_to_uint(stage + Config::shape().row_bytes()));
-
-    uint2 metadata[Count] = {};
-    if constexpr (Config::kSparse) {
-#pragma unroll
-      for (int atom = 0; atom < Count; ++atom) {
-        const uint8_t* words = atoms + atom * kAtomBytes + sparse::kValueBytes;
-        metadata[atom] = reinterpret_cast<const uint2*>(words)[warpgroup_.thread()];
-      }
-    }
-
+  FP8_DEVICE void multiply(PipelineState state, Atom* targets, int first, const uint2* metadata,
+                           bool add) const {
+    const MatrixDescriptor<kRowBytes> rows(atom_in(state, first));
+    const MatrixDescriptor<kLineBytes> cols = cols_in(state);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kInstructions; ++i) {
 #pragma unroll
       for (int atom = 0; atom < Count; ++atom) {
-        start_mma<Config>(rows.at(atom * kAtomBytes + i * 32), cols.at(i * kBlockK / kInstructions),
+        start_mma<Config>(rows.at(atom * kAtomBytes + i * 32),
+                          cols.at(i * kLineBytes / kInstructions),
                           i == 0 ? metadata[atom].x : metadata[atom].y, add || i > 0, targets[atom],
                           std::make_index_sequence<Atom::kSize>{});
       }
     }
-    cute::warpgroup_commit_batch();
   }
 
-  FP8_DEVICE void wait_for_stage() { shared_.stage_full[next_.stage].wait(next_.phase); }
+  // Decodes half of a block from the next stage, and issues its products.
+  FP8_DEVICE void multiply_decoded(Atom& target, int half, DecodedHalf& rows, bool add) const {
+    static_assert(kAtoms == 1);
+    constexpr int kCount = std::extent_v<DecodedHalf>;
+    const int line = kBlockStages == 2 ? 0 : half;
+    const MatrixDescriptor<kLineBytes> cols = cols_in(next_);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      decode_rows(atom_in(next_, 0), line * kCount + i, warpgroup_, rows[i]);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      start_16bit_mma<Config>(rows[i], cols.at(line * Config::kCols * kLineBytes + i * 32),
+                              add || i > 0, target, std::make_index_sequence<Atom::kSize>{});
+    }
+  }
+
+  FP8_DEVICE void wait_for(PipelineState state) {
+    shared_.stage_full[state.stage].wait(state.phase);
+  }
 
   FP8_DEVICE void release_stage() {
-    shared_.stage_empty[oldest_].arrive(peer_, reports_);
-    if (++oldest_ == tiling_.stages) oldest_ = 0;
+    if (releases_)
+      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(oldest_empty_) : "memory");
+    oldest_empty_ += kBarrierBytes;
+    if (oldest_empty_ == first_empty_ + tiling_.stages * kBarrierBytes)
+      oldest_empty_ = first_empty_;
+  }
+
+  FP8_DEVICE void release_block() {
+#pragma unroll
+    for (int i = 0; i < kBlockStages; ++i) release_stage();
   }
 
   const Params& params_;
@@ -245,10 +311,10 @@ class Mainloop {
   SharedStorage<Config>& shared_;
   const Warpgroup<Config> warpgroup_;
   Promoter<Config> promoter_;
-  uint32_t peer_;
-  bool reports_;
+  bool releases_;
   PipelineState next_;  // The stage that the next step reads.
-  int oldest_;          // The stage to release next.
+  // In the peer's memory: the first stage's empty barrier, and that of the stage to release next.
+  uint32_t first_empty_, oldest_empty_;
 };
 
 }  // namespace fp8::gemm::sm90

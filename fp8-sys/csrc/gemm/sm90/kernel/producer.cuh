@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/pdl.cuh"
+#include "gemm/sm90/kernel/scale_loader.cuh"
 #include "gemm/sm90/kernel/scheduler.cuh"
 
 namespace fp8::gemm::sm90 {
@@ -9,11 +10,24 @@ namespace fp8::gemm::sm90 {
 // The rows of an operand's tile that this block loads, and multicasts to the blocks that share it.
 struct Slice {
   int first, rows;
+  uint16_t receivers;  // A bit for each of those blocks.
 
   // `blocks` is 1, 2 or 4, so half of it is its logarithm.
-  FP8_DEVICE Slice(int all_rows, int blocks, int rank)
-      : first(rank * (all_rows >> blocks / 2)), rows(all_rows >> blocks / 2) {}
+  FP8_DEVICE Slice(int all_rows, int blocks, int rank, int receivers)
+      : first(rank * (all_rows >> blocks / 2)),
+        rows(all_rows >> blocks / 2),
+        receivers(receivers) {}
 };
+
+// Completes a block of K that has only one panel. Its metadata keeps positions 0 and 1.
+struct alignas(16) ZeroPanel {
+  uint8_t bytes[sparse::kPanelBytes] = {};
+
+  constexpr ZeroPanel() {
+    for (int i = sparse::kValueBytes; i < sparse::kPanelBytes; ++i) bytes[i] = 0x44;
+  }
+};
+static __device__ const ZeroPanel kZeroPanel;
 
 template <class Config>
 class Producer {
@@ -23,58 +37,55 @@ class Producer {
         shared_(shared),
         position_(params.tiling),
         k_(params),
-        rows_(Config::kRows, params.tiling.cluster_cols, position_.col),
-        cols_(Config::kCols, params.tiling.cluster_rows, position_.row),
-        whole_cluster_((1 << params.tiling.multicast_blocks()) - 1) {}
+        rows_(Config::kRows, params.tiling.cluster_cols, position_.col,
+              params.row_receivers << position_.row),
+        cols_(Config::kCols, params.tiling.cluster_rows, position_.row,
+              params.col_receivers << position_.col * params.tiling.cluster_rows) {}
 
   // Warms the caches, and keeps the memory bus busy between two kernels. It is only a hint: if the
   // previous kernel is still writing B, the loads see its values all the same.
   FP8_DEVICE void prefetch() const {
     if constexpr (!Config::kSparse) cute::prefetch_tma_descriptor(&params_.row_map);
     cute::prefetch_tma_descriptor(&params_.col_map);
+    if constexpr (Config::kBlockScaled) {
+      using Ring = ScaleRing<Config>;
+      if (params_.tma_scales && Ring::kRowUnit == 1)
+        cute::prefetch_tma_descriptor(&params_.row_scales_map);
+      if (params_.tma_scales && Ring::kColScales == Config::kCols)
+        cute::prefetch_tma_descriptor(&params_.col_scales_map);
+    }
 
-    // Of the clusters that read these weights, only the first along M asks for them.
-    if (params_.prefetch_blocks == 0) return;
+    // The clusters of the first band that read these weights take turns along K. If one asked for
+    // them all, its own loads would queue behind those requests, and hold up the whole launch.
+    if (params_.prefetch_stages == 0) return;
     const Tile tile =
         locate_tile<Config>(params_, position_, find_in_batch(params_, first_cluster_tile()));
     const int m = params_.swap_ab ? tile.col - position_.col * Config::kCols
                                   : tile.row - position_.row * Config::kRows;
-    if (m > 0) return;
+    const int turn = params_.by.cluster_m.quotient(m + params_.by.cluster_m.value - 1);
+    const int turns = min(params_.tiling.band, params_.tiling.m_tiles);
+    if (turn >= turns) return;
     const int batch = tile.batch * (params_.swap_ab ? params_.rows : params_.cols).batch_step;
-    const int end = min(k_.end, k_.begin + params_.prefetch_blocks);
+    const int end = min(k_.end * kBlockStages, k_.begin * kBlockStages + params_.prefetch_stages);
 #pragma unroll 1
-    for (int block = k_.begin; block < end; ++block) {
+    for (int step = k_.begin * kBlockStages + turn; step < end; step += turns) {
       if constexpr (Config::kSparse) {
-        for_each_panel<true>(tile, block, [](const uint8_t* panel, int) {
+        for_each_panel<true>(tile, step, [](const uint8_t* panel, int) {
           cute::SM90_BULK_COPY_G2S::PREFETCH::copy(panel, sparse::kPanelBytes);
         });
       } else {
         cute::SM90_TMA_LOAD_3D::PREFETCH::copy(
-            params_.swap_ab ? &params_.row_map : &params_.col_map, block * kBlockK,
+            params_.swap_ab ? &params_.row_map : &params_.col_map, step * kStageK,
             params_.swap_ab ? tile.row + rows_.first : tile.col + cols_.first, batch);
       }
     }
   }
 
   // The whole warp finds the tiles, and one thread of it loads them.
-  FP8_DEVICE void run() const {
+  FP8_DEVICE void run() {
     const Tiling& tiling = params_.tiling;
     PipelineState state;
-    for_each_tile<Config>(params_, [&](const Tile& tile) {
-      wait_for_previous_kernel();
-      if (cute::elect_one_sync()) {
-        // Small tiles are bound by how fast this thread issues loads, so its loop has no branch.
-        if (tiling.cluster_cols > 1) {
-          load_tile<true, false>(tile, state);
-        } else if (tiling.cluster_rows > 1) {
-          load_tile<false, true>(tile, state);
-        } else {
-          load_tile<false, false>(tile, state);
-        }
-      }
-      __syncwarp();
-      state.skip(k_.size(), params_.by.stages);
-    });
+    for_each_tile<Config>(params_, [&](const Tile& tile) { load(tile, state); });
     // Any sooner, and the next kernel's prefetch would compete with our loads for bandwidth.
     release_next_kernel();
 
@@ -82,38 +93,81 @@ class Producer {
     if (tiling.multicast_blocks() == 1) return;
 #pragma unroll 1
     for (int i = 0; i < tiling.stages; ++i) {
-      shared_.stage_empty[state.stage].wait(state.phase ^ 1);
+      wait_until_empty(state);
       state.advance(tiling.stages);
     }
   }
 
  private:
+  static constexpr int kStageK = Config::shape().stage_k(),
+                       kBlockStages = Config::shape().block_stages();
+
+  FP8_DEVICE void load(const Tile& tile, PipelineState& state) {
+    const bool rows = params_.tiling.cluster_cols > 1, cols = params_.tiling.cluster_rows > 1;
+    wait_for_previous_kernel();
+    if (cute::elect_one_sync()) {
+      // Small tiles are bound by how fast this thread issues loads, so its loop has no branch.
+      if (rows) {
+        cols ? load_tile<true, true>(tile, state) : load_tile<true, false>(tile, state);
+      } else {
+        cols ? load_tile<false, true>(tile, state) : load_tile<false, false>(tile, state);
+      }
+    }
+    __syncwarp();
+    state.skip(k_.size() * kBlockStages, params_.by.stages);
+    if constexpr (Config::kBlockScaled)
+      first_chunk_ = (first_chunk_ + k_.size() / kScaleChunk) % ScaleRing<Config>::kChunks;
+  }
+
   template <bool MulticastRows, bool MulticastCols>
   FP8_DEVICE void load_tile(const Tile& tile, PipelineState state) const {
+    [[maybe_unused]] uint32_t chunk = first_chunk_;
 #pragma unroll 1
-    for (int block = k_.begin; block < k_.end; ++block) {
-      TransactionBarrier& full = shared_.stage_full[state.stage];
-      auto* barrier = reinterpret_cast<uint64_t*>(&full);
-      uint8_t* atoms = shared_.stage(state.stage);
-      shared_.stage_empty[state.stage].wait(state.phase ^ 1);
-      if constexpr (Config::kSparse) {
-        for_each_panel<MulticastRows>(tile, block, [&](const uint8_t* panel, int atom) {
-          load_panel<MulticastRows>(panel, atoms + atom * sparse::kPanelBytes, barrier);
-        });
-      } else {
-        load_box<MulticastRows>(params_.row_map, params_.rows, rows_,
-                                {block * kBlockK, tile.row, tile.batch}, atoms, barrier);
-      }
-#pragma unroll
-      for (int line = 0; line < Config::shape().col_lines(); ++line) {
-        const int k = block * kBlockK + line * kBlockK / Config::shape().col_lines();
-        load_box<MulticastCols>(
-            params_.col_map, params_.cols, cols_, {k, tile.col, tile.batch},
-            atoms + Config::shape().row_bytes() + line * Config::kCols * kBlockK, barrier);
-      }
+    for (int step = k_.begin * kBlockStages; step < k_.end * kBlockStages; ++step) {
+      wait_until_empty(state);
+      load_stage<MulticastRows, MulticastCols>(tile, step, state.stage);
       // The count includes what the peers send. Bytes may arrive before they are expected.
-      full.arrive_and_expect_tx(params_.stage_load_bytes);
+      int bytes = params_.stage_load_bytes;
+      if constexpr (Config::kBlockScaled) {
+        if (params_.tma_scales && (step % kScaleChunk == 0 || step == k_.begin)) {
+          bytes +=
+              load_scale_chunk<Config>(params_, tile, step - step % kScaleChunk,
+                                       shared_.scales.chunks[chunk], full_barrier(state.stage));
+          if (++chunk == ScaleRing<Config>::kChunks) chunk = 0;
+        }
+      }
+      shared_.stage_full[state.stage].arrive_and_expect_tx(bytes);
       state.advance(params_.tiling.stages);
+    }
+  }
+
+  FP8_DEVICE void wait_until_empty(PipelineState state) const {
+    shared_.stage_empty[state.stage].wait(state.phase ^ 1);
+  }
+
+  FP8_DEVICE uint64_t* full_barrier(int stage) const {
+    return reinterpret_cast<uint64_t*>(&shared_.stage_full[stage]);
+  }
+
+  // `step` counts along K, in stages.
+  template <bool MulticastRows, bool MulticastCols>
+  FP8_DEVICE void load_stage(const Tile& tile, int step, int stage) const {
+    uint64_t* const barrier = full_barrier(stage);
+    uint8_t* const atoms = shared_.stage(stage);
+    if constexpr (Config::kSparse) {
+      for_each_panel<MulticastRows>(tile, step, [&](const uint8_t* panel, int atom) {
+        load_panel<MulticastRows>(panel, atoms + atom * sparse::kPanelBytes, barrier);
+      });
+    } else {
+      load_box<MulticastRows, kStageK>(params_.row_map, params_.rows, rows_,
+                                       {step * kStageK, tile.row, tile.batch}, atoms, barrier);
+    }
+#pragma unroll
+    for (int line = 0; line < Config::shape().col_lines(); ++line) {
+      const int k = step * kStageK + line * kStageK / Config::shape().col_lines();
+      load_box<MulticastCols, kLineBytes>(
+          params_.col_map, params_.cols, cols_, {k, tile.col, tile.batch},
+          atoms + Config::shape().row_bytes() + line * Config::kCols * kLineBytes, barrier);
     }
   }
 
@@ -121,13 +175,13 @@ class Producer {
     int k, row, batch;
   };
 
-  template <bool Multicast>
+  template <bool Multicast, int Pitch>
   FP8_DEVICE void load_box(const CUtensorMap& map, const TiledOperand& operand, Slice slice,
                            Corner at, uint8_t* lines, uint64_t* barrier) const {
     const int batch = at.batch * operand.batch_step;
     if constexpr (Multicast) {
-      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, whole_cluster_, operand.cache_hint,
-                                             lines + slice.first * kBlockK, at.k,
+      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, barrier, slice.receivers, operand.cache_hint,
+                                             lines + slice.first * Pitch, at.k,
                                              at.row + slice.first, batch);
     } else {
       cute::SM90_TMA_LOAD_3D::copy(&map, barrier, operand.cache_hint, lines, at.k, at.row, batch);
@@ -136,15 +190,18 @@ class Producer {
 
   // Visits the panels of this block's slice. Past the matrix's edge, the last panel repeats.
   template <bool Multicast, class Visit>
-  FP8_DEVICE void for_each_panel(const Tile& tile, int block, Visit visit) const {
+  FP8_DEVICE void for_each_panel(const Tile& tile, int step, Visit visit) const {
     const uint32_t last = uint32_t(params_.rows.size - 1) / kAtomRows;
 #pragma unroll
     for (int row = 0; row < Config::kRows; row += kAtomRows) {
       if (Multicast && row >= rows_.rows) break;
       const uint32_t atom = uint32_t((Multicast ? rows_.first : 0) + row) / kAtomRows;
       const uint64_t panel_row = min(uint32_t(tile.row) / kAtomRows + atom, last);
-      visit(params_.panels + (panel_row * params_.tiling.k_blocks + block) * sparse::kPanelBytes,
-            atom);
+      const uint8_t* panel =
+          params_.panels + (panel_row * params_.panels_per_row + step) * sparse::kPanelBytes;
+      if constexpr (kBlockStages > 1)
+        panel = step < params_.panels_per_row ? panel : kZeroPanel.bytes;
+      visit(panel, atom);
     }
   }
 
@@ -163,7 +220,7 @@ class Producer {
       asm volatile(
           "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
           ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
-          "l"(panel), "n"(sparse::kPanelBytes), "r"(signal), "h"(whole_cluster_),
+          "l"(panel), "n"(sparse::kPanelBytes), "r"(signal), "h"(rows_.receivers),
           "l"(params_.rows.cache_hint)
           : "memory");
     }
@@ -174,7 +231,7 @@ class Producer {
   const ClusterPosition position_;
   const KRange k_;
   const Slice rows_, cols_;
-  const uint16_t whole_cluster_;  // A bit for each block.
+  uint32_t first_chunk_ = 0;  // Where the next tile's block scales go in their ring.
 };
 
 }  // namespace fp8::gemm::sm90

@@ -1,4 +1,4 @@
-// Which tiles a block computes, and over which part of K.
+// Which tiles a block computes.
 #pragma once
 
 #include "gemm/sm90/kernel/batch.cuh"
@@ -8,26 +8,13 @@ namespace fp8::gemm::sm90 {
 
 FP8_DEVICE int first_cluster_tile() { return __clusterIdx().x; }
 
-// The blocks of K that this block accumulates.
-struct KRange {
-  int begin, end;
-
-  FP8_DEVICE explicit KRange(const Params& params) {
-    const uint32_t part = params.tiling.splits == 1 ? 0 : cute::block_rank_in_cluster();
-    begin = params.by.splits.quotient(part * params.tiling.k_blocks);
-    end = params.by.splits.quotient((part + 1) * params.tiling.k_blocks);
-  }
-
-  FP8_DEVICE int size() const { return end - begin; }
-};
-
-// This block's tile within its cluster tile.
+// This block's tile within its cluster tile. Ranks run down the rows, of which there are 1, 2 or 4.
 struct ClusterPosition {
   int row, col;
 
   FP8_DEVICE explicit ClusterPosition(const Tiling& tiling)
-      : row(tiling.cluster_rows == 1 ? 0 : cute::block_rank_in_cluster()),
-        col(tiling.cluster_cols == 1 ? 0 : cute::block_rank_in_cluster()) {}
+      : row(cute::block_rank_in_cluster() & (tiling.cluster_rows - 1)),
+        col(cute::block_rank_in_cluster() >> tiling.cluster_rows / 2 & (tiling.cluster_cols - 1)) {}
 };
 
 // A band of M sweeps across N, and the next band sweeps back, starting on what is still in L2.

@@ -1,12 +1,7 @@
 // A block's shared memory, and the barriers through which its warps hand work to each other.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
-
-#include <numeric>
-
-#include "gemm/sm90/kernel/instructions.cuh"
-#include "gemm/sm90/params.h"
+#include "gemm/sm90/kernel/block_scales.cuh"
 
 namespace fp8::gemm::sm90 {
 
@@ -16,68 +11,26 @@ using TransactionBarrier = cutlass::arch::ClusterTransactionBarrier;
 template <class AnyBarrier, int Count>
 FP8_DEVICE void init_all(AnyBarrier (&barriers)[Count], int arrivals) {
 #pragma unroll
-  for (AnyBarrier& barrier : barriers) barrier.init(arrivals);
+  for (int i = 0; i < Count; ++i) barriers[i].init(arrivals);
 }
-
-struct Tile {
-  int row, col;  // Its first row of each operand.
-  int batch;     // The index of its GEMM in the batch.
-  int m_end;     // Where that GEMM's rows of A end.
-};
 
 // All that the epilogue needs to know about a tile.
 template <class Config>
 struct EpilogueInputs {
   static constexpr int kLongerSide = Config::kRows > Config::kCols ? Config::kRows : Config::kCols;
 
-  alignas(16) float row_scales[Config::kRows];
-  alignas(16) float col_scales[Config::kCols];
+  alignas(16) float row_scales[Config::kBlockScaled ? 1 : Config::kRows];
+  alignas(16) float col_scales[Config::kBlockScaled || Config::kWeightOnly ? 1 : Config::kCols];
   // Along the side that B is on. Without a bias it is -0, which changes no value, not even a zero.
   alignas(16) float bias[kLongerSide];
-  Tile tile;
+  alignas(16) Tile tile;
+  float multiplier;
 };
 
-// The scales of one side of a tile for a few blocks of K: one for each `Unit` of its `Size` rows.
-template <int Size, int Unit>
-struct SideScales {
-  static_assert(Size % Unit == 0);
-  static constexpr int kUnit = Unit, kLines = Size / Unit;
-  // The padding spreads a warp's writes over all banks.
-  alignas(8) float values[kScaleBlocks][round_up(kLines, 16) + 8];
-};
-
-template <class Config, bool = Config::kBlockScaled>
-struct ScaleRing {
-  FP8_DEVICE void init_barriers(int) {}
-};
-
-template <class Config>
-struct ScaleRing<Config, true> {
-  // Counted from a tile's edge, a unit that divides both the tile and 128 never straddles a block.
-  using Rows = SideScales<Config::kRows, Config::shape().scales == Scales::k2D1D ? kAtomRows : 1>;
-  using Cols =
-      SideScales<Config::kCols,
-                 Config::shape().scales == Scales::k1D2D ? std::gcd(Config::kCols, kBlockK) : 1>;
-  struct Slot {
-    Rows rows;
-    Cols cols;
-  };
-  // A small tile gets through a slot sooner than memory can refill it.
-  static constexpr int kSlots = sizeof(Slot) <= 3 * 1024 ? 4 : 2;
-
-  Slot slots[kSlots];
-  Barrier full[kSlots], empty[kSlots];
-
-  FP8_DEVICE void init_barriers(int consumer_warps) {
-    init_all(full, kWarpSize);
-    init_all(empty, consumer_warps);
-  }
-};
-
-// The pipeline's stages follow this struct. Each holds a block of K: the atoms, then the columns.
+// The pipeline's stages follow this struct, and the epilogue's staging buffers follow them. A stage
+// holds the atoms of the row operand, then the column operand.
 template <class Config>
 struct alignas(kSwizzleBytes) SharedStorage {
-  uint8_t staging[Config::kWarpgroups][Config::shape().staging_bytes()];
   EpilogueInputs<Config> inputs[Config::kTeams];
   ScaleRing<Config> scales;
   TransactionBarrier stage_full[Config::shape().max_stages()];
@@ -87,25 +40,30 @@ struct alignas(kSwizzleBytes) SharedStorage {
   // A ping-pong team may start its mainloop.
   Barrier mainloop_turn[Config::kTeams];
   // The other blocks' accumulators have arrived, under split-K.
-  TransactionBarrier reduction_full;
+  TransactionBarrier reduction_full[Config::kWarpgroups];
+  // A staging buffer holds the values of the output that are to be added to.
+  TransactionBarrier buffer_full[Config::kWarpgroups][kMaxBuffers];
 
   FP8_DEVICE uint8_t* stage(int index) {
     return reinterpret_cast<uint8_t*>(this + 1) + index * Config::kStageBytes;
   }
 
-  // Called by one thread of each of the first two warps, which halves the time of the prologue.
-  FP8_DEVICE void init_barriers(const Tiling& tiling, int warp) {
+  // One thread of each of the first two warps calls this, since the prologue waits for them.
+  FP8_DEVICE void init_barriers(const Params& params, int warp) {
     constexpr int kTeamWarps = Config::kTeamWarpgroups * kWarpgroupWarps;
     if (warp == 0) {
       // A block writes into its peers' stages too, so it waits for their consumers as well.
-      init_all(stage_empty, kTeamWarps * tiling.multicast_blocks());
-      scales.init_barriers(kTeamWarps);
+      init_all(stage_empty, kTeamWarps * params.tiling.multicast_blocks());
+      init_all(reduction_full, 1);
+      if (params.out.add) {
+#pragma unroll
+        for (int i = 0; i < Config::kWarpgroups; ++i) init_all(buffer_full[i], 1);
+      }
     } else {
-      init_all(stage_full, 1);
+      init_all(stage_full, Config::kBlockScaled && !params.tma_scales ? 2 : 1);
       init_all(inputs_full, kWarpSize);
       init_all(inputs_empty, kTeamWarps);
       init_all(mainloop_turn, kTeamWarps);
-      reduction_full.init(1);
     }
     cutlass::arch::fence_barrier_init();
   }
@@ -128,23 +86,6 @@ struct PipelineState {
     phase ^= laps & 1;
     stage += count - laps * stages.value;
   }
-};
-
-// A consumer warpgroup.
-template <class Config>
-struct Warpgroup {
-  int index;
-
-  FP8_DEVICE int team() const { return Config::kTeams == 1 ? 0 : index; }
-  // Its first atom among the tile's.
-  FP8_DEVICE int first_atom() const {
-    return Config::kTeamWarpgroups == 1 ? 0 : index * Config::kAtoms;
-  }
-  FP8_DEVICE static int thread() { return threadIdx.x % kWarpgroupThreads; }
-  FP8_DEVICE static int warp() { return thread() / kWarpSize; }
-  FP8_DEVICE static int lane() { return threadIdx.x % kWarpSize; }
-
-  FP8_DEVICE void sync() const { cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, index); }
 };
 
 }  // namespace fp8::gemm::sm90

@@ -1,7 +1,8 @@
 // Split-K: the blocks of a cluster add up their accumulators of one tile, always in the same order.
+// It is a reduce-scatter: the subtiles are dealt out to the blocks, and each stores its own.
 #pragma once
 
-#include "gemm/sm90/kernel/mainloop.cuh"
+#include "gemm/sm90/kernel/epilogue.cuh"
 
 namespace fp8::gemm::sm90 {
 
@@ -14,55 +15,75 @@ FP8_DEVICE void send(uint32_t address, const float* values, uint32_t barrier) {
       : "memory");
 }
 
-// Warpgroup g of block g is the reducer for warpgroup g of every block. Returns whether the caller
-// is a reducer, which then holds the totals.
+// Returns the subtiles for which this warpgroup then holds the totals.
 //
 // A split tile is its block's only one, so the pipeline's stages can receive the parts. These keep
 // their register layout: thread t receives from thread t of each other block, 16 bytes at a time.
 template <class Config>
-FP8_DEVICE bool reduce_splits(int splits, SharedStorage<Config>& shared,
-                              Warpgroup<Config> warpgroup, Accumulators<Config>& accum) {
-  constexpr int kAtomQuads = Fragment<Config::kCols>::kSize / 4,
-                kQuads = Config::kAtoms * kAtomQuads;
-  const auto quad = [&](int i) { return &accum[i / kAtomQuads].values[i % kAtomQuads * 4]; };
-  const auto slot = [&](int sender, int i) {
-    return reinterpret_cast<float4*>(shared.stage(0)) + (sender * kQuads + i) * kWarpgroupThreads +
+FP8_DEVICE SubtileRange reduce_splits(const Params& params, SharedStorage<Config>& shared,
+                                      Warpgroup<Config> warpgroup, Accumulators<Config>& accum) {
+  constexpr int kVectors = Config::kSubtileCols / 8,
+                kVectorBytes = kWarpgroupThreads * sizeof(float4);
+  warpgroup.forget_addresses();
+  const int splits = params.tiling.splits, rank = cute::block_rank_in_cluster();
+  TransactionBarrier& full = shared.reduction_full[warpgroup.index];
+
+  // Calls `visit(owner, slot, accumulators, vectors)` for each subtile. Its parts lie in the
+  // owner's memory from `slot` on.
+  const auto for_each_subtile = [&](auto visit) {
+#pragma unroll
+    for (int index = 0; index < Config::kSubtiles; ++index) {
+      const int col = index % Config::kAtomSubtiles * Config::kSubtileCols,
+                number = warpgroup.index * Config::kSubtiles + index;
+      const int turn = params.by.splits.quotient(number);
+      visit(number - turn * splits, turn * (splits - 1),
+            accum[index / Config::kAtomSubtiles].values + col / 2,
+            min(kVectors, (Config::kCols - col) / 8));
+    }
+  };
+  const auto part = [&](int slot) {
+    return reinterpret_cast<float4*>(shared.stage(0) + slot * kVectors * kVectorBytes) +
            warpgroup.thread();
   };
-  const int rank = cute::block_rank_in_cluster(), reducer = warpgroup.index;
 
   // Past this point no block reads its stages.
   cute::cluster_arrive_relaxed();
   cute::cluster_wait();
 
-  if (rank != reducer) {
-    const auto remote = [reducer](const void* local) {
-      return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), reducer);
-    };
-    const uint32_t first = remote(slot(rank - (rank > reducer), 0));
-    const uint32_t barrier = remote(&shared.reduction_full);
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i)
-      send(first + i * kWarpgroupThreads * sizeof(float4), quad(i), barrier);
-    return false;
-  }
-
-  if (warpgroup.thread() == 0)
-    shared.reduction_full.arrive_and_expect_tx(Config::shape().reduction_bytes(splits));
-  shared.reduction_full.wait(0);
-#pragma unroll 1
-  for (int sender = 0; sender < splits - 1; ++sender) {
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const float4 part = *slot(sender, i);
-      float* total = quad(i);
-      total[0] += part.x;
-      total[1] += part.y;
-      total[2] += part.z;
-      total[3] += part.w;
+  int expected = 0;
+  for_each_subtile([&](int owner, int slot, const float* values, int vectors) {
+    if (owner == rank) {
+      expected += (splits - 1) * vectors * kVectorBytes;
+      return;
     }
-  }
-  return true;
+    const auto remote = [owner](const void* local) {
+      return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), owner);
+    };
+    const uint32_t first = remote(part(slot + rank - (rank > owner))), barrier = remote(&full);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      if (i < vectors) send(first + i * kVectorBytes, values + 4 * i, barrier);
+    }
+  });
+  if (expected == 0) return {Config::kSubtiles};
+
+  if (warpgroup.thread() == 0) full.arrive_and_expect_tx(expected);
+  full.wait(0);
+  for_each_subtile([&](int owner, int slot, float* totals, int vectors) {
+    if (owner != rank) return;
+#pragma unroll 1
+    for (int sender = 0; sender < splits - 1; ++sender) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        if (i >= vectors) break;
+        const float4 four = part(slot + sender)[i * kWarpgroupThreads];
+        float* total = totals + 4 * i;
+        total[0] += four.x, total[1] += four.y, total[2] += four.z, total[3] += four.w;
+      }
+    }
+  });
+  const uint32_t distance = rank + warpgroup.index * Config::kSubtiles * (splits - 1);
+  return {int(distance - params.by.splits.quotient(distance) * splits), splits};
 }
 
 }  // namespace fp8::gemm::sm90

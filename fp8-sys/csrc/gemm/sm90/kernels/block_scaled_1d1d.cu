@@ -16,6 +16,9 @@ void add_pair(KernelList& list) {
 }  // namespace
 
 void add_block_scaled_1d1d(KernelList& list) {
+  using Large = BlockScaled<Scales::k1D1D>;
+  Large::add<Accumulation::kPromoted, Schedule::kCooperative, 256, 96, 112>(list);
+  Large::add<Accumulation::kPipelined, Schedule::kCooperative, 128, 64>(list);
   add_pair<FP8_DTYPE_E4M3, FP8_DTYPE_E4M3>(list);
   add_pair<FP8_DTYPE_E4M3, FP8_DTYPE_E5M2>(list);
   add_pair<FP8_DTYPE_E5M2, FP8_DTYPE_E4M3>(list);

@@ -12,7 +12,7 @@ void add_block_scaled_1d2d(KernelList& list) {
   Large::add<Accumulation::kPipelined, Schedule::kSolo, 64, 64>(list);
   Large::add<Accumulation::kPipelined, Schedule::kCooperative, 128, 64, 96, 128>(list);
   Large::add<Accumulation::kPromoted, Schedule::kCooperative, 128, 192>(list);
-  Large::add<Accumulation::kPromoted, Schedule::kCooperative, 256, 128>(list);
+  Large::add<Accumulation::kPromoted, Schedule::kCooperative, 256, 112, 128>(list);
 }
 
 }  // namespace fp8::gemm::sm90

@@ -8,11 +8,11 @@
 namespace fp8::gemm::sm90 {
 namespace {
 
-// A maximum that gives some weight to the runners-up, since overlap is never perfect.
-double blend(double sharpness, std::initializer_list<double> times) {
+// The 4-norm: a maximum that gives some weight to the runners-up, since overlap is never perfect.
+double blend(std::initializer_list<double> times) {
   double sum = 0;
-  for (const double time : times) sum += std::pow(time, sharpness);
-  return std::pow(sum, 1 / sharpness);
+  for (const double time : times) sum += time * time * time * time;
+  return std::sqrt(std::sqrt(sum));
 }
 
 class Model {
@@ -36,6 +36,7 @@ class Model {
         span(last, last, mainloop);
     return body + tail_cycles() / cycles_per_us() + costs_.launch_microseconds +
            (is_multicast() ? costs_.multicast_microseconds : 0) +
+           (tiling_.multicast_blocks() > 2 ? costs_.large_cluster_microseconds : 0) +
            handover_microseconds(body / waves());
   }
 
@@ -53,8 +54,7 @@ class Model {
     const double l2_rate = costs_.l2_bytes_per_cycle * cycles_per_us();
     const double a_reads = a_bytes() * tiling_.n_tiles / l2_rate;
     const double b_reads = b_bytes() * tiling_.m_tiles / l2_rate * costs_.cold_reads;
-    return blend(costs_.launch_sharpness,
-                 {sm_cycles * (1 + crowding) / cycles_per_us(),
+    return blend({sm_cycles * (1 + crowding) / cycles_per_us(),
                   share * power_cycles() / cycles_per_us(), share * (a_reads + b_reads),
                   share * (memory_microseconds(1 - busy) + costs_.hot_reads * a_reads)});
   }
@@ -90,26 +90,51 @@ class Model {
   }
   double b_bytes() const {
     return double(problem_.n) * problem_.k * tiling_.batches * shape_.atom_bytes() /
-           (kAtomRows * kBlockK);
+           (kAtomRows * shape_.stage_k());
+  }
+  // The model counts K in units of 128 values, whatever a kernel's stages and blocks hold.
+  double units(int blocks) const { return double(blocks) * shape_.block_k() / kBlockK; }
+  double stages_per_unit() const { return double(kBlockK) / shape_.stage_k(); }
+
+  // The tensor cores' time for one unit of K: their arithmetic, or their reads of shared memory.
+  double mma_cycles() const {
+    const double atom =
+        shape_.is_weight_only()
+            ? blend({4.0 * shape_.cols, decode_cycles()}) +
+                  costs_.decode_stall_cycles * (is_paired() ? costs_.paired_decode : 1)
+        : shape_.sparse ? costs_.sparse_atom_cycles + shape_.cols
+                        : std::max(2.0 * shape_.cols, costs_.dense_atom_cycles + shape_.cols);
+    return shape_.rows / kAtomRows * (atom + promotion_cycles() + scaling_cycles());
   }
 
-  // The tensor cores' time for one block of K: their arithmetic, or their reads of shared memory.
-  double mma_cycles() const {
-    const double atom = shape_.sparse ? costs_.sparse_atom_cycles + shape_.cols
-                                      : std::max(2 * shape_.cols, kAtomRows + shape_.cols);
-    if (shape_.is_weight_only())
-      return shape_.rows / kAtomRows *
-             blend(costs_.step_sharpness, {4.0 * shape_.cols, costs_.decode_cycles});
-    const double scaling = !shape_.is_block_scaled()        ? 0
-                           : shape_.scales != Scales::k1D2D ? costs_.vector_scale_cycles
-                           : shape_.atoms() == 1            ? costs_.block_scale_cycles
-                                                            : costs_.block_scale_pair_cycles;
-    const double promotion = shape_.accumulation == Accumulation::kFast ? 0
-                             : shape_.accumulation == Accumulation::kPipelined
-                                 ? costs_.pipelined_cycles
-                             : shape_.atoms() == 1 ? costs_.promoted_cycles
-                                                   : costs_.promoted_pair_cycles;
-    return shape_.rows / kAtomRows * (atom + promotion + scaling);
+  // Decoding is bound by latency, which more warpgroups on the SM hide better.
+  double decode_cycles() const {
+    return costs_.decode_cycles * (is_paired() ? costs_.paired_decode : 1) *
+           (shape_.warpgroups() == 1 ? costs_.solo_decode : 1);
+  }
+
+  double promotion_cycles() const {
+    if (shape_.accumulation == Accumulation::kFast) return 0;
+    const bool pipelined = shape_.accumulation == Accumulation::kPipelined;
+    if (shape_.sparse)
+      return pipelined ? costs_.sparse_pipelined_cycles : costs_.sparse_promoted_cycles;
+    return pipelined             ? costs_.pipelined_cycles
+           : shape_.atoms() == 1 ? costs_.promoted_cycles
+                                 : costs_.promoted_pair_cycles;
+  }
+
+  double scaling_cycles() const {
+    switch (shape_.scales) {
+      case Scales::kOuter:
+        return 0;
+      case Scales::k1D2D:
+        return shape_.atoms() == 1 ? costs_.block_scale_cycles : costs_.block_scale_pair_cycles;
+      case Scales::k2D:
+        return costs_.weight_scale_cycles;
+      default:
+        return shape_.cols *
+               (shape_.atoms() == 1 ? costs_.column_scale_cycles : costs_.column_scale_pair_cycles);
+    }
   }
 
   // The lines of a stage that lie beyond the end of A. The launcher leaves them out, unless blocks
@@ -117,7 +142,7 @@ class Model {
   int64_t spare_a_lines() const {
     return problem_.grouped
                ? 0
-               : std::max<int64_t>(plan_.tile_m() - problem_.m, 0) * shape_.col_lines();
+               : std::max<int64_t>(plan_.tile_m() - problem_.m, 0) * size_of(problem_.a_dtype);
   }
 
   // The same for B, on average. A tile at the edge holds up its whole wave.
@@ -132,28 +157,59 @@ class Model {
     const int64_t a_share = plan_.tile_m() / plan_.a_sharers();
     const double filled = std::min(spare_a_lines() - left_out, a_share) + spare_b_lines();
     const bool lone = 2 * blocks() <= device_.sm_count && !is_multicast();
-    const double rate = costs_.sm_bytes_per_cycle * (1 + (lone ? costs_.lone_sm_gain : 0));
-    return (shape_.stage_bytes() - left_out * kBlockK) / rate + costs_.edge_row_cycles * filled;
+    const double busy = std::min(blocks() / device_.sm_count, 1.0);
+    const double contention =
+        busy * busy * (is_multicast() ? costs_.multicast_contention : costs_.contention);
+    const double rate =
+        costs_.sm_bytes_per_cycle * (1 + (lone ? costs_.lone_sm_gain : 0)) / (1 + contention);
+    return (shape_.stage_bytes() * stages_per_unit() - left_out * kBlockK) / rate +
+           costs_.edge_row_cycles * filled;
   }
 
   double mainloop_cycles() const {
     const double sharers = is_paired() ? 2 : 1;
     const double issue = costs_.issue_cycles + (shape_.sparse ? costs_.metadata_cycles : 0) +
-                         (shape_.warpgroups() == 1 ? costs_.solo_share * mma_cycles() : 0);
-    const double step =
-        blend(costs_.step_sharpness,
-              {mma_cycles(), issue / sharers, costs_.refill_cycles / (tiling_.stages - 1) / sharers,
-               load_cycles()});
-    return ceil_div(tiling_.k_blocks, tiling_.splits) * step;
+                         (shape_.warpgroups() == 1 ? costs_.solo_share
+                          : shape_.teams() == 2    ? costs_.ping_pong_share
+                                                   : 0) *
+                             mma_cycles();
+    const double step = blend({mma_cycles(), issue / sharers,
+                               costs_.refill_cycles * stages_per_unit() /
+                                   (tiling_.stages - shape_.block_k() / kBlockK) / sharers,
+                               load_cycles()});
+    return units(ceil_div(tiling_.k_blocks, tiling_.splits)) *
+           (step + (is_multicast() ? costs_.multicast_cycles : 0));
+  }
+
+  // The epilogue's instructions, relative to those of its straight-line policy.
+  double epilogue_work() const {
+    const int bytes = size_of(problem_.out_dtype);
+    const bool adds = problem_.flags & FP8_GEMM_ADD_TO_OUTPUT;
+    const bool by_tma =
+        problem_.n * bytes % kTmaAlignment == 0 && plan_.tile_n() * bytes % kTmaAlignment == 0;
+    if (bytes == 2 && !adds && by_tma)
+      return tiling_.buffers == shape_.subtiles() ? 1 : 1 + costs_.branch_work;
+    const bool fixed = shape_.has_every_policy() && !plan_.swap_ab;
+    return 1 + (fixed ? costs_.fixed_policy_work : costs_.any_policy_work) +
+           adds * costs_.add_work + !by_tma * costs_.thread_store_work;
+  }
+
+  // The wait for TMA to store the subtiles that have no staging buffer of their own.
+  double drain_cycles() const {
+    const double unstaged = 1 - std::min(double(tiling_.buffers) / shape_.subtiles(), 1.0);
+    const double rounds = ceil_div(shape_.subtiles(), tiling_.buffers) - 1;
+    return costs_.drain_cycles * unstaged * atom_cols() * size_of(problem_.out_dtype) +
+           costs_.round_cycles * rounds;
   }
 
   // From the start of one tile to the start of the next on its SM.
   double tile_cycles(double mainloop) const {
-    const double epilogue = costs_.epilogue_cycles * atom_cols();
-    const double between = is_paired()           ? costs_.paired_relaunch_cycles
-                           : !plan_.persistent   ? epilogue + costs_.relaunch_cycles
-                           : shape_.teams() == 2 ? std::max(epilogue - mainloop, 0.0)
-                                                 : epilogue + costs_.tile_cycles;
+    const double epilogue = costs_.epilogue_cycles * atom_cols() * epilogue_work() + drain_cycles();
+    const double between = is_paired()         ? costs_.paired_relaunch_cycles
+                           : !plan_.persistent ? epilogue + costs_.relaunch_cycles
+                           : shape_.teams() == 2
+                               ? std::max(epilogue * costs_.lone_epilogue - mainloop, 0.0)
+                               : epilogue + costs_.tile_cycles;
     return std::max(mainloop + between, costs_.epilogue_load_cycles / (is_paired() ? 2 : 1));
   }
 
@@ -161,8 +217,8 @@ class Model {
     const double rows_read = costs_.a_power * plan_.tile_m() / plan_.a_sharers() +
                              costs_.b_power * plan_.tile_n() / plan_.b_sharers();
     const double atom_reads = costs_.atom_power * shape_.rows;
-    return costs_.power * tiles() * tiling_.k_blocks * (mma_cycles() + rows_read + atom_reads) /
-           device_.sm_count;
+    return costs_.power * tiles() * units(tiling_.k_blocks) *
+           (mma_cycles() + rows_read + atom_reads) / device_.sm_count;
   }
 
   // Each band reads all of B. Its part of A is read again by each wave, unless it stays in L2.
@@ -187,10 +243,14 @@ class Model {
 
   double tail_cycles() const {
     const double sent = shape_.reduction_bytes(tiling_.splits);
-    return costs_.last_epilogue_cycles * shape_.atoms() * shape_.cols +
-           (tiling_.splits > 1 ? costs_.split_cycles + costs_.part_cycles * tiling_.splits +
-                                     costs_.split_cycles_per_byte * sent
-                               : 0);
+    const double share = double(ceil_div(shape_.subtiles(), tiling_.splits)) / shape_.subtiles();
+    return costs_.last_epilogue_cycles * shape_.atoms() * shape_.cols * share * epilogue_work() +
+           costs_.last_drain * drain_cycles() * share +
+           (tiling_.splits > 1
+                ? costs_.busy_split_cycles * std::min(blocks() / device_.sm_count, 1.0) +
+                      costs_.split_cycles + costs_.part_cycles * tiling_.splits +
+                      costs_.split_cycles_per_byte * sent
+                : 0);
   }
 
   const Plan& plan_;

@@ -8,63 +8,83 @@ namespace fp8::gemm::sm90 {
 
 struct Costs {
   // The share of the peak clock that the model's cycles run at.
-  double clock_share = 0.803;
+  double clock_share = 0.84;
 
-  // Cycles that an atom loses in each block of K. A pair is two atoms of one warpgroup.
-  double sparse_atom_cycles = 55.6, promoted_cycles = 34, promoted_pair_cycles = 10.9,
-         pipelined_cycles = 9.39;
-  // More of them to apply scales there, and those to decode an atom of weights.
-  double block_scale_cycles = 75, block_scale_pair_cycles = 45, vector_scale_cycles = 138,
-         decode_cycles = 356;
+  // Cycles to read an atom of the row operand from shared memory, for each 128 values of K.
+  double dense_atom_cycles = 73.6, sparse_atom_cycles = 63.3;
+  // Cycles that an atom loses to promotion. A pair is two atoms of one warpgroup.
+  double promoted_cycles = 42.6, promoted_pair_cycles = 30.4, pipelined_cycles = 40.8;
+  double sparse_promoted_cycles = 4.3, sparse_pipelined_cycles = 31.5;
+  // More of them to apply block scales there: for an atom, or for each column that has its own.
+  double block_scale_cycles = 36, block_scale_pair_cycles = 8.58, weight_scale_cycles = 36.4;
+  double column_scale_cycles = 2.13, column_scale_pair_cycles = 1.71;
+  // Cycles to decode an atom of weights, and those in which that stalls the tensor cores anyway.
+  double decode_cycles = 355, decode_stall_cycles = 44.8;
+  // The share of those that remains beside a second block, and what a single warpgroup needs.
+  double paired_decode = 0.699, solo_decode = 1.14;
   // Cycles for the warps to issue one block of K, and more to fetch a sparse one's metadata.
-  double issue_cycles = 27.3, metadata_cycles = 16.6;
-  // The share of its instructions' time that a single warpgroup cannot overlap with that.
-  double solo_share = 0.761;
+  double issue_cycles = 32, metadata_cycles = 9.98;
+  // The share of its instructions' time that a single warpgroup cannot overlap with that, alone
+  // and in ping-pong.
+  double solo_share = 0.761, ping_pong_share = 0.185;
   // What one SM can take in, and how much more while its neighbour idles.
-  double sm_bytes_per_cycle = 86.4, lone_sm_gain = 0.0379;
+  double sm_bytes_per_cycle = 117, lone_sm_gain = 0.0272;
+  // How much slower that is with every SM busy, without multicast and with it.
+  double contention = 0.62, multicast_contention = 0.344;
+  // Cycles that multicast costs in each block of K, since the blocks wait for each other.
+  double multicast_cycles = 4.85;
   // Cycles from a stage's release until it is full again.
-  double refill_cycles = 1530;
+  double refill_cycles = 1690;
   // TMA is slow to fill a row that lies beyond a matrix's edge.
-  double edge_row_cycles = 5.63;
+  double edge_row_cycles = 6.7;
 
   // Cycles that the tensor cores wait for an epilogue: for each column of each atom, and in any
   // case.
-  double epilogue_cycles = 8.79, tile_cycles = 328;
+  double epilogue_cycles = 4.55, tile_cycles = 541;
+  // The extra work of an epilogue: for 16-bit output that is not staged whole, for other output
+  // with a policy of its own and without one, to add to the output, and to store without TMA.
+  double branch_work = 0.581, fixed_policy_work = 0.612, any_policy_work = 2.83, add_work = 2.9,
+         thread_store_work = 2.02;
+  // How much longer an epilogue takes on the one warpgroup of a ping-pong team.
+  double lone_epilogue = 1.5;
+  // Cycles for TMA to store one byte of each row of an atom, and to start a round of subtiles.
+  double drain_cycles = 0.294, round_cycles = 267;
   // The least time for a tile, which is that of fetching its scales.
-  double epilogue_load_cycles = 874;
+  double epilogue_load_cycles = 1070;
   // Cycles to replace a finished block by a new one, and the same beside another that runs on.
-  double relaunch_cycles = 7650, paired_relaunch_cycles = 2500;
+  double relaunch_cycles = 7320, paired_relaunch_cycles = 2680;
   // Slowdowns. Two blocks may land on one SM, which is worse if they stay for several tiles.
-  double crowding = 0.0961, long_crowding = 0.289;
+  double crowding = 0.0122, long_crowding = 0.237;
 
   // The share of L2 that a band of A can keep, and the weight of a byte of it that is read again.
-  double l2_share = 0.316, rereads = 1.52;
+  double l2_share = 0.504, rereads = 1.45;
   // Extra traffic when clusters ask for the same weights at once, and how it grows with their
   // number.
-  double repeated_reads = 1.43, repeat_growth = 1.51;
+  double repeated_reads = 2.85, repeat_growth = 2.56;
   // The weight of a written byte.
-  double writes = 0.161;
+  double writes = 0.107;
   // Memory runs slower with fewer loads in flight: with half the stages, and as SMs go idle.
-  double memory_efficiency = 1.05, half_smem_memory = 0.0592, idle_memory = 0.275;
+  double memory_efficiency = 1.08, half_smem_memory = 0.0837, idle_memory = 0.394;
   // What L2 delivers, the weight of a byte of B, and the share of A's time that delays B's.
-  double l2_bytes_per_cycle = 33500, cold_reads = 4.57, hot_reads = 0.0226;
+  double l2_bytes_per_cycle = 54100, cold_reads = 5.36, hot_reads = 0.0197;
   // The power limit, as a cost on each cycle of tensor-core work on whichever SM, and in such
   // cycles on each row that comes from L2, of A and of B, and on each row of an atom.
-  double power = 0.627, a_power = 0.663, b_power = 0.556, atom_power = 0.264;
+  double power = 0.66, a_power = 1.33, b_power = 0.23, atom_power = 0.562;
 
-  // The last epilogue, which nothing hides, for each column of a warpgroup's atoms.
-  double last_epilogue_cycles = 9.99;
-  double split_cycles = 76.1, part_cycles = 16, split_cycles_per_byte = 0.0734;
-  // Microseconds for any launch, and more behind multicast.
-  double launch_microseconds = 1.32, multicast_microseconds = 0.649;
+  // The last epilogue, which nothing hides, for each column of a warpgroup's atoms, and the share
+  // of the usual wait for TMA that it has.
+  double last_epilogue_cycles = 7.51, last_drain = 2.88;
+  // Cycles for split-K: in any case, with every SM busy, for each part, and for each byte received.
+  double split_cycles = 237, busy_split_cycles = 302, part_cycles = 9.88,
+         split_cycles_per_byte = 0.0598;
+  // Microseconds for any launch, more behind multicast, and more again in clusters of four.
+  double launch_microseconds = 1.37, multicast_microseconds = 0.782,
+         large_cluster_microseconds = 0.241;
   // More again if the next kernel finds no room: behind one block to an SM, and behind two.
-  double no_room_microseconds = 0.287, paired_microseconds = 0.467;
+  double no_room_microseconds = 0.338, paired_microseconds = 0.688;
   // How far late blocks trail early ones: as a share of a wave, at most, and relatively in
   // clusters.
-  double trailing_share = 0.333, trailing_microseconds = 1.12, trailing_multicast = 0.33;
-
-  // How nearly the slowest resource alone decides the time of a step, and of a launch.
-  double step_sharpness = 3.74, launch_sharpness = 3.73;
+  double trailing_share = 0.0992, trailing_microseconds = 0.76, trailing_multicast = 0.349;
 };
 
 }  // namespace fp8::gemm::sm90

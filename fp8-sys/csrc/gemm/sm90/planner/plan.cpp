@@ -10,8 +10,8 @@ struct Cluster {
   int rows, cols, splits;
 };
 
-constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {4, 1, 1},
-                                 {1, 1, 2}, {1, 1, 3}, {1, 1, 4}, {1, 1, 8}};
+constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {4, 1, 1}, {1, 4, 1}, {2, 2, 1},
+                                 {1, 1, 2}, {1, 1, 3}, {1, 1, 4}, {1, 1, 5}, {1, 1, 6}, {1, 1, 8}};
 
 // A block's slice of a multicast operand must be a multiple of 8 swizzled rows, or whole panels.
 bool fits(const KernelShape& shape, Cluster cluster) {
@@ -24,7 +24,7 @@ std::string name_plan(const Strategy& plan) {
   using std::to_string;
   constexpr const char* kSchedules[] = {"solo", "coop", "pingpong"};
   const KernelShape& shape = plan.shape();
-  constexpr const char* kScales[] = {"dense_", "blocks_", "blocks_", "groups_"};
+  constexpr const char* kScales[] = {"dense_", "blocks_", "blocks_", "groups_", "blocks_"};
   std::string name = shape.sparse ? "sparse_" : kScales[int(shape.scales)];
   name += std::string(name_of(plan.a_dtype())) + "_" + name_of(plan.b_dtype());
   name +=
@@ -38,6 +38,7 @@ std::string name_plan(const Strategy& plan) {
   if (plan.splits > 1) name += "_split" + to_string(plan.splits);
   if (plan.half_smem) name += "_slim";
   if (plan.persistent) name += "_persistent";
+  if (plan.stages_whole_tile) name += "_staged";
   return name;
 }
 
@@ -52,8 +53,13 @@ void add_plans(const Kernel& kernel, std::vector<Plan>& plans) {
         for (const bool persistent : {true, false}) {
           // Split-K reduces in the pipeline's stages, so a block can have only one such tile.
           if (persistent && cluster.splits > 1) continue;
-          plans.emplace_back(Strategy{&kernel, swap_ab, cluster.rows, cluster.cols, cluster.splits,
-                                      half_smem, persistent});
+          Strategy strategy{&kernel,        swap_ab,   cluster.rows, cluster.cols,
+                            cluster.splits, half_smem, persistent,   false};
+          plans.emplace_back(strategy);
+          // Only a cooperative block's next tile waits for the epilogue.
+          strategy.stages_whole_tile =
+              persistent && shape.schedule == Schedule::kCooperative && shape.subtiles() > 1;
+          if (strategy.stages_whole_tile) plans.emplace_back(strategy);
         }
       }
     }

@@ -19,6 +19,8 @@ struct Strategy {
   bool half_smem;
   // One wave of blocks loops over the tiles. Otherwise each tile gets a block.
   bool persistent;
+  // The epilogue has a staging buffer for each subtile, which may cost the pipeline a stage.
+  bool stages_whole_tile;
 
   const KernelShape& shape() const { return kernel->shape; }
   // The rows of A, and of B, in a tile.

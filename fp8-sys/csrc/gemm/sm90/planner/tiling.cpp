@@ -11,8 +11,6 @@ namespace {
 
 // The system keeps this much shared memory for each resident block.
 constexpr int kReservedSharedBytes = 1024;
-// With fewer stages than this, loads cannot run ahead of the two steps in flight.
-constexpr int kMinStages = 3;
 // Up to this K no plan splits: adding the parts would take about as long as it saves.
 constexpr int kMaxUnsplitK = 1024;
 // A band of this many rows of A makes a wave of large tiles about square.
@@ -20,11 +18,24 @@ constexpr int64_t kMinBandRows = 2048;
 // Half of the range, so that a block can count past its last cluster tile.
 constexpr int kMaxBlocks = INT_MAX / 2;
 
-int count_stages(const Plan& plan, const fp8_device_info& device) {
-  const int64_t whole = device.shared_memory_bytes;
-  const int64_t budget = plan.half_smem ? (whole - kReservedSharedBytes) / 2 : whole;
-  const int64_t stages = (budget - plan.kernel->fixed_shared_bytes) / plan.shape().stage_bytes();
-  return int(std::min<int64_t>(stages, plan.shape().max_stages()));
+struct SharedMemoryUse {
+  int stages, buffers;
+};
+
+// The stages take what the least number of staging buffers leaves, and more buffers take the rest.
+SharedMemoryUse divide_shared_memory(const Strategy& plan, fp8_dtype out,
+                                     const fp8_device_info& device) {
+  const KernelShape& shape = plan.shape();
+  const int whole = int(std::min<int64_t>(device.shared_memory_bytes, kMaxSharedBytes));
+  const int budget = (plan.half_smem ? (whole - kReservedSharedBytes) / 2 : whole) -
+                     plan.kernel->fixed_shared_bytes;
+  const int buffer_bytes = shape.warpgroups() * shape.buffer_bytes(out);
+  const int most = std::min(ceil_div(shape.subtiles(), plan.splits), kMaxBuffers);
+  const int reserved = (plan.stages_whole_tile ? most : 1) * buffer_bytes;
+  int stages = std::min((budget - reserved) / shape.stage_bytes(), shape.max_stages());
+  if (plan.stages_whole_tile) stages = std::max(stages, shape.min_stages());
+  const int buffers = std::min((budget - stages * shape.stage_bytes()) / buffer_bytes, most);
+  return {buffers > 0 ? stages : 0, buffers};
 }
 
 // As many rows of A as stay in L2 while B streams past, in bands of about equal width.
@@ -41,7 +52,13 @@ bool is_limited(const Problem& problem, const fp8_device_info& device) {
 }
 
 // Whether another plan makes the very same launch of this problem.
-bool is_redundant(const Plan& plan, const Tiling& tiling, const fp8_device_info& device) {
+bool is_redundant(const Plan& plan, const Tiling& tiling, const Problem& problem,
+                  const fp8_device_info& device) {
+  if (plan.stages_whole_tile) {
+    Strategy other = plan;
+    other.stages_whole_tile = false;
+    return divide_shared_memory(other, problem.out_dtype, device).stages == tiling.stages;
+  }
   if (plan.splits > 1) return tiling.splits < plan.splits;
   return !plan.persistent &&
          tiling.cluster_tiles() <= device.resident_clusters[tiling.cluster_blocks() - 1];
@@ -87,8 +104,8 @@ const char* Plan::find_objection(const Problem& problem, const fp8_device_info& 
     return "it splits K, which is not batch-invariant";
   }
 
-  const int stages = count_stages(*this, device);
-  if (stages < kMinStages || stages * shape.stage_bytes() < shape.reduction_bytes(splits)) {
+  const int stages = divide_shared_memory(*this, problem.out_dtype, device).stages;
+  if (stages < shape.min_stages() || stages * shape.stage_bytes() < shape.reduction_bytes(splits)) {
     return "it needs more shared memory than the GPU has";
   }
 
@@ -110,10 +127,12 @@ Tiling make_tiling(const Plan& plan, const Problem& problem, const fp8_device_in
   tiling.m_tiles = ceil_div(problem.m, plan.cluster_m());
   tiling.n_tiles = ceil_div(problem.n, plan.cluster_n());
   tiling.batches = count_batches(problem);
-  tiling.k_blocks = ceil_div(problem.k, kBlockK);
-  tiling.splits = problem.k > kMaxUnsplitK ? plan.splits : 1;
+  tiling.k_blocks = ceil_div(problem.k, plan.shape().block_k());
+  tiling.splits = problem.k > kMaxUnsplitK && tiling.k_blocks >= plan.splits ? plan.splits : 1;
   tiling.band = choose_band(plan, problem, device);
-  tiling.stages = count_stages(plan, device);
+  const SharedMemoryUse use = divide_shared_memory(plan, problem.out_dtype, device);
+  tiling.stages = use.stages;
+  tiling.buffers = use.buffers;
   tiling.clusters = tiling.cluster_tiles();
   if (plan.persistent) {
     const int blocks = tiling.cluster_blocks();
@@ -128,7 +147,7 @@ Tiling make_tiling(const Plan& plan, const Problem& problem, const fp8_device_in
 
 std::optional<double> Plan::estimate(const Problem& problem, const fp8_device_info& device) const {
   const Tiling tiling = make_tiling(*this, problem, device);
-  if (is_redundant(*this, tiling, device)) return {};
+  if (is_redundant(*this, tiling, problem, device)) return {};
   return problem.grouped ? estimate_groups(*this, problem, device)
                          : estimate_microseconds(*this, tiling, problem, device);
 }

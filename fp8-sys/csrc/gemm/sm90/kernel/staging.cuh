@@ -1,0 +1,123 @@
+// How a thread's values of a subtile lie in a staging buffer, for each size of output element and
+// each orientation.
+#pragma once
+
+#include "common/numbers.cuh"
+#include "gemm/sm90/kernel/subtile.cuh"
+
+namespace fp8::gemm::sm90 {
+
+template <class Config, int Bytes, bool SwapAB>
+class StagingBuffer {
+  static constexpr int kOctets = Config::kSubtileCols / 8;
+  using Element =
+      std::conditional_t<Bytes == 4, float, std::conditional_t<Bytes == 2, uint16_t, uint8_t>>;
+  using Pair =
+      std::conditional_t<Bytes == 4, float2, std::conditional_t<Bytes == 2, uint32_t, uint16_t>>;
+
+ public:
+  using Values = Fragment<Config::kSubtileCols>;
+
+  FP8_DEVICE StagingBuffer(int width, Warpgroup<Config> warpgroup, uint8_t* buffer, fp8_dtype dtype)
+      : width_(width), warpgroup_(warpgroup), buffer_(buffer), dtype_(dtype) {}
+
+  // Adds what the buffer holds.
+  FP8_DEVICE void add_to(Values& values) const {
+    for_each_pair(values, [&](float* pair, uint32_t row, uint32_t col) {
+      const float2 old = decode(load(row, col));
+      pair[0] += old.x;
+      pair[1] += old.y;
+    });
+    __syncwarp();
+  }
+
+  // Only FP8 has a multiplier.
+  FP8_DEVICE void write(Values& values, const float& multiplier) const {
+    if constexpr (Bytes == 2) {
+      dtype_ == FP8_DTYPE_BF16 ? write_matrices(values, FP8_DTYPE_BF16)
+                               : write_matrices(values, FP8_DTYPE_F16);
+    } else {
+      const float factor = Bytes == 1 ? multiplier : 1.0f;
+      for_each_pair(values, [&](const float* pair, uint32_t row, uint32_t col) {
+        if constexpr (Bytes == 4) {
+          store(row, col, {pair[0], pair[1]});
+        } else {
+          store(row, col, pack_codes(pair[0] * factor, pair[1] * factor, dtype_));
+        }
+      });
+    }
+  }
+
+ private:
+  // A pair is two neighbouring columns of the subtile.
+  template <class Visit>
+  FP8_DEVICE void for_each_pair(Values& values, Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets; ++i) {
+      if (i / 2 * 8 >= width_) break;
+      visit(values.values + 2 * i, warpgroup_.upper_row() + i % 2 * 8,
+            i / 2 * 8 + warpgroup_.left_col());
+    }
+  }
+
+  template <class T>
+  FP8_DEVICE T& at(uint32_t row, uint32_t col) const {
+    const uint32_t m = SwapAB ? col : row, byte = (SwapAB ? row : col) * Bytes;
+    const uint32_t index = Bytes == 4 ? byte / kLineBytes : 0;
+    const int offset = Box::of(width_, SwapAB, Bytes, index).offset(m, byte - index * kLineBytes);
+    return *reinterpret_cast<T*>(buffer_ + offset);
+  }
+
+  FP8_DEVICE Pair load(uint32_t row, uint32_t col) const {
+    if constexpr (!SwapAB) {
+      return at<Pair>(row, col);
+    } else if constexpr (Bytes == 4) {
+      return {at<Element>(row, col), at<Element>(row, col + 1)};
+    } else {
+      return at<Element>(row, col) | at<Element>(row, col + 1) << 8 * Bytes;
+    }
+  }
+
+  FP8_DEVICE void store(uint32_t row, uint32_t col, Pair pair) const {
+    if constexpr (!SwapAB) {
+      at<Pair>(row, col) = pair;
+    } else if constexpr (Bytes == 4) {
+      at<Element>(row, col) = pair.x, at<Element>(row, col + 1) = pair.y;
+    } else {
+      at<Element>(row, col) = pair, at<Element>(row, col + 1) = pair >> 8 * Bytes;
+    }
+  }
+
+  FP8_DEVICE float2 decode(float2 pair) const { return pair; }
+  FP8_DEVICE float2 decode(uint32_t pair) const { return unpack_halves(pair, dtype_); }
+
+  // stmatrix writes 8×8 matrices of 16-bit values, four at a time, and can transpose them. Lane l
+  // gives the address of line l % 8 of matrix l / 8.
+  FP8_DEVICE void write_matrices(const Values& values, fp8_dtype dtype) const {
+    using Four = std::conditional_t<SwapAB, cute::SM90_U16x8_STSM_T, cute::SM90_U32x4_STSM_N>;
+    using Two = std::conditional_t<SwapAB, cute::SM90_U16x4_STSM_T, cute::SM90_U32x2_STSM_N>;
+    const uint32_t lane = warpgroup_.lane();
+    const uint32_t row = warpgroup_.warp() * 16 + lane / 8 % 2 * 8 + (SwapAB ? 0 : lane % 8);
+#pragma unroll
+    for (int octet = 0; octet < kOctets; octet += 2) {
+      if (octet * 8 >= width_) break;
+      const auto pair = [&](int i) {
+        const float* first = values.values + octet * 4 + 2 * i;
+        return pack_halves(first[0], first[1], dtype);
+      };
+      auto& target = at<cute::uint128_t>(row, (octet + lane / 16) * 8 + (SwapAB ? lane % 8 : 0));
+      if (Config::kCols % 16 == 0 || (octet + 1 < kOctets && octet * 8 + 8 < width_)) {
+        Four::copy(pair(0), pair(1), pair(2), pair(3), target);
+      } else {
+        Two::copy(pair(0), pair(1), target);
+      }
+    }
+  }
+
+  const int width_;
+  const Warpgroup<Config> warpgroup_;
+  uint8_t* const buffer_;
+  const fp8_dtype dtype_;
+};
+
+}  // namespace fp8::gemm::sm90

@@ -1,0 +1,62 @@
+// The units of work: a block's tile and its range of K, and the warpgroup that computes a part.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include "gemm/sm90/kernel/instructions.cuh"
+#include "gemm/sm90/params.h"
+
+namespace fp8::gemm::sm90 {
+
+struct Tile {
+  int row, col;  // Its first row of each operand.
+  int batch;     // The index of its GEMM in the batch.
+  int m_end;     // Where that GEMM's rows of A end.
+};
+
+// The blocks of K that this thread block accumulates.
+struct KRange {
+  int begin, end;
+
+  FP8_DEVICE explicit KRange(const Params& params) {
+    const uint32_t part = params.tiling.splits == 1 ? 0 : cute::block_rank_in_cluster();
+    begin = params.by.splits.quotient(part * params.tiling.k_blocks);
+    end = params.by.splits.quotient((part + 1) * params.tiling.k_blocks);
+  }
+
+  FP8_DEVICE int size() const { return end - begin; }
+};
+
+// A consumer warpgroup, as one of its threads sees it.
+template <class Config>
+struct Warpgroup {
+  int index, warp_index;  // In the block, and in the warpgroup. The compiler knows both as uniform.
+  uint32_t thread_in_block = threadIdx.x;
+
+  FP8_DEVICE int team() const { return Config::kTeams == 1 ? 0 : index; }
+  // Its first atom among the tile's.
+  FP8_DEVICE int first_atom() const {
+    return Config::kTeamWarpgroups == 1 ? 0 : index * Config::kAtoms;
+  }
+  FP8_DEVICE uint32_t thread() const { return thread_in_block % kWarpgroupThreads; }
+  FP8_DEVICE uint32_t warp() const { return thread() / kWarpSize; }
+  FP8_DEVICE uint32_t lane() const { return thread_in_block % kWarpSize; }
+  // In an atom, this thread's accumulators lie in this row and in the one 8 below it.
+  FP8_DEVICE uint32_t upper_row() const { return warp() * 16 + lane() / 4; }
+  // In each 8 columns, they lie in this column and in the next.
+  FP8_DEVICE uint32_t left_col() const { return lane() % 4 * 2; }
+
+  // Makes the compiler compute afresh what depends on the thread. It would otherwise hoist the
+  // epilogue's many addresses above the mainloop, which has no registers for them.
+  FP8_DEVICE void forget_addresses() { asm volatile("" : "+r"(thread_in_block)); }
+
+  // Whether this is the one elected thread of that warp.
+  FP8_DEVICE bool leads(int warp) const { return warp_index == warp && cute::elect_one_sync(); }
+
+  FP8_DEVICE void sync() const { cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, index); }
+};
+
+template <class Config>
+using Accumulators = Fragment<Config::kCols>[Config::kAtoms];
+
+}  // namespace fp8::gemm::sm90
