@@ -30,10 +30,12 @@ class Model {
     // The last wave may be a part of one, and then its blocks have more of the memory each.
     const double wave = double(resident_clusters()) / tiling_.cluster_tiles();
     const double before_last = (waves() - 1) * wave, last = 1 - before_last;
-    const double mainloop = mainloop_cycles();
+    const double mainloop = mainloop_cycles(is_paired());
+    // Paired blocks run two waves at a time, so an odd one at the end runs alone.
+    const double last_mainloop = is_paired() && waves() % 2 ? mainloop_cycles(false) : mainloop;
     const double body =
         (waves() > 1 ? span(before_last, wave, (waves() - 1) * tile_cycles(mainloop)) : 0) +
-        span(last, last, mainloop);
+        span(last, last, last_mainloop);
     return body + tail_cycles() / cycles_per_us() + costs_.launch_microseconds +
            (is_multicast() ? costs_.multicast_microseconds : 0) +
            (tiling_.multicast_blocks() > 2 ? costs_.large_cluster_microseconds : 0) +
@@ -97,19 +99,19 @@ class Model {
   double stages_per_unit() const { return double(kBlockK) / shape_.stage_k(); }
 
   // The tensor cores' time for one unit of K: their arithmetic, or their reads of shared memory.
-  double mma_cycles() const {
-    const double atom =
-        shape_.is_weight_only()
-            ? blend({4.0 * shape_.cols, decode_cycles()}) +
-                  costs_.decode_stall_cycles * (is_paired() ? costs_.paired_decode : 1)
-        : shape_.sparse ? costs_.sparse_atom_cycles + shape_.cols
-                        : std::max(2.0 * shape_.cols, costs_.dense_atom_cycles + shape_.cols);
+  double mma_cycles(bool paired) const {
+    const double atom = shape_.is_weight_only()
+                            ? blend({4.0 * shape_.cols, decode_cycles(paired)}) +
+                                  costs_.decode_stall_cycles * (paired ? costs_.paired_decode : 1)
+                        : shape_.sparse
+                            ? costs_.sparse_atom_cycles + shape_.cols
+                            : std::max(2.0 * shape_.cols, costs_.dense_atom_cycles + shape_.cols);
     return shape_.rows / kAtomRows * (atom + promotion_cycles() + scaling_cycles());
   }
 
   // Decoding is bound by latency, which more warpgroups on the SM hide better.
-  double decode_cycles() const {
-    return costs_.decode_cycles * (is_paired() ? costs_.paired_decode : 1) *
+  double decode_cycles(bool paired) const {
+    return costs_.decode_cycles * (paired ? costs_.paired_decode : 1) *
            (shape_.warpgroups() == 1 ? costs_.solo_decode : 1);
   }
 
@@ -166,14 +168,14 @@ class Model {
            costs_.edge_row_cycles * filled;
   }
 
-  double mainloop_cycles() const {
-    const double sharers = is_paired() ? 2 : 1;
+  double mainloop_cycles(bool paired) const {
+    const double sharers = paired ? 2 : 1, mma = mma_cycles(paired);
     const double issue = costs_.issue_cycles + (shape_.sparse ? costs_.metadata_cycles : 0) +
                          (shape_.warpgroups() == 1 ? costs_.solo_share
                           : shape_.teams() == 2    ? costs_.ping_pong_share
                                                    : 0) *
-                             mma_cycles();
-    const double step = blend({mma_cycles(), issue / sharers,
+                             mma;
+    const double step = blend({mma, issue / sharers,
                                costs_.refill_cycles * stages_per_unit() /
                                    (tiling_.stages - shape_.block_k() / kBlockK) / sharers,
                                load_cycles()});
@@ -218,7 +220,7 @@ class Model {
                              costs_.b_power * plan_.tile_n() / plan_.b_sharers();
     const double atom_reads = costs_.atom_power * shape_.rows;
     return costs_.power * tiles() * units(tiling_.k_blocks) *
-           (mma_cycles() + rows_read + atom_reads) / device_.sm_count;
+           (mma_cycles(is_paired()) + rows_read + atom_reads) / device_.sm_count;
   }
 
   // Each band reads all of B. Its part of A is read again by each wave, unless it stays in L2.

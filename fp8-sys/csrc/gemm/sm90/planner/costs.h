@@ -8,83 +8,83 @@ namespace fp8::gemm::sm90 {
 
 struct Costs {
   // The share of the peak clock that the model's cycles run at.
-  double clock_share = 0.84;
+  double clock_share = 0.826;
 
   // Cycles to read an atom of the row operand from shared memory, for each 128 values of K.
-  double dense_atom_cycles = 73.6, sparse_atom_cycles = 63.3;
+  double dense_atom_cycles = 72.8, sparse_atom_cycles = 61;
   // Cycles that an atom loses to promotion. A pair is two atoms of one warpgroup.
-  double promoted_cycles = 42.6, promoted_pair_cycles = 30.4, pipelined_cycles = 40.8;
-  double sparse_promoted_cycles = 4.3, sparse_pipelined_cycles = 31.5;
+  double promoted_cycles = 49.2, promoted_pair_cycles = 33.2, pipelined_cycles = 41.9;
+  double sparse_promoted_cycles = 3.62, sparse_pipelined_cycles = 33.7;
   // More of them to apply block scales there: for an atom, or for each column that has its own.
-  double block_scale_cycles = 36, block_scale_pair_cycles = 8.58, weight_scale_cycles = 36.4;
-  double column_scale_cycles = 2.13, column_scale_pair_cycles = 1.71;
+  double block_scale_cycles = 36.5, block_scale_pair_cycles = 7.81, weight_scale_cycles = 29.8;
+  double column_scale_cycles = 2.12, column_scale_pair_cycles = 1.69;
   // Cycles to decode an atom of weights, and those in which that stalls the tensor cores anyway.
-  double decode_cycles = 355, decode_stall_cycles = 44.8;
+  double decode_cycles = 354, decode_stall_cycles = 44;
   // The share of those that remains beside a second block, and what a single warpgroup needs.
-  double paired_decode = 0.699, solo_decode = 1.14;
+  double paired_decode = 0.536, solo_decode = 1.17;
   // Cycles for the warps to issue one block of K, and more to fetch a sparse one's metadata.
-  double issue_cycles = 32, metadata_cycles = 9.98;
+  double issue_cycles = 34.7, metadata_cycles = 12.3;
   // The share of its instructions' time that a single warpgroup cannot overlap with that, alone
   // and in ping-pong.
-  double solo_share = 0.761, ping_pong_share = 0.185;
+  double solo_share = 0.714, ping_pong_share = 0.169;
   // What one SM can take in, and how much more while its neighbour idles.
-  double sm_bytes_per_cycle = 117, lone_sm_gain = 0.0272;
+  double sm_bytes_per_cycle = 128, lone_sm_gain = 0.0255;
   // How much slower that is with every SM busy, without multicast and with it.
-  double contention = 0.62, multicast_contention = 0.344;
+  double contention = 0.687, multicast_contention = 0.394;
   // Cycles that multicast costs in each block of K, since the blocks wait for each other.
-  double multicast_cycles = 4.85;
+  double multicast_cycles = 5.94;
   // Cycles from a stage's release until it is full again.
-  double refill_cycles = 1690;
+  double refill_cycles = 1680;
   // TMA is slow to fill a row that lies beyond a matrix's edge.
-  double edge_row_cycles = 6.7;
+  double edge_row_cycles = 6.64;
 
   // Cycles that the tensor cores wait for an epilogue: for each column of each atom, and in any
   // case.
-  double epilogue_cycles = 4.55, tile_cycles = 541;
+  double epilogue_cycles = 4.88, tile_cycles = 505;
   // The extra work of an epilogue: for 16-bit output that is not staged whole, for other output
   // with a policy of its own and without one, to add to the output, and to store without TMA.
-  double branch_work = 0.581, fixed_policy_work = 0.612, any_policy_work = 2.83, add_work = 2.9,
+  double branch_work = 0.597, fixed_policy_work = 0.583, any_policy_work = 2.62, add_work = 2.56,
          thread_store_work = 2.02;
   // How much longer an epilogue takes on the one warpgroup of a ping-pong team.
-  double lone_epilogue = 1.5;
+  double lone_epilogue = 1.47;
   // Cycles for TMA to store one byte of each row of an atom, and to start a round of subtiles.
-  double drain_cycles = 0.294, round_cycles = 267;
+  double drain_cycles = 0.275, round_cycles = 270;
   // The least time for a tile, which is that of fetching its scales.
-  double epilogue_load_cycles = 1070;
+  double epilogue_load_cycles = 1040;
   // Cycles to replace a finished block by a new one, and the same beside another that runs on.
-  double relaunch_cycles = 7320, paired_relaunch_cycles = 2680;
+  double relaunch_cycles = 7190, paired_relaunch_cycles = 2600;
   // Slowdowns. Two blocks may land on one SM, which is worse if they stay for several tiles.
-  double crowding = 0.0122, long_crowding = 0.237;
+  double crowding = 0.00775, long_crowding = 0.242;
 
   // The share of L2 that a band of A can keep, and the weight of a byte of it that is read again.
-  double l2_share = 0.504, rereads = 1.45;
+  double l2_share = 0.51, rereads = 1.56;
   // Extra traffic when clusters ask for the same weights at once, and how it grows with their
   // number.
-  double repeated_reads = 2.85, repeat_growth = 2.56;
+  double repeated_reads = 2.91, repeat_growth = 2.62;
   // The weight of a written byte.
-  double writes = 0.107;
+  double writes = 0.0969;
   // Memory runs slower with fewer loads in flight: with half the stages, and as SMs go idle.
-  double memory_efficiency = 1.08, half_smem_memory = 0.0837, idle_memory = 0.394;
+  double memory_efficiency = 1.08, half_smem_memory = 0.0821, idle_memory = 0.379;
   // What L2 delivers, the weight of a byte of B, and the share of A's time that delays B's.
-  double l2_bytes_per_cycle = 54100, cold_reads = 5.36, hot_reads = 0.0197;
+  double l2_bytes_per_cycle = 55000, cold_reads = 5.87, hot_reads = 0.0189;
   // The power limit, as a cost on each cycle of tensor-core work on whichever SM, and in such
   // cycles on each row that comes from L2, of A and of B, and on each row of an atom.
-  double power = 0.66, a_power = 1.33, b_power = 0.23, atom_power = 0.562;
+  double power = 0.648, a_power = 1.37, b_power = 0.182, atom_power = 0.514;
 
   // The last epilogue, which nothing hides, for each column of a warpgroup's atoms, and the share
   // of the usual wait for TMA that it has.
-  double last_epilogue_cycles = 7.51, last_drain = 2.88;
+  double last_epilogue_cycles = 7.26, last_drain = 2.81;
   // Cycles for split-K: in any case, with every SM busy, for each part, and for each byte received.
-  double split_cycles = 237, busy_split_cycles = 302, part_cycles = 9.88,
-         split_cycles_per_byte = 0.0598;
+  double split_cycles = 234, busy_split_cycles = 311, part_cycles = 8.87,
+         split_cycles_per_byte = 0.0584;
   // Microseconds for any launch, more behind multicast, and more again in clusters of four.
-  double launch_microseconds = 1.37, multicast_microseconds = 0.782,
-         large_cluster_microseconds = 0.241;
+  double launch_microseconds = 1.37, multicast_microseconds = 0.791,
+         large_cluster_microseconds = 0.212;
   // More again if the next kernel finds no room: behind one block to an SM, and behind two.
-  double no_room_microseconds = 0.338, paired_microseconds = 0.688;
+  double no_room_microseconds = 0.343, paired_microseconds = 1.11;
   // How far late blocks trail early ones: as a share of a wave, at most, and relatively in
   // clusters.
-  double trailing_share = 0.0992, trailing_microseconds = 0.76, trailing_multicast = 0.349;
+  double trailing_share = 0.104, trailing_microseconds = 0.783, trailing_multicast = 0.35;
 };
 
 }  // namespace fp8::gemm::sm90
