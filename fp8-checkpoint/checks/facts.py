@@ -34,6 +34,8 @@ PLAIN_NAMES = (
     r"|eh_proj|shared_head\.head|indexer\.weights_proj)$"
     r"|(^|\.)(lm_head|router)(\.|$)|^(output|head|proj_out)$"
 )
+# Of the linear layers that are named like embeddings, those that project an input such as a patch.
+PROJECTIONS = r"(patch_embed(ding)?|patch_projection|embed_tokens|(?<!pos)_embeddings)$"
 Rule = tuple[str, str, list[str]]
 
 
@@ -157,6 +159,7 @@ class Architecture:
         self.plain_in_fp8: set[str] = set()
         self.read_directly: set[str] = set()
         self.not_linear: set[str] = set()
+        self.conv1d: set[str] = set()
 
     def name(self, module: str) -> str:
         name = module.removeprefix(self.facts["prefix"] + ".")
@@ -203,7 +206,7 @@ class Architecture:
         elif weight is not None and weight.ndim == 2 and not re.search(PLAIN_NAMES, name):
             self.plain.add(name)
             if kind.__name__ == "Conv1D":
-                self.facts["conv1d"] = True
+                self.conv1d.add(name.rpartition(".")[2])
         if path.endswith(".experts"):
             if not fp8_experts_fit(model, module):
                 self.plain_in_fp8.add(name)
@@ -239,6 +242,12 @@ class Architecture:
         quantized = self.linear - self.plain
         self.facts["plain"] = sorted(shortest_patterns(plain, quantized, prefix) | optional)
         self.facts["plain_in_fp8"] = sorted(shortest_patterns(in_fp8, quantized - in_fp8, prefix))
+        self.facts["conv1d"] = sorted(self.conv1d)
+        self.facts["projections"] = sorted(
+            name
+            for name in quantized
+            if re.search(PROJECTIONS, name) and name.rpartition(".")[2] not in self.not_linear
+        )
         return {key: value for key, value in self.facts.items() if value}
 
 

@@ -69,6 +69,11 @@ def test_options_load(original, tmp_path, model_type, options):
     assert architectures.check(COMMAND, original(model_type), tmp_path / "out", *options) > 0
 
 
+@pytest.mark.parametrize("model_type", ["gpt2", "fuyu"], ids=["Conv1D", "projection of patches"])
+def test_layers_that_only_compressed_tensors_takes(original, tmp_path, model_type):
+    assert architectures.check(COMMAND, original(model_type), tmp_path / "out") == 1
+
+
 def test_partial_blocks_are_a_warning(original, tmp_path):
     source = original("nemotron_h")
     assert "Infinity" in (source.folder / "config.json").read_text()
@@ -126,7 +131,7 @@ def test_a_new_head_is_not_taken_for_fp8(original, tmp_path, options):
 @pytest.mark.parametrize(
     ("model_type", "options", "cause"),
     [
-        ("gpt2", (), "Conv1D"),
+        ("gpt2", FP8, "Conv1D"),
         ("falcon", FP8, "only in compressed-tensors"),
         ("dinov2", (), "an FP8 linear layer `mlp.gate_proj.weight`"),
         ("ergo", FP8, "for an FP8 scale and loses it"),

@@ -10,7 +10,9 @@
 //! | `parts` | The types of the nested configs that those renames cover |
 //! | `plain` | [Endings](crate::names) of modules that are tied, or are not linear layers |
 //! | `plain_in_fp8` | Endings of modules that the `fp8` layout does not replace, or breaks by replacing |
-//! | `conv1d`, `transposed` | Its linear weights are `[K, N]`, or its stacks of experts `[E, K, N]` |
+//! | `projections` | Endings of linear layers that are named like embeddings, such as those of image patches |
+//! | `conv1d` | The last parts of the names of its `Conv1D` layers, whose weights are `[K, N]` |
+//! | `transposed` | Its stacks of experts are `[E, K, N]` |
 //! | `unstacks` | Under compressed-tensors, its experts become linear layers of their own |
 //! | `unverified` | Its renames cannot be written as patterns |
 
@@ -97,6 +99,20 @@ pub fn stacks_are_transposed(config: &Value) -> bool {
         .any(|name| FACTS["types"][name]["transposed"] == true)
 }
 
+/// Whether a model with this config has `module` as a `Conv1D`.
+pub fn is_conv1d(config: &Value, module: &str) -> bool {
+    lists(own_facts(config), "conv1d", module)
+}
+
+fn own_facts(config: &Value) -> &'static Value {
+    &FACTS["types"][config["model_type"].as_str().unwrap_or_default()]
+}
+
+/// Whether one of the endings in a field of `facts` is that of `module`.
+fn lists(facts: &Value, field: &str, module: &str) -> bool {
+    strings(&facts[field]).any(|ending| has_ending(module, ending))
+}
+
 /// The rules of one class. Those of a nested model whose place is not known apply anywhere in a name.
 fn rules(renames: &'static Value, anywhere: bool) -> Vec<Rule> {
     let groups = items(renames).filter_map(|entry| {
@@ -132,7 +148,7 @@ fn rules(renames: &'static Value, anywhere: bool) -> Vec<Rule> {
 impl Architecture {
     pub fn of(config: &Value) -> Self {
         let (types, facts) = (model_types(config), |name: &str| &FACTS["types"][name]);
-        let own = facts(config["model_type"].as_str().unwrap_or_default());
+        let own = own_facts(config);
         let mut classes: Vec<_> = items(&own["renames"])
             .map(|class| rules(class, false))
             .collect();
@@ -174,7 +190,11 @@ impl Architecture {
 
     #[cfg(feature = "cli")]
     pub fn has_conv1d(&self) -> bool {
-        self.own["conv1d"] == true
+        self.own["conv1d"].is_array()
+    }
+
+    pub fn is_conv1d(&self, module: &str) -> bool {
+        lists(self.own, "conv1d", module)
     }
 
     /// Whether the loader takes experts only as layers of their own, quantized or not.
@@ -196,6 +216,7 @@ impl Architecture {
             .into_iter()
             .take(if layout == Layout::Fp8 { 2 } else { 1 });
         keys.flat_map(|key| self.all.iter().flat_map(move |facts| strings(&facts[key])))
+            .filter(move |ending| layout == Layout::Fp8 || !self.is_conv1d(ending))
     }
 
     /// Applies a rule to a name, and gives one name for each of its targets.
@@ -334,7 +355,9 @@ impl Architecture {
             self.plain_endings(layout)
                 .any(|ending| modules().any(|name| has_ending(name, ending)))
         };
-        if modules().any(|name| self.plain_names.is_match(name).unwrap_or(true)) {
+        let is_projection = layout == Layout::CompressedTensors
+            && modules().any(|name| lists(self.own, "projections", name));
+        if !is_projection && modules().any(|name| self.plain_names.is_match(name).unwrap_or(true)) {
             Some("an embedding, a norm, a router or a head")
         } else if is_listed(Layout::CompressedTensors) {
             Some("tied, transposed, or not a linear layer")

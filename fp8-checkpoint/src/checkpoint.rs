@@ -5,7 +5,7 @@ use std::path::Path;
 use fp8_ops::{DType, Device, Tensor};
 use serde_json::Value;
 
-use crate::architecture::stacks_are_transposed;
+use crate::architecture::{is_conv1d, stacks_are_transposed};
 use crate::config::Declared;
 use crate::error::{Context, bail, ensure};
 use crate::files::Shards;
@@ -272,6 +272,13 @@ impl Checkpoint {
             Some("float16") => DType::F16,
             _ => DType::BF16,
         }
+    }
+
+    /// Whether a layer is a `Conv1D` that is stored as the loader decodes it, which is `[K, N]`.
+    pub(crate) fn is_conv1d(&self, name: &str) -> bool {
+        self.config.as_ref().is_some_and(|config| {
+            config["quantization_config"]["dequantize"] == true && is_conv1d(config, name)
+        })
     }
 
     /// Whether a stack whose matrices are `stored` is `[E, K, N]`.

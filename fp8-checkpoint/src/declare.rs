@@ -102,15 +102,26 @@ impl Declaration<'_> {
                     .filter(|name| !quantized.contains(name))
                     .map(|&name| name.to_owned());
                 let patterns = patterns.iter().map(|pattern| format!("re:{pattern}"));
-                Ok(json!({
+                let mut config = json!({
                     "quant_method": "compressed-tensors",
                     "format": "float-quantized",
                     "quantization_status": "compressed",
                     "ignore": exact.chain(patterns).collect::<Vec<_>>(),
                     "config_groups": self.groups()?,
-                }))
+                });
+                if self.has_conv1d() {
+                    config["dequantize"] = json!(true);
+                }
+                Ok(config)
             }
         }
+    }
+
+    /// compressed-tensors has no module for a `Conv1D`, so transformers must decode it while loading.
+    fn has_conv1d(&self) -> bool {
+        self.layers
+            .keys()
+            .any(|name| self.architecture.is_conv1d(name))
     }
 
     fn skip_patterns(&self, quantized: &Names) -> Vec<String> {
@@ -223,6 +234,11 @@ impl Declaration<'_> {
         let is_ragged =
             |layer: &Written| layer.shape.iter().any(|side| !side.is_multiple_of(BLOCK));
         let known = [
+            (
+                self.has_conv1d(),
+                "transformers has no FP8 form of Conv1D, so the config tells it to dequantize the model \
+                 as it loads. There it takes as much memory as the original",
+            ),
             (
                 !is_fp8 && config["is_encoder_decoder"] == true,
                 "transformers' `generate` runs the encoder before compressed-tensors has decoded it, and \

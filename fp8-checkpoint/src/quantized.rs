@@ -201,7 +201,11 @@ impl<'a> Quantized<'a> {
             scheme,
             model,
         };
-        if count.is_some() && model.is_transposed(name, stored) {
+        let is_transposed = match count {
+            Some(_) => model.is_transposed(name, stored),
+            None => mask.is_none() && model.is_conv1d(name),
+        };
+        if is_transposed {
             found = found.transpose();
         }
         scales.map_or(Ok(found), |scales| found.fit(scales))

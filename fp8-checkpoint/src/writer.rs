@@ -185,7 +185,7 @@ impl<'a> Writer<'a> {
             weights: weight.granularity(),
             activations,
         };
-        let shape = check_codes(name, weight.codes().dtype(), &weight.shape(), 2)?;
+        let shape = self.check_codes(name, weight.codes().dtype(), &weight.shape(), 2)?;
         self.quantized(name, None, shape, scheme, move |shard| {
             write_parts(weight.codes(), weight.scales(), shard)
         })
@@ -208,7 +208,7 @@ impl<'a> Writer<'a> {
             weights: weight.granularity(),
             activations,
         };
-        let shape = check_codes(name, weight.format().into(), &weight.shape(), 2)?;
+        let shape = self.check_codes(name, weight.format().into(), &weight.shape(), 2)?;
         self.quantized(name, None, shape, scheme, move |shard| {
             let dense = decompress(weight)?;
             write_parts(dense.codes(), dense.scales(), shard)
@@ -241,7 +241,7 @@ impl<'a> Writer<'a> {
                 activations,
             },
         );
-        let shape @ [rows, cols] = check_codes(name, codes.dtype(), &codes.shape(), 3)?;
+        let shape @ [rows, cols] = self.check_codes(name, codes.dtype(), &codes.shape(), 3)?;
         let (count, [down, across]) = (
             codes.shape()[0],
             scale_grid(shape, granularity.block_extent()),
@@ -367,6 +367,27 @@ impl<'a> Writer<'a> {
         })?;
         self.layers.insert(name.to_owned(), layer);
         Ok(())
+    }
+
+    /// Returns the `[N, K]` of a caller's codes.
+    fn check_codes(
+        &self,
+        name: &str,
+        dtype: DType,
+        shape: &[usize],
+        axes: usize,
+    ) -> Result<[usize; 2]> {
+        ensure!(
+            dtype == DType::E4M3 && shape.len() == axes && !shape.contains(&0),
+            InvalidArgument,
+            "`{name}` is {shape:?} of {dtype}, but it must be E4M3, with {axes} axes and not empty"
+        );
+        ensure!(
+            !self.architecture.is_conv1d(name),
+            Unsupported,
+            "`{name}` is a Conv1D, whose weight is stored as [K, N]: add it as a plain tensor"
+        );
+        Ok([shape[axes - 2], shape[axes - 1]])
     }
 
     fn check_scheme(&self, layer: &Written) -> Result<()> {
@@ -589,15 +610,6 @@ fn read_back(folder: &Path) -> Result<()> {
 }
 
 /// Returns `[N, K]`.
-fn check_codes(name: &str, dtype: DType, shape: &[usize], axes: usize) -> Result<[usize; 2]> {
-    ensure!(
-        dtype == DType::E4M3 && shape.len() == axes && !shape.contains(&0),
-        InvalidArgument,
-        "`{name}` is {shape:?} of {dtype}, but it must be E4M3, with {axes} axes and not empty"
-    );
-    Ok([shape[axes - 2], shape[axes - 1]])
-}
-
 fn download<T: fp8_ops::Element + bytemuck::Pod>(tensor: TensorRef) -> Result<Vec<u8>> {
     Ok(bytemuck::cast_slice(&tensor.to_vec::<T>()?).to_vec())
 }

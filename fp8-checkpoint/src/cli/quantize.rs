@@ -29,7 +29,7 @@ const LARGE_SHARE: f64 = 0.01;
 pub struct Arguments {
     #[command(flatten)]
     paths: Paths,
-    /// Which values share a scale [default: row, or block in the fp8 layout]
+    /// Which values share a scale [default: row, block in the fp8 layout, or tensor for GPT-2's Conv1D]
     #[arg(long)]
     scheme: Option<Weights>,
     /// The convention that DST follows
@@ -158,7 +158,7 @@ struct Progress {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Vec<String>> {
-    let (paths, options) = (&arguments.paths, arguments.options()?);
+    let (paths, mut options) = (&arguments.paths, arguments.options()?);
     let (source, (model, left_out)) = (&paths.source.src, paths.source.open()?);
     ensure!(
         model.layout() == Layout::Undeclared && model.layers.is_empty(),
@@ -171,6 +171,9 @@ pub fn run(arguments: &Arguments) -> Result<Vec<String>> {
         options.layout,
         Some(model.config.clone().unwrap_or(json!({}))),
     )?;
+    if arguments.scheme.is_none() && writer.architecture.has_conv1d() {
+        options.granularity = Granularity::PerTensor;
+    }
     let recipe = recipe::decide(&model, &writer.architecture, &options).in_file(source)?;
     let (must_unstack, scales) = (
         writer.architecture.unstacks(options.layout),

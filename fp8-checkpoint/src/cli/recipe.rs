@@ -92,7 +92,7 @@ pub fn decide<'a>(
     architecture: &Architecture,
     options: &Options,
 ) -> Result<Recipe<'a>> {
-    check_orientation(model, architecture)?;
+    check_orientation(model, architecture, options)?;
     let patterns = options
         .ignore
         .iter()
@@ -265,17 +265,29 @@ fn ignore_pattern(text: &str) -> Result<Regex> {
     Regex::new(&format!(r"(^|\.){}(\.|$)", parts.join(".*"))).about(text)
 }
 
-/// Refuses GPT-2 and its kin. In an unknown architecture, the fused q, k and v give them away.
-fn check_orientation(model: &Checkpoint, architecture: &Architecture) -> Result<()> {
+/// Refuses what would misread GPT-2 and its kin. In an unknown architecture, the fused q, k and v
+/// give them away.
+fn check_orientation(
+    model: &Checkpoint,
+    architecture: &Architecture,
+    options: &Options,
+) -> Result<()> {
     let is_conv1d = |tensor: RawTensor| {
         tensor.name.ends_with(".c_attn.weight")
             && matches!(*tensor.shape, [inputs, outputs] if outputs == 3 * inputs)
     };
     let is_unknown = architecture.unverified.is_some();
     ensure!(
-        !(architecture.has_conv1d() || is_unknown && model.shards.iter().any(is_conv1d)),
+        !(is_unknown && model.shards.iter().any(is_conv1d)),
         Unsupported,
-        "its layers are Conv1D, with weights stored as [K, N], which neither layout can describe"
+        "its layers are Conv1D, with weights stored as [K, N], and its architecture is not known"
+    );
+    ensure!(
+        !architecture.has_conv1d()
+            || (options.layout, options.granularity)
+                == (Layout::CompressedTensors, Granularity::PerTensor),
+        Unsupported,
+        "its layers are Conv1D, with weights stored as [K, N]: use --layout compressed-tensors and --scheme tensor"
     );
     Ok(())
 }

@@ -222,3 +222,33 @@ fn a_stack_that_only_a_gpu_loads_is_quantized_on_request() {
         (0..2 * 256 * 128).map(exact(128)).collect::<Vec<_>>()
     );
 }
+
+#[test]
+fn a_conv1d_is_stored_transposed_and_loads_as_a_linear_layer() {
+    let name = "h.0.mlp.c_fc";
+    // With 448 among them, the scale is 1 and these values are exact.
+    let stored = [1.0, 2.0, 3.0, 4.0, 5.0, 448.0];
+    let mut model =
+        Model::plain().floats(&format!("{name}.weight"), Dtype::F32, &[2, 3], |index| {
+            stored[index]
+        });
+    model.config["model_type"] = "gpt2".into();
+    let saved = model.save();
+    saved.run("quantize src out");
+    let config = saved.config("out");
+    assert_eq!(config["quantization_config"]["dequantize"], true);
+    assert!(!is_ignored(&config, name));
+    assert_eq!(saved.dequantized("out")[&format!("{name}.weight")], stored);
+
+    let model = Checkpoint::open(saved.path("out")).unwrap();
+    let layer = model.layer(name).unwrap();
+    assert_eq!(layer.shape(), [3, 2]);
+    let weight = layer.load(&fp8_ops::Device::cpu()).unwrap();
+    assert_eq!(values(&weight), [1.0, 4.0, 2.0, 5.0, 3.0, 448.0]);
+
+    let mut writer = fp8_checkpoint::Writer::new(model.layout(), &model.config().unwrap()).unwrap();
+    let refusal = writer
+        .layer(name, &weight.tensor, weight.activations)
+        .unwrap_err();
+    assert!(refusal.to_string().contains("Conv1D"), "{refusal}");
+}

@@ -128,7 +128,10 @@ fn models_that_cannot_be_converted() {
     }
     let mut gpt2 = Model::plain().floats("h.0.c_attn.weight", Dtype::F32, &[4, 4], scale);
     gpt2.config["model_type"] = json!("gpt2");
-    gpt2.save().refuses("quantize src out", "Conv1D");
+    for options in ["--scheme row", "--scheme block", "--layout fp8"] {
+        gpt2.save()
+            .refuses(&format!("quantize src out {options}"), "Conv1D");
+    }
     let mut unknown = Model::plain().floats("h.0.c_attn.weight", Dtype::F32, &[4, 12], scale);
     unknown.config["model_type"] = json!("custom");
     unknown.save().refuses("quantize src out", "Conv1D");
