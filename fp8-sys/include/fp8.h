@@ -458,7 +458,11 @@ enum {
   /** Use only plans under which a row's bits depend neither on M nor on its position. */
   FP8_GEMM_BATCH_INVARIANT = 4,
   /** Turn programmatic dependent launch (PDL) off. Results are the same. */
-  FP8_GEMM_NO_OVERLAP = 8
+  FP8_GEMM_NO_OVERLAP = 8,
+  /** Marks the fp8_gemm_problem of an fp8_gated_gemm(), whose `n` is then the width of `out`. */
+  FP8_GEMM_GATED = 16,
+  /** The `offsets` of the batch divide K, as in the weight gradient of experts. */
+  FP8_GEMM_GROUPS_ALONG_K = 32
 };
 
 /** A kernel and a way to spread it over the GPU.
@@ -477,8 +481,16 @@ typedef struct fp8_gemm_plan fp8_gemm_plan;
  *            is clamped to between that start and M, so one that is less than the offset before
  *            it makes its GEMM empty.
  *
- * Rows of `out` that belong to no GEMM are left as they were. The kernel reads `offsets` and
- * `counts` more than once, and may hang if another stream writes them while it runs.
+ * Along K    With FP8_GEMM_GROUPS_ALONG_K, `offsets` divides T values of K among the GEMMs, and is
+ *            clamped in the same way, to T. `a` and `b` have T + 128 * count columns, and their
+ *            strides here are 0. The values from `start` to `end` of GEMM i lie from column
+ *            128 * (start / 128 + i) on, followed by zeros up to a multiple of 128. No other
+ *            column is read. Each GEMM has an output of its own, which for an empty one is the
+ *            bias or zeros. The scales are per tensor or per row, with a stride here, or in blocks
+ *            of {1, 128} on both sides, with none.
+ *
+ * Rows of `out` that belong to no GEMM are left as they were. If another stream writes `offsets` or
+ * `counts` while the kernel runs, the values in `out` are unspecified, and nothing else is harmed.
  */
 typedef struct fp8_gemm_batch {
   size_t struct_size;
@@ -537,6 +549,41 @@ typedef struct fp8_gemm_args {
 /** Multiplies on the tensor cores of a Hopper. */
 FP8_API fp8_status fp8_gemm(fp8_context* context, const fp8_gemm_args* args, void* stream);
 
+typedef int32_t fp8_activation;
+enum {
+  /** x / (1 + exp(-x)) */
+  FP8_ACTIVATION_SILU = 1,
+  /** x * (1 + erf(x / sqrt(2))) / 2 */
+  FP8_ACTIVATION_GELU = 2,
+  /** x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3))) / 2 */
+  FP8_ACTIVATION_GELU_TANH = 3
+};
+
+/** The epilogue of a gated GEMM. The activations use fast approximations, good to about 1e-5. */
+typedef struct fp8_gate {
+  size_t struct_size;
+  fp8_activation activation;
+  /** For FP8 output, and otherwise all zeros: where its scales go, in blocks of {1, 128}. They are
+   * found as under FP8_SCALING_DYNAMIC, with `rule`. */
+  fp8_scales out_scales;
+  /** In a batch, the elements from one GEMM's scales to the next one's. It is 0 with `offsets`. */
+  int64_t out_scales_stride;
+  fp8_scale_rule rule;
+} fp8_gate;
+
+/** out[M,H] = activation(y[:, :H]) * y[:, H:], where y[M,2H] is what fp8_gemm() would give in f32.
+ *
+ * So `b`, its scales and `bias` hold the H rows of a gate projection, then those of an up
+ * projection. With blocks of {128, 128}, H is a multiple of 128. Both operands are E4M3, and `b` is
+ * not in blocks of {1, 128}. `out` is f16, bf16 or E4M3, and each of its rows starts at a multiple
+ * of 16 bytes. There is no `out_multiplier`, no `out_amax` and no adding to the output. A batch is
+ * allowed, unless its groups lie along K.
+ *
+ * Its tiles are large. With few rows and a narrow `b`, fp8_gemm() and fp8_quantize() are faster.
+ */
+FP8_API fp8_status fp8_gated_gemm(fp8_context* context, const fp8_gemm_args* args,
+                                  const fp8_gate* gate, void* stream);
+
 /** Fails, naming the value, if fp8_gemm() would clamp any of the `offsets` or `counts` of
  * `args->batch`. Multiplies nothing. Synchronizes, and is refused during a capture. */
 FP8_API fp8_status fp8_gemm_check_groups(fp8_context* context, const fp8_gemm_args* args,
@@ -575,7 +622,8 @@ typedef struct fp8_gemm_problem {
   fp8_gemm_scaling scaling;
   /** The `count` of a batch, or 0 without one. */
   int64_t batches;
-  /** Non-zero for a batch with `offsets` or `counts`. `m` is then the rows of an average GEMM. */
+  /** Non-zero for a batch with `offsets` or `counts`. `m` is then the rows of an average GEMM, or
+   * with groups along K, `k` is an average GEMM's. */
   int32_t grouped;
 } fp8_gemm_problem;
 

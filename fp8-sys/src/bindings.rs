@@ -425,6 +425,10 @@ pub const FP8_GEMM_ADD_TO_OUTPUT: u32 = 2;
 pub const FP8_GEMM_BATCH_INVARIANT: u32 = 4;
 /// Turn programmatic dependent launch (PDL) off. Results are the same.
 pub const FP8_GEMM_NO_OVERLAP: u32 = 8;
+/// Marks the fp8_gemm_problem of an fp8_gated_gemm(), whose `n` is then the width of `out`.
+pub const FP8_GEMM_GATED: u32 = 16;
+/// The `offsets` of the batch divide K, as in the weight gradient of experts.
+pub const FP8_GEMM_GROUPS_ALONG_K: u32 = 32;
 /** A kernel and a way to spread it over the GPU.
 
  Plans are constants of the library: they are never freed, and belong to no context. A plan
@@ -443,8 +447,16 @@ pub struct fp8_gemm_plan {
             is clamped to between that start and M, so one that is less than the offset before
             it makes its GEMM empty.
 
- Rows of `out` that belong to no GEMM are left as they were. The kernel reads `offsets` and
- `counts` more than once, and may hang if another stream writes them while it runs.*/
+ Along K    With FP8_GEMM_GROUPS_ALONG_K, `offsets` divides T values of K among the GEMMs, and is
+            clamped in the same way, to T. `a` and `b` have T + 128 \* count columns, and their
+            strides here are 0. The values from `start` to `end` of GEMM i lie from column
+            128 \* (start / 128 + i) on, followed by zeros up to a multiple of 128. No other
+            column is read. Each GEMM has an output of its own, which for an empty one is the
+            bias or zeros. The scales are per tensor or per row, with a stride here, or in blocks
+            of {1, 128} on both sides, with none.
+
+ Rows of `out` that belong to no GEMM are left as they were. If another stream writes `offsets` or
+ `counts` while the kernel runs, the values in `out` are unspecified, and nothing else is harmed.*/
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq)]
 pub struct fp8_gemm_batch {
@@ -518,6 +530,35 @@ impl Default for fp8_gemm_args {
         }
     }
 }
+pub type fp8_activation = i32;
+/// x / (1 + exp(-x))
+pub const FP8_ACTIVATION_SILU: fp8_activation = 1;
+/// x \* (1 + erf(x / sqrt(2))) / 2
+pub const FP8_ACTIVATION_GELU: fp8_activation = 2;
+/// x \* (1 + tanh(sqrt(2 / pi) \* (x + 0.044715 \* x^3))) / 2
+pub const FP8_ACTIVATION_GELU_TANH: fp8_activation = 3;
+/// The epilogue of a gated GEMM. The activations use fast approximations, good to about 1e-5.
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_gate {
+    pub struct_size: usize,
+    pub activation: fp8_activation,
+    /** For FP8 output, and otherwise all zeros: where its scales go, in blocks of {1, 128}. They are
+ found as under FP8_SCALING_DYNAMIC, with `rule`.*/
+    pub out_scales: fp8_scales,
+    /// In a batch, the elements from one GEMM's scales to the next one's. It is 0 with `offsets`.
+    pub out_scales_stride: i64,
+    pub rule: fp8_scale_rule,
+}
+impl Default for fp8_gate {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 /// Which scales a GEMM has.
 pub type fp8_gemm_scaling = i32;
 /// Each operand has one for the tensor, one for each row, or none.
@@ -545,7 +586,8 @@ pub struct fp8_gemm_problem {
     pub scaling: fp8_gemm_scaling,
     /// The `count` of a batch, or 0 without one.
     pub batches: i64,
-    /// Non-zero for a batch with `offsets` or `counts`. `m` is then the rows of an average GEMM.
+    /** Non-zero for a batch with `offsets` or `counts`. `m` is then the rows of an average GEMM, or
+ with groups along K, `k` is an average GEMM's.*/
     pub grouped: i32,
 }
 #[repr(C)]
@@ -759,6 +801,21 @@ unsafe extern "C" {
     pub fn fp8_gemm(
         context: *mut fp8_context,
         args: *const fp8_gemm_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /** out\[M,H\] = activation(y\[:, :H\]) \* y\[:, H:\], where y\[M,2H\] is what fp8_gemm() would give in f32.
+
+ So `b`, its scales and `bias` hold the H rows of a gate projection, then those of an up
+ projection. With blocks of {128, 128}, H is a multiple of 128. Both operands are E4M3, and `b` is
+ not in blocks of {1, 128}. `out` is f16, bf16 or E4M3, and each of its rows starts at a multiple
+ of 16 bytes. There is no `out_multiplier`, no `out_amax` and no adding to the output. A batch is
+ allowed, unless its groups lie along K.
+
+ Its tiles are large. With few rows and a narrow `b`, fp8_gemm() and fp8_quantize() are faster.*/
+    pub fn fp8_gated_gemm(
+        context: *mut fp8_context,
+        args: *const fp8_gemm_args,
+        gate: *const fp8_gate,
         stream: *mut ::core::ffi::c_void,
     ) -> fp8_status;
     /** Fails, naming the value, if fp8_gemm() would clamp any of the `offsets` or `counts` of
