@@ -8,6 +8,10 @@
   weight-only  The weight-only GEMM against bf16 and Humming.
   sparse       The 2:4 sparse GEMM against dense cuBLASLt, torchao and cuSPARSELt.
   linear       A layer's forward and backward passes against bf16 and torchao.
+  model        transformers' Llama-8B in decode and prefill, against bf16 and torchao.
+  experts      An expert layer, serving and training, against DeepGEMM and bf16.
+  step         A training step of four Llama-8B blocks against bf16 and torchao.
+  calibration  The time and the memory that calibrating takes.
   quantize     The quantize ops against torch.compile and a copy.
   host         What an eager call costs the host, against torch._scaled_mm.
   vendor-bits  Checks the fast mode's bits and error against cuBLASLt's.
@@ -31,6 +35,10 @@ BENCHMARKS = (
     "grouped",
     "weight-only",
     "linear",
+    "model",
+    "experts",
+    "step",
+    "calibration",
     "host",
     "vendor-bits",
     "quantize",

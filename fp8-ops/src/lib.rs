@@ -4,6 +4,7 @@
 //! `float8` lets tensors take that crate's types.
 
 mod autotune;
+pub mod experts;
 pub mod linear;
 mod matmul;
 mod quantize;

@@ -11,7 +11,10 @@
 mod autotune;
 mod batched;
 mod call;
+mod checkpoint;
 mod error;
+mod experts;
+mod frozen;
 mod gemm;
 mod linear;
 mod matmul;
@@ -41,4 +44,11 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::checkpoint::register(module)?;
+        crate::experts::register(module)?;
+        crate::frozen::register(module)
+    }
 }

@@ -1,0 +1,3 @@
+"""Mixture-of-experts layers, for serving and for training."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Inference modules, and the conversion of a model to them."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""What training needs beyond one layer on one GPU."""
+
+__all__: list[str] = []

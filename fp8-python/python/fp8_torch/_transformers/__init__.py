@@ -1,0 +1,3 @@
+"""Loading and saving the models of transformers."""
+
+__all__: list[str] = []

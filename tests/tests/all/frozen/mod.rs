@@ -1,0 +1,1 @@
+//! Frozen layers with fused sources.
