@@ -4,7 +4,7 @@ use fp8_core::plumbing::{OPERAND_ALIGNMENT, ensure, error};
 use fp8_core::{DType, Device, Result, TensorRef};
 
 /// Each piece starts on a cache line, if the memory does.
-pub(super) const PIECE_ALIGNMENT: usize = 128;
+pub(crate) const PIECE_ALIGNMENT: usize = 128;
 
 /// A quarter of the address space, at which nothing is ever mapped.
 const UNMAPPED: usize = usize::MAX / 4 + 1;
@@ -13,7 +13,7 @@ const UNMAPPED: usize = usize::MAX / 4 + 1;
 ///
 /// The views have no owner, so whoever queues work on them must keep the memory alive.
 #[derive(Clone, Copy)]
-pub(super) struct Arena<'a> {
+pub(crate) struct Arena<'a> {
     device: &'a Device,
     start: *const u8,
     capacity: usize,
@@ -79,7 +79,7 @@ impl<'a> Arena<'a> {
 }
 
 /// How much of an arena a matrix takes. A size that overflows fits in none.
-pub(super) fn bytes_of(dtype: DType, [rows, cols]: [usize; 2]) -> usize {
+pub(crate) fn bytes_of(dtype: DType, [rows, cols]: [usize; 2]) -> usize {
     (rows.checked_mul(cols.next_multiple_of(row_multiple(dtype))))
         .and_then(|elements| elements.checked_mul(dtype.size()))
         .and_then(|bytes| bytes.checked_next_multiple_of(PIECE_ALIGNMENT))
@@ -87,7 +87,7 @@ pub(super) fn bytes_of(dtype: DType, [rows, cols]: [usize; 2]) -> usize {
 }
 
 /// The number of elements that each row is padded to a multiple of.
-pub(super) fn row_multiple(dtype: DType) -> usize {
+pub(crate) fn row_multiple(dtype: DType) -> usize {
     match dtype {
         DType::F32 => 1,
         _ => OPERAND_ALIGNMENT / dtype.size(),
@@ -99,13 +99,13 @@ fn is_aligned(memory: &TensorRef) -> bool {
 }
 
 /// Whether a GEMM can read `matrix` where it lies.
-pub(super) fn has_aligned_rows(matrix: &TensorRef) -> bool {
+pub(crate) fn has_aligned_rows(matrix: &TensorRef) -> bool {
     let pitch = matrix.row_stride() * matrix.dtype().size();
     is_aligned(matrix) && pitch.is_multiple_of(OPERAND_ALIGNMENT)
 }
 
 /// Checks that [`Arena::over`] can use `memory`.
-pub(super) fn check_aligned(op: &str, name: &str, memory: &TensorRef) -> Result<()> {
+pub(crate) fn check_aligned(op: &str, name: &str, memory: &TensorRef) -> Result<()> {
     ensure!(
         memory.is_empty() || is_aligned(memory),
         op, name => "must be aligned to 16 bytes, but it is at {:p}",

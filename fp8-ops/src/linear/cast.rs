@@ -18,11 +18,11 @@ use crate::ScaleRule;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct Cast {
-    pub(super) format: Format,
-    pub(super) granularity: Granularity,
-    pub(super) rule: ScaleRule,
+    pub(crate) format: Format,
+    pub(crate) granularity: Granularity,
+    pub(crate) rule: ScaleRule,
     /// Set if the scaling is delayed.
-    pub(super) history_len: Option<usize>,
+    pub(crate) history_len: Option<usize>,
 }
 
 impl Cast {
@@ -49,16 +49,16 @@ impl Cast {
         Self { rule, ..self }
     }
 
-    pub(super) fn is_delayed(&self) -> bool {
+    pub(crate) fn is_delayed(&self) -> bool {
         self.history_len.is_some()
     }
 
     /// Whether the scale comes from the amax of the whole tensor, which takes a pass of its own.
-    pub(super) fn needs_tensor_amax(&self) -> bool {
+    pub(crate) fn needs_tensor_amax(&self) -> bool {
         self.granularity == Granularity::PerTensor && !self.is_delayed()
     }
 
-    pub(super) fn check(&self, op: &str, name: &str) -> Result<()> {
+    pub(crate) fn check(&self, op: &str, name: &str) -> Result<()> {
         let Self {
             format,
             granularity,
@@ -96,7 +96,7 @@ impl fmt::Display for Cast {
 }
 
 /// Checks that a GEMM takes operands with these scales. Each has the name that errors call it.
-pub(super) fn check_pair(op: &str, a: (&str, Granularity), b: (&str, Granularity)) -> Result<()> {
+pub(crate) fn check_pair(op: &str, a: (&str, Granularity), b: (&str, Granularity)) -> Result<()> {
     use Granularity::{Block128x128, Group1x128, PerRow, PerTensor};
     ensure!(
         matches!(

@@ -6,13 +6,13 @@ use fp8_core::{Result, Shape, TensorRef};
 use crate::quantize::check_high_precision;
 
 /// N and K.
-pub(super) fn weight_sizes(op: &str, weight: Shape) -> Result<[usize; 2]> {
+pub(crate) fn weight_sizes(op: &str, weight: Shape) -> Result<[usize; 2]> {
     ensure!(weight.len() == 2, op, "weight" => "must be a matrix of N×K, but it is {weight}");
     Ok([weight[0], weight[1]])
 }
 
 /// Checks the input of a layer with such a weight, and gives the shape of the output.
-pub(super) fn output_shape(op: &str, x: &TensorRef, weight: Shape) -> Result<Shape> {
+pub(crate) fn output_shape(op: &str, x: &TensorRef, weight: Shape) -> Result<Shape> {
     let [n, k] = weight_sizes(op, weight)?;
     check_high_precision(op, "x", x.dtype())?;
     ensure!(
@@ -24,7 +24,7 @@ pub(super) fn output_shape(op: &str, x: &TensorRef, weight: Shape) -> Result<Sha
 }
 
 /// Checks that `tensor` is not quantized, and has these flattened rows and columns.
-pub(super) fn check_matrix(
+pub(crate) fn check_matrix(
     op: &str,
     name: &str,
     tensor: Option<&TensorRef>,
@@ -40,7 +40,7 @@ pub(super) fn check_matrix(
 }
 
 /// Checks the shape of a weight, and that a bias fits it.
-pub(super) fn check_bias(op: &str, bias: Option<&TensorRef>, weight: Shape) -> Result<()> {
+pub(crate) fn check_bias(op: &str, bias: Option<&TensorRef>, weight: Shape) -> Result<()> {
     let [n, _] = weight_sizes(op, weight)?;
     check_matrix(op, "bias", bias, [1, n])
 }

@@ -8,7 +8,7 @@ use crate::{DelayedOptions, DelayedScaling, Scaling};
 
 /// The three tensors that a layer quantizes, in the order of [`Recipe::leading_casts`].
 #[derive(Clone, Copy)]
-pub(super) enum Role {
+pub(crate) enum Role {
     Input,
     Weight,
     GradOutput,
@@ -56,7 +56,7 @@ impl DelayedScales {
         self.0.iter_mut().flatten().map(|(_, state)| state)
     }
 
-    pub(super) fn check(&self, op: &str, recipe: &Recipe) -> Result<()> {
+    pub(crate) fn check(&self, op: &str, recipe: &Recipe) -> Result<()> {
         let own = self.0.each_ref().map(|state| Some(state.as_ref()?.0));
         ensure!(
             own == delayed_casts(recipe),
@@ -66,7 +66,7 @@ impl DelayedScales {
     }
 
     /// Where the multipliers of a tensor under `cast` come from. `amax` is its own, if known.
-    pub(super) fn scaling<'a>(
+    pub(crate) fn scaling<'a>(
         &'a self,
         role: Role,
         cast: Cast,
@@ -80,20 +80,20 @@ impl DelayedScales {
     }
 
     /// Where to record this step's amax of a tensor, if it has a history.
-    pub(super) fn amax(&self, role: Role) -> Option<TensorRef<'_>> {
+    pub(crate) fn amax(&self, role: Role) -> Option<TensorRef<'_>> {
         self.0[role as usize]
             .as_ref()
             .map(|(_, state)| state.amax())
     }
 
     /// Any one of its tensors, so that a pass can check the device before anything is written.
-    pub(super) fn any_tensor(&self) -> Option<TensorRef<'_>> {
+    pub(crate) fn any_tensor(&self) -> Option<TensorRef<'_>> {
         let (_, state) = self.0.iter().flatten().next()?;
         Some(state.multipliers())
     }
 
     /// What a pass uses when it is given no state.
-    pub(super) fn none() -> &'static Self {
+    pub(crate) fn none() -> &'static Self {
         static NONE: DelayedScales = DelayedScales([None, None, None]);
         &NONE
     }

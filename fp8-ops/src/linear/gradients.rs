@@ -30,11 +30,11 @@ impl Gradients {
 #[derive(Debug, Default)]
 #[must_use]
 pub struct GradientsMut<'a> {
-    pub(super) input: Option<TensorMut<'a>>,
-    pub(super) weight: Option<TensorMut<'a>>,
-    pub(super) bias: Option<TensorMut<'a>>,
-    pub(super) accumulate: bool,
-    pub(super) accumulate_input: bool,
+    pub(crate) input: Option<TensorMut<'a>>,
+    pub(crate) weight: Option<TensorMut<'a>>,
+    pub(crate) bias: Option<TensorMut<'a>>,
+    pub(crate) accumulate: bool,
+    pub(crate) accumulate_input: bool,
 }
 
 impl<'a> GradientsMut<'a> {

@@ -25,24 +25,24 @@
 //! # Ok::<(), fp8_ops::Error>(())
 //! ```
 
-mod arena;
+pub(crate) mod arena;
 mod backward;
 mod builder;
-mod cast;
-mod checks;
+pub(crate) mod cast;
+pub(crate) mod checks;
 mod convert;
 mod delayed;
 mod forward;
 mod frozen;
 mod gradients;
 mod layer;
-mod pass;
+pub(crate) mod pass;
 mod presets;
-mod product;
-mod recipe;
-mod runner;
+pub(crate) mod product;
+pub(crate) mod recipe;
+pub(crate) mod runner;
 pub(crate) mod saved;
-mod weight;
+pub(crate) mod weight;
 
 pub use backward::Backward;
 pub use builder::RecipeBuilder;

@@ -19,7 +19,7 @@ use super::runner::Runner;
 /// `steps` asks the runner to write only to the runner's own matrices, and to memory that the pass
 /// borrows mutably. What it carves from such memory is among the `outputs` given to
 /// [`Pass::execute`].
-pub(super) unsafe trait Pass {
+pub(crate) unsafe trait Pass {
     const OP: &'static str;
 
     fn device(&self) -> &Device;

@@ -21,7 +21,7 @@ const TILE: usize = 256;
 
 /// A product of G, or its transpose, with another tensor.
 #[derive(Clone, Copy)]
-pub(super) struct Product<'a> {
+pub(crate) struct Product<'a> {
     pub gradient: Operand<'a>,
     /// Where to record the amax of G.
     pub amax_out: Option<TensorRef<'a>>,
@@ -33,13 +33,13 @@ pub(super) struct Product<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Factor<'a> {
+pub(crate) enum Factor<'a> {
     Fresh(Operand<'a>),
     Saved(ScaledTensorRef<'a>),
 }
 
 /// Runs both products, in the order that needs the least memory.
-pub(super) fn run_both<'a>(
+pub(crate) fn run_both<'a>(
     runner: &mut Runner<'a>,
     for_input: Product<'a>,
     for_weight: Product<'a>,

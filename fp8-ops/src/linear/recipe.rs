@@ -8,7 +8,7 @@ use super::Cast;
 use crate::{Accumulation, Backend, MatmulOptions};
 
 /// The casts of a product's two operands, or `None` if it is not quantized.
-pub(super) type Casts = Option<[Cast; 2]>;
+pub(crate) type Casts = Option<[Cast; 2]>;
 
 /// How a layer computes its output `X·Wᵀ` and, from the output's gradient `G`, the input's
 /// gradient `G·W` and the weight's gradient `Gᵀ·X`.
@@ -24,13 +24,13 @@ pub(super) type Casts = Option<[Cast; 2]>;
 #[must_use]
 pub struct Recipe {
     /// X and W.
-    pub(super) output: Casts,
+    pub(crate) output: Casts,
     /// G and Wᵀ.
-    pub(super) grad_input: Casts,
+    pub(crate) grad_input: Casts,
     /// Gᵀ and Xᵀ.
-    pub(super) grad_weight: Casts,
-    pub(super) forward_accumulation: Accumulation,
-    pub(super) backend: Backend,
+    pub(crate) grad_weight: Casts,
+    pub(crate) forward_accumulation: Accumulation,
+    pub(crate) backend: Backend,
 }
 
 impl Recipe {
@@ -60,13 +60,13 @@ impl Recipe {
     }
 
     /// The first cast that each of X, W and G meets.
-    pub(super) fn leading_casts(&self) -> Option<[Cast; 3]> {
+    pub(crate) fn leading_casts(&self) -> Option<[Cast; 3]> {
         let ([input, weight], [grad_output, _]) = self.output.zip(self.grad_input)?;
         Some([input, weight, grad_output])
     }
 
     /// This recipe with dynamic scaling in place of delayed.
-    pub(super) fn without_delay(mut self) -> Self {
+    pub(crate) fn without_delay(mut self) -> Self {
         let products = [
             &mut self.output,
             &mut self.grad_input,
@@ -79,14 +79,14 @@ impl Recipe {
     }
 
     /// The options that all the FP8 products share.
-    pub(super) fn matmul_options<'a>(&self, out_dtype: DType) -> MatmulOptions<'a> {
+    pub(crate) fn matmul_options<'a>(&self, out_dtype: DType) -> MatmulOptions<'a> {
         MatmulOptions::new(out_dtype)
             .backend(self.backend)
             .pad_k(true)
     }
 
     /// A setting in which the two differ, with its values, in the words of an error.
-    pub(super) fn difference(&self, other: &Self) -> Option<String> {
+    pub(crate) fn difference(&self, other: &Self) -> Option<String> {
         fn compare<T: PartialEq + fmt::Debug>(setting: &str, own: T, other: T) -> Option<String> {
             (own != other).then(|| format!("{setting} changed from {own:?} to {other:?}"))
         }

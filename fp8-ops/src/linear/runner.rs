@@ -24,7 +24,7 @@ const UNQUANTIZED_SCRATCH: usize = 4 << 20;
 
 /// A tensor or its transpose, to be quantized for one product.
 #[derive(Clone, Copy)]
-pub(super) struct Operand<'a> {
+pub(crate) struct Operand<'a> {
     pub source: TensorRef<'a>,
     pub transposed: bool,
     pub cast: Cast,
@@ -32,7 +32,7 @@ pub(super) struct Operand<'a> {
 }
 
 impl Operand<'_> {
-    fn sizes(&self) -> [usize; 2] {
+    pub fn sizes(&self) -> [usize; 2] {
         let (rows, cols) = (self.source.rows(), self.source.cols());
         if self.transposed {
             [cols, rows]
@@ -53,13 +53,13 @@ impl Operand<'_> {
 }
 
 /// An operand, and the memory that it is quantized into.
-pub(super) type Target<'a> = (Operand<'a>, ScaledTensorRef<'a>);
+pub(crate) type Target<'a> = (Operand<'a>, ScaledTensorRef<'a>);
 
-pub(super) struct Runner<'a> {
-    op: &'static str,
-    arena: Arena<'a>,
+pub(crate) struct Runner<'a> {
+    pub op: &'static str,
+    pub arena: Arena<'a>,
     /// `None` in a dry run.
-    stream: Option<&'a Stream>,
+    pub stream: Option<&'a Stream>,
     /// The most of the arena that has been in use, with the scratch memory of ops.
     pub peak: usize,
 }
@@ -82,7 +82,7 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    fn take(&mut self, dtype: DType, sizes: [usize; 2]) -> Result<TensorRef<'a>> {
+    pub fn take(&mut self, dtype: DType, sizes: [usize; 2]) -> Result<TensorRef<'a>> {
         let matrix = self.arena.take(self.op, dtype, sizes)?;
         self.peak = self.peak.max(self.arena.used());
         Ok(matrix)
@@ -213,7 +213,7 @@ impl<'a> Runner<'a> {
         })
     }
 
-    fn converted(&mut self, x: TensorRef<'a>, dtype: DType) -> Result<TensorRef<'a>> {
+    pub fn converted(&mut self, x: TensorRef<'a>, dtype: DType) -> Result<TensorRef<'a>> {
         if x.dtype() == dtype {
             return Ok(x);
         }
@@ -250,7 +250,7 @@ impl<'a> Runner<'a> {
     }
 
     /// The stream, and the free end of the arena as one op's scratch memory. `None` in a dry run.
-    fn live(&self) -> Result<Option<(&'a Stream, Workspace)>> {
+    pub fn live(&self) -> Result<Option<(&'a Stream, Workspace)>> {
         let Some(stream) = self.stream else {
             return Ok(None);
         };
@@ -260,12 +260,12 @@ impl<'a> Runner<'a> {
         Ok(Some((stream, scratch)))
     }
 
-    fn needs(&mut self, scratch_size: usize) -> Result<()> {
+    pub fn needs(&mut self, scratch_size: usize) -> Result<()> {
         self.peak = self.peak.max(self.arena.used() + scratch_size);
         Ok(())
     }
 
-    fn writable(&self, view: TensorRef<'a>) -> Result<TensorMut<'a>> {
+    pub fn writable(&self, view: TensorRef<'a>) -> Result<TensorMut<'a>> {
         if let Some(gpu) = self.stream.and_then(Launch::on) {
             gpu.retain(&view);
         }
@@ -275,7 +275,7 @@ impl<'a> Runner<'a> {
         unsafe { TensorMut::from_raw_parts(view.device(), data, view.dtype(), shape, stride) }
     }
 
-    fn writable_scaled(&self, view: ScaledTensorRef<'a>) -> Result<ScaledTensorMut<'a>> {
+    pub fn writable_scaled(&self, view: ScaledTensorRef<'a>) -> Result<ScaledTensorMut<'a>> {
         let (codes, scales) = (self.writable(view.codes())?, self.writable(view.scales())?);
         ScaledTensorMut::from_parts(codes, scales, view.granularity(), view.original_dtype())
     }

@@ -22,14 +22,14 @@ pub enum Keep {
 
 /// The input, as [`Keep::Input`] holds it.
 #[derive(Clone, Copy)]
-pub(super) enum KeptInput<'a> {
+pub(crate) enum KeptInput<'a> {
     Transposed(ScaledTensorRef<'a>),
     Unquantized(TensorRef<'a>),
 }
 
 /// Views of the parts of the saved state.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Kept<'a> {
+pub(crate) struct Kept<'a> {
     pub input_amax: Option<TensorRef<'a>>,
     pub weight_amax: Option<TensorRef<'a>>,
     pub input: Option<KeptInput<'a>>,
@@ -85,7 +85,7 @@ impl SavedPart {
 }
 
 /// All that the layout of the saved state depends on.
-pub(super) struct Layout<'r> {
+pub(crate) struct Layout<'r> {
     pub op: &'static str,
     pub recipe: &'r Recipe,
     /// M and K.
@@ -137,7 +137,7 @@ impl Layout<'_> {
 
 /// What a suspended backward pass leaves for the input's gradient.
 #[derive(Clone, Copy)]
-pub(super) struct Rest<'a> {
+pub(crate) struct Rest<'a> {
     pub gradient: ScaledTensorRef<'a>,
     pub weight_amax: Option<TensorRef<'a>>,
 }
