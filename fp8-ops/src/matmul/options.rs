@@ -15,10 +15,10 @@ use crate::Autotuner;
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct MatmulOptions<'a> {
-    pub(super) bias: Option<TensorRef<'a>>,
+    pub(crate) bias: Option<TensorRef<'a>>,
     pub(super) result_multiplier: Option<TensorRef<'a>>,
     pub(super) autotuner: Option<&'a Autotuner>,
-    pub(super) settings: Settings,
+    pub(crate) settings: Settings,
 }
 
 impl<'a> MatmulOptions<'a> {

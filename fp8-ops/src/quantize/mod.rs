@@ -29,4 +29,5 @@ pub use entry::{
 };
 pub use options::QuantizeOptions;
 pub use scaling::{ScaleRule, Scaling};
+pub(crate) use source::Producer;
 pub use source::Source;

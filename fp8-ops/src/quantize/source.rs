@@ -29,10 +29,10 @@ const DEFAULT_EPSILON: f32 = 1e-5;
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Source<'a> {
-    pub(super) x: TensorRef<'a>,
+    pub(crate) x: TensorRef<'a>,
     /// `x` with its scales, if it is to be requantized.
-    pub(super) scaled: Option<ScaledTensorRef<'a>>,
-    pub(super) producer: Producer,
+    pub(crate) scaled: Option<ScaledTensorRef<'a>>,
+    pub(crate) producer: Producer,
     epsilon: Option<f32>,
     pub(super) weight: Option<TensorRef<'a>>,
     pub(super) bias: Option<TensorRef<'a>>,
@@ -43,7 +43,7 @@ pub struct Source<'a> {
 
 /// What turns a row of the input into values.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Producer {
+pub(crate) enum Producer {
     None,
     LayerNorm,
     RmsNorm,
@@ -164,7 +164,7 @@ impl<'a> Source<'a> {
     }
 
     /// The shape of the values.
-    pub(super) fn shape(&self, op: &str) -> Result<Shape> {
+    pub(crate) fn shape(&self, op: &str) -> Result<Shape> {
         let Some(indices) = self.indices else {
             return Ok(self.x.shape());
         };
@@ -175,12 +175,12 @@ impl<'a> Source<'a> {
         self.epsilon.unwrap_or(DEFAULT_EPSILON)
     }
 
-    pub(super) fn original_dtype(&self) -> DType {
+    pub(crate) fn original_dtype(&self) -> DType {
         self.scaled
             .map_or(self.x.dtype(), |scaled| scaled.original_dtype())
     }
 
-    pub(super) fn check(&self, op: &str) -> Result<()> {
+    pub(crate) fn check(&self, op: &str) -> Result<()> {
         check_high_precision(op, "x", self.original_dtype())?;
         let producer = self.producer;
         for (name, is_given, is_used) in [
