@@ -32,6 +32,8 @@ pub enum DType {
     U64,
     /// Offsets, counts and indices.
     I32,
+    /// 64-bit indices.
+    I64,
 }
 
 impl DType {
@@ -39,7 +41,7 @@ impl DType {
     #[inline]
     pub const fn size(self) -> usize {
         match self {
-            Self::U64 => 8,
+            Self::U64 | Self::I64 => 8,
             Self::F32 | Self::U32 | Self::I32 => 4,
             Self::F16 | Self::BF16 => 2,
             Self::E4M3 | Self::E5M2 | Self::E4M3Fnuz | Self::E5M2Fnuz | Self::U8 => 1,
@@ -84,13 +86,14 @@ impl fmt::Display for DType {
             (Self::U32, _) => f.pad("u32"),
             (Self::U64, _) => f.pad("u64"),
             (Self::I32, _) => f.pad("i32"),
+            (Self::I64, _) => f.pad("i64"),
             _ => f.pad("u8"),
         }
     }
 }
 
 /// A Rust type that holds tensor elements on the host: `f32`, [`f16`](struct@f16), [`bf16`],
-/// `i32`, `u32`, `u64`, or `u8` for bytes and FP8 codes. It cannot be implemented elsewhere.
+/// `i32`, `i64`, `u32`, `u64`, or `u8` for bytes and FP8 codes. It cannot be implemented elsewhere.
 ///
 /// With the `float8` feature, that crate's `F8E4M3` and `F8E5M2` are elements too. Only their bits
 /// are used: [`Format`] says what a code means.
@@ -112,7 +115,8 @@ macro_rules! elements {
     )+};
 }
 
-elements!(f32 => F32, f16 => F16, bf16 => BF16, u8 => U8, u32 => U32, u64 => U64, i32 => I32);
+elements!(f32 => F32, f16 => F16, bf16 => BF16);
+elements!(u8 => U8, u32 => U32, u64 => U64, i32 => I32, i64 => I64);
 
 #[cfg(feature = "float8")]
 elements!(float8::F8E4M3 => E4M3, float8::F8E5M2 => E5M2);

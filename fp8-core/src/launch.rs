@@ -20,7 +20,7 @@ pub fn raw_dtype(dtype: DType) -> fp8_dtype {
         DType::E5M2 => sys::FP8_DTYPE_E5M2,
         DType::E4M3Fnuz => sys::FP8_DTYPE_E4M3FNUZ,
         DType::E5M2Fnuz => sys::FP8_DTYPE_E5M2FNUZ,
-        DType::U8 | DType::U32 | DType::U64 | DType::I32 => 0,
+        DType::U8 | DType::U32 | DType::U64 | DType::I32 | DType::I64 => 0,
     }
 }
 

@@ -4,7 +4,7 @@ use fp8_ops::DType;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-const DTYPES: [(&str, DType); 10] = [
+const DTYPES: [(&str, DType); 12] = [
     ("float32", DType::F32),
     ("float8_e4m3fn", DType::E4M3),
     ("bfloat16", DType::BF16),
@@ -15,6 +15,8 @@ const DTYPES: [(&str, DType); 10] = [
     ("int32", DType::I32),
     ("uint8", DType::U8),
     ("uint64", DType::U64),
+    ("int64", DType::I64),
+    ("uint32", DType::U32),
 ];
 
 /// Our name for a `torch.dtype`, if it is one that we know.

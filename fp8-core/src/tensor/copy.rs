@@ -144,7 +144,7 @@ impl TensorRef<'_> {
         let (dtype, each) = match self.dtype() {
             DType::U8 => (sys::FP8_DTYPE_E4M3, 1),
             DType::U32 | DType::I32 => (sys::FP8_DTYPE_F32, 1),
-            DType::U64 => (sys::FP8_DTYPE_F32, 2),
+            DType::U64 | DType::I64 => (sys::FP8_DTYPE_F32, 2),
             _ => return matrix,
         };
         sys::fp8_matrix {

@@ -104,6 +104,7 @@ impl<'a> TensorRef<'a> {
             DType::F16 => self.copy_as::<half::f16>(device),
             DType::BF16 => self.copy_as::<half::bf16>(device),
             DType::I32 => self.copy_as::<i32>(device),
+            DType::I64 => self.copy_as::<i64>(device),
             DType::U32 => self.copy_as::<u32>(device),
             DType::U64 => self.copy_as::<u64>(device),
             _ => self.copy_as::<u8>(device),

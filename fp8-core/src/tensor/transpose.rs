@@ -16,7 +16,7 @@ impl TensorRef<'_> {
     ///
     /// # Errors
     ///
-    /// If this is not a matrix, its dtype is u64, or the result cannot be allocated.
+    /// If this is not a matrix, its dtype has 64 bits, or the result cannot be allocated.
     pub fn transpose(&self) -> Result<Tensor> {
         let shape = self.transposed_shape()?;
         let mut out = new_output(TRANSPOSE, self.device, self.dtype(), shape)?;
@@ -49,9 +49,9 @@ impl TensorRef<'_> {
 
     pub(crate) fn transposed_shape(&self) -> Result<Shape> {
         match (&*self.shape(), self.dtype()) {
-            (_, DType::U64) => Err(error!(
+            (_, dtype @ (DType::U64 | DType::I64)) => Err(error!(
                 Unsupported,
-                TRANSPOSE => "an element must have at most 4 bytes, but the tensor is u64"
+                TRANSPOSE => "an element must have at most 4 bytes, but the tensor is {dtype}"
             )),
             (&[rows, cols], _) => Ok(Shape::of([cols, rows])),
             _ => Err(error!(

@@ -50,7 +50,7 @@ pub use cast::Cast;
 pub use convert::{Model, Visitor, convert};
 pub use delayed::DelayedScales;
 pub use forward::Forward;
-pub use frozen::{Activations, FrozenLinear};
+pub use frozen::*;
 pub use gradients::{Gradients, GradientsMut};
 pub use layer::{Linear, Saved};
 pub use recipe::Recipe;
