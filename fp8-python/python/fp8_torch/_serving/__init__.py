@@ -1,3 +1,10 @@
-"""Inference modules, and the conversion of a model to them."""
+"""Models for inference: the frozen layer, and the conversion to it."""
 
-__all__: list[str] = []
+from ._convert import Conversion, quantize_
+from ._convert import replace_ as replace_
+from ._find import find_layers as find_layers
+from ._linear import FrozenLinear
+from ._schemes import SCHEMES as SCHEMES
+from ._weights import dense_weight as dense_weight
+
+__all__ = ["Conversion", "FrozenLinear", "quantize_"]

@@ -1,0 +1,202 @@
+//! Layers for inference, whose weights are already FP8.
+
+mod activations;
+mod input;
+mod pass;
+mod view;
+
+pub use activations::Activations;
+use fp8_core::plumbing::new_output;
+use fp8_core::{
+    DType, Format, Granularity, Result, ScaledTensor, Stream, Tensor, TensorMut, TensorRef,
+    Workspace,
+};
+pub use input::FrozenInput;
+pub use pass::FrozenPass;
+use pass::placeholder;
+pub use view::FrozenRef;
+
+use super::FrozenWeight;
+use crate::{MatmulOptions, Scaling, quantize};
+
+const NEW: &str = "FrozenLinear::new";
+const FORWARD: &str = "FrozenLinear::forward";
+
+/// A linear layer for inference: an FP8 weight of `[N, K]`, a bias, and a way to take the input.
+///
+/// It changes nothing and saves nothing, so any threads and streams can share it. The weight is a
+/// scaled tensor, a view of one, or a sparse weight of `fp8-sparse`.
+///
+/// ```
+/// use fp8_ops::linear::{Activations, FrozenLinear};
+/// use fp8_ops::{DType, Device, Format, Granularity, MatmulOptions, Tensor, Workspace, quantize};
+///
+/// let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+/// let zeros = |shape| Tensor::zeros(&device, DType::BF16, shape);
+/// let weight = quantize(&zeros([32, 64])?, Format::E4M3, Granularity::PerRow)?;
+/// let layer = FrozenLinear::new(weight, None, Activations::Dynamic(Granularity::PerRow))?;
+///
+/// let x = zeros([8, 64])?;
+/// let mut y = layer.forward(&x)?;
+///
+/// // The same, in a form that a graph can capture.
+/// let options = MatmulOptions::new(DType::BF16);
+/// let mut workspace = Workspace::new(&device, layer.workspace_size(&x, &options)?)?;
+/// layer.forward_into(&device.default_stream(), &x, &options, &mut y, &mut workspace)?;
+/// # Ok::<(), fp8_ops::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct FrozenLinear<W = ScaledTensor> {
+    weight: W,
+    bias: Option<Tensor>,
+    activations: Activations,
+    /// That of static activations, on the device.
+    input_scale: Option<Tensor>,
+}
+
+impl FrozenLinear {
+    /// Quantizes a copy of an `[N, K]` weight to E4M3, on the default stream, and copies the bias.
+    ///
+    /// The weight gets a scale for each row, or for each 128×128 block if the activations have one
+    /// for each 1×128 block.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new) and [`quantize`].
+    pub fn quantize<'a>(
+        weight: impl Into<TensorRef<'a>>,
+        bias: Option<TensorRef>,
+        activations: Activations,
+    ) -> Result<Self> {
+        let granularity = match activations {
+            Activations::Dynamic(Granularity::Group1x128) => Granularity::Block128x128,
+            _ => Granularity::PerRow,
+        };
+        let weight = quantize(weight.into(), Format::E4M3, granularity)?;
+        let bias = bias.map(|bias| bias.to_device(weight.device()));
+        Self::new(weight, bias.transpose()?, activations)
+    }
+}
+
+impl<W: FrozenWeight> FrozenLinear<W> {
+    /// Joins the parts.
+    ///
+    /// Activations in 1×128 blocks go with a weight in 1×128 or 128×128 blocks. All others
+    /// go with a weight that is scaled per tensor or per row, and unquantized ones also with a
+    /// weight in 128×128 blocks.
+    ///
+    /// # Errors
+    ///
+    /// - The weight is not a matrix, or has an FNUZ format on a GPU.
+    /// - The bias is not `[N]` of f32, f16 or bf16 on the same device.
+    /// - The activations do not go with the weight, or their scale or cap is not positive.
+    pub fn new(weight: W, bias: Option<Tensor>, activations: Activations) -> Result<Self> {
+        let input_scale = match activations {
+            Activations::Static(scale) => {
+                let device = weight.as_weight().parts().scales.device();
+                Some(Tensor::from_slice(device, &[scale], [1])?)
+            }
+            _ => None,
+        };
+        let layer = Self {
+            weight,
+            bias,
+            activations,
+            input_scale,
+        };
+        layer.view().check(NEW)?;
+        Ok(layer)
+    }
+
+    /// The weight.
+    pub fn weight(&self) -> &W {
+        &self.weight
+    }
+
+    /// The bias: `[N]`.
+    pub fn bias(&self) -> Option<TensorRef<'_>> {
+        self.bias.as_ref().map(Tensor::view)
+    }
+
+    /// How the input is quantized.
+    pub fn activations(&self) -> Activations {
+        self.activations
+    }
+
+    /// The granularity and the scaling with which the layer quantizes its input to E4M3, or `None`
+    /// if it does not. With these, several layers can share one quantized input.
+    pub fn input_scaling(&self) -> Option<(Granularity, Scaling<'_>)> {
+        self.view().input_scaling()
+    }
+
+    /// Takes `x[…, K]` to a new tensor of `[…, N]` in its dtype, on the default stream.
+    ///
+    /// `x` is a tensor, a fused source or an input that is already quantized: see [`FrozenInput`].
+    ///
+    /// # Errors
+    ///
+    /// If `x` has another width or device, is not f32, f16 or bf16, or is quantized in another way
+    /// than the layer's. Also if the device is out of memory, or during a capture.
+    pub fn forward<'a>(&self, x: impl FrozenInput<'a>) -> Result<Tensor> {
+        let (x, layer) = (x.into_source(), self.view());
+        let (device, dtype) = (layer.device(), x.original_dtype());
+        let shape = layer.check_input(&x)?.with_cols(layer.sizes()[0]);
+        let options = MatmulOptions::new(dtype);
+        let mut workspace = Workspace::new(device, self.workspace_size(x, &options)?)?;
+        let mut out = new_output(FORWARD, device, dtype, shape)?;
+        let stream = device.default_stream();
+        self.forward_into(&stream, x, &options, &mut out, &mut workspace)?;
+        Ok(out)
+    }
+
+    /// The bytes of workspace that [`forward_into`](Self::forward_into) needs for `x`, or for fewer
+    /// of its rows.
+    ///
+    /// # Errors
+    ///
+    /// If `x` or `options` do not fit the layer.
+    pub fn workspace_size<'a>(
+        &self,
+        x: impl FrozenInput<'a>,
+        options: &MatmulOptions,
+    ) -> Result<usize> {
+        FrozenPass::new(x.into_source(), &[self.view()], options).workspace_size()
+    }
+
+    /// The bytes of workspace that serve any input of up to `rows` rows.
+    ///
+    /// # Errors
+    ///
+    /// If `options` do not fit the layer.
+    pub fn workspace_size_for_rows(&self, rows: usize, options: &MatmulOptions) -> Result<usize> {
+        let layer = self.view();
+        // No input needs more than one of f32, which even a weight-only layer has to copy.
+        let x = placeholder(layer.device(), DType::F32, [rows, layer.sizes()[1]])?;
+        self.workspace_size(x, options)
+    }
+
+    /// [`forward`](Self::forward) with no allocation or synchronization, so it can be captured.
+    ///
+    /// `options` are those of the GEMM. The layer adds its bias and `pad_k`.
+    ///
+    /// # Errors
+    ///
+    /// If a shape, a dtype or an option does not fit, both the layer and `options` have a bias, a
+    /// tensor is not on the stream's device, `out` overlaps `x`, or the workspace is too small.
+    /// `out` is then unchanged.
+    pub fn forward_into<'a>(
+        &self,
+        stream: &Stream,
+        x: impl FrozenInput<'a>,
+        options: &MatmulOptions,
+        out: impl Into<TensorMut<'a>>,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        FrozenPass::new(x.into_source(), &[self.view()], options).run(stream, out.into(), workspace)
+    }
+
+    fn view(&self) -> FrozenRef<'_> {
+        let input_scale = self.input_scale.as_ref().map(Tensor::view);
+        FrozenRef::new(&self.weight, self.bias(), self.activations, input_scale)
+    }
+}

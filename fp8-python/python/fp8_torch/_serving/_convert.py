@@ -1,0 +1,112 @@
+"""The conversion of a model for inference."""
+
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torch import nn
+
+from ._find import EXPECTED, Filter, find_layers
+from ._linear import FrozenLinear
+from ._schemes import SchemeName, as_scheme
+from ._weights import check_weight, dense_weight
+
+_MODULE_STATE = frozenset(vars(nn.Module())) - {"_parameters"}
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True, repr=False)
+class Conversion:
+    """What `quantize_` did. Layers have their dotted names."""
+
+    converted: list[str]
+    left: dict[str, str]
+    """The reason for each layer that was not converted."""
+
+    def __repr__(self) -> str:
+        return "\n".join([f"Converted {len(self.converted)} layers.", *_summarize(self.left)])
+
+
+def quantize_(
+    model: nn.Module,
+    scheme: SchemeName = "row",
+    filter: Filter | None = None,
+    *,
+    prune: bool = False,
+) -> Conversion:
+    """Turns the linear layers of `model` into `FrozenLinear` in place, and reports what it did.
+
+        print(fp8_torch.quantize_(model))
+
+    Each layer stays the same object, with its hooks, and its old weight is freed at once. Every
+    layer is checked before any is changed. If memory runs out, each is still whole, and a second
+    call finishes the job. It warns of layers that it cannot convert.
+
+    Args:
+        model: A module, or a lone layer. Convert it before compiling it.
+        scheme: "row" has a scale for each row of the weight and for each token, "tensor" one for
+            each of the two, and "block" 128×128 and 1×128 blocks. "weight-only" leaves the input as
+            it is. "sparse" is "row" for weights that have the zeros of 2:4 sparsity.
+        filter: Sees each layer and its dotted name, and says whether to convert it. By default all
+            are converted but output heads, routers and adapters.
+        prune: Under "sparse", keep the two largest of every four weights. That ruins a model which
+            was not trained for it: see `calibrate`.
+
+    Raises:
+        ValueError: There is no such scheme, or a weight is not finite, has no values, or is dense
+            under "sparse".
+    """
+    sparse = as_scheme("quantize_", scheme, prune).sparse
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"quantize_: `model` must be a module, but it is a {type(model).__name__}")
+    layers, left = find_layers(model, filter)
+    tied = defaultdict(list)
+    for name, layer in layers.items():
+        subject, weight = f"quantize_: the weight of layer {name!r}", dense_weight(layer)
+        if weight.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{subject} must be on the CPU or a GPU, but it is on {weight.device}")
+        check_weight(subject, weight, sparse and not prune)
+        tied[id(layer.weight), weight.stride()].append(name)
+        del weight
+    for names in tied.values():
+        frozen = [FrozenLinear.from_linear(layers[name], scheme, prune=prune) for name in names]
+        for name, new in zip(names, frozen, strict=True):
+            new.weight, new.weight_scale = frozen[0].weight, frozen[0].weight_scale
+            replace_(model, name, new)
+    if surprises := {name: reason for name, reason in left.items() if reason not in EXPECTED}:
+        warnings.warn(f"quantize_: {' '.join(_summarize(surprises))}", stacklevel=2)
+    elif not layers and not any(isinstance(it, FrozenLinear) for it in model.modules()):
+        warnings.warn(
+            f"quantize_: nothing is converted. {' '.join(_summarize(left))}", stacklevel=2
+        )
+    return Conversion(list(layers), left)
+
+
+def replace_(model: nn.Module, name: str, frozen: FrozenLinear) -> None:
+    """Makes the layer at `name` into `frozen`. It stays the same object, so its hooks are kept."""
+    layer = model.get_submodule(name)
+    vars(layer).update({k: v for k, v in vars(frozen).items() if k not in _MODULE_STATE})
+    layer.__class__ = type(frozen)
+    if "_old_forward" in vars(layer):
+        # Accelerate wraps the `forward` of a model that is spread over devices.
+        vars(layer)["_old_forward"] = FrozenLinear.forward.__get__(layer)
+    parts = name.split(".")
+    for depth in range(len(parts)):
+        # In `eval()`, these would hand the weights to a fused kernel of PyTorch's.
+        ancestor = model.get_submodule(".".join(parts[:depth]))
+        if isinstance(ancestor, nn.TransformerEncoderLayer):
+            ancestor.activation_relu_or_gelu = 0
+        elif isinstance(ancestor, nn.TransformerEncoder):
+            ancestor.use_nested_tensor = False
+
+
+def _summarize(left: dict[str, str]) -> list[str]:
+    """A sentence for each reason."""
+    names_by_reason = defaultdict(list)
+    for name, reason in left.items():
+        names_by_reason[reason].append(repr(name))
+    sentences = []
+    for reason, names in names_by_reason.items():
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        sentences.append(f"Left {', '.join(names[:_NAMES_SHOWN])}{more}: {reason}.")
+    return sentences

@@ -1,0 +1,100 @@
+"""The op of a frozen layer, and its gradient."""
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import _autotune, _native
+from .._ops import check_tensor, is_plain_eager, needs_gradient
+from .._quantize import dequantize
+from .._sources import Granularity
+from .._sparse import SparseWeight, sparse_decompress
+from .._stored import ROW_ALIGNMENT, aligned
+
+SPARSE_MULTIPLE = 32
+"""The K of a packed weight is a multiple of this."""
+
+Fields: TypeAlias = tuple[
+    Tensor, Tensor, Tensor | None, Tensor | None, Granularity, str | None, float | None, int, int
+]
+"""A layer's weight, its scales, the bias, the input's static scale, the weight's granularity, the
+input's granularity and its cap, N and K. A weight of uint8 is packed."""
+
+
+def unpack(weight: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
+    """The N×K codes of a weight, which may be packed."""
+    if weight.dtype != torch.uint8:
+        return weight
+    shape = (n, k + -k % SPARSE_MULTIPLE)
+    return sparse_decompress(SparseWeight(weight, scales, shape, torch.float8_e4m3fn))[:, :k]
+
+
+def linear(input: Tensor, fields: Fields) -> Tensor:
+    """The layer's output, in the dtype of autocast or else of the input."""
+    check_tensor("FrozenLinear", "input", input)
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("FrozenLinear: there is no forward-mode gradient")
+    dtype = input.dtype
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
+        dtype = torch.get_autocast_dtype(input.device.type)
+    if is_plain_eager(input, fields[0]) and not needs_gradient(input, *fields[:4]):
+        return _compute(input, dtype, *fields)
+    result: Tensor = _OP(input, dtype, *fields)
+    return result
+
+
+def _allocate(input: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:
+    shape, (n, k) = input.shape, fields[-2:]
+    if not shape or shape[-1] != k:
+        raise ValueError(f"FrozenLinear: `input` must have {k} columns, but it is {tuple(shape)}")
+    return input.new_empty((*shape[:-1], n), dtype=dtype)
+
+
+def _compute(input: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:
+    out = _allocate(input, dtype, *fields)
+    weight, *rest, k = fields
+    if k % SPARSE_MULTIPLE and weight.dtype == torch.uint8:
+        input = torch.nn.functional.pad(input, (0, -k % SPARSE_MULTIPLE))
+        fields = (weight, *rest, input.shape[-1])
+    elif k % ROW_ALIGNMENT and weight.dim() == 2:
+        # An exported program that was moved or saved has lost the padding.
+        fields = (aligned(weight), *rest, k)
+    _native.frozen_linear(out, input, fields, _autotune.current())
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, _, weight, scales, _, _, ctx.granularity, _, _, *ctx.sizes = inputs
+    ctx.save_for_backward(weight, scales)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """As if the input were not quantized, so that adapters and prompts train on a frozen model."""
+    for_input, _, for_weight, for_scales, for_bias, *others = ctx.needs_input_grad
+    if for_weight or for_scales or any(others):
+        raise RuntimeError(
+            "FrozenLinear: a weight or a scale requires a gradient, but they are frozen; call "
+            "`requires_grad_(False)` on them, or train with `Float8Linear`"
+        )
+    weight, scales = ctx.saved_tensors
+    gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    if for_input:
+        codes = unpack(weight, scales, *ctx.sizes)
+        gradients[0] = gradient @ dequantize(codes, scales, ctx.granularity, gradient.dtype)
+    if for_bias:
+        gradients[4] = torch.atleast_2d(gradient).flatten(0, -2).sum(0, dtype=torch.float32)
+    return tuple(gradients)
+
+
+_OP = torch.library.custom_op(
+    "fp8::frozen_linear",
+    _compute,
+    mutates_args=(),
+    schema="(Tensor input, ScalarType dtype, Tensor weight, Tensor weight_scale, Tensor? bias, "
+    "Tensor? input_scale, str granularity, str? activations, float? input_cap, int n, int k) "
+    "-> Tensor",
+)
+_OP.register_fake(_allocate)
+_OP.register_autograd(_backward, setup_context=_save)
