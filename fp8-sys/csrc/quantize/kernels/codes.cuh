@@ -109,10 +109,8 @@ FP8_DEVICE Chunk decode_chunk(Codes codes) {
       values = decode_fnuz_pair<kFormat>(word, is_high);
     } else if constexpr (kFormat == FP8_DTYPE_E4M3) {
       uint16_t pairs[2];
-      uint32_t halves;
       asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(word));
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pairs[is_high]));
-      values = unpack_halves(halves, FP8_DTYPE_F16);
+      values = unpack_halves(unpack_codes<kFormat, FP8_DTYPE_F16>(pairs[is_high]), FP8_DTYPE_F16);
     } else {
       // An E5M2 code is the high byte of an f16.
       values = unpack_halves(__byte_perm(word, 0, is_high ? 0x3424 : 0x1404), FP8_DTYPE_F16);

@@ -26,7 +26,10 @@ FP8_DEVICE float abs_max(float amax, float value) {
 template <fp8_dtype kDtype>
 FP8_DEVICE uint32_t abs_max_x2(uint32_t a, uint32_t b) {
   uint32_t result;
-  if constexpr (kDtype == FP8_DTYPE_BF16) {
+  if constexpr (!kHasFp8Instructions) {
+    // The A100 lacks .xorsign.abs. Without signs, values order as integers do, with NaN on top.
+    result = __vmaxu2(a & 0x7FFF7FFF, b & 0x7FFF7FFF);
+  } else if constexpr (kDtype == FP8_DTYPE_BF16) {
     asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   } else {
     asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
