@@ -247,8 +247,8 @@ typedef struct fp8_quantize_output {
 
 /** What turns a row x of the input into the values to quantize. They stay in f32.
  *
- * The norms sum in a fixed but unspecified order, and they and SiLU use fast approximations, so
- * their values are good to about 1e-5 and not to the bit.
+ * The norms sum in a fixed but unspecified order, and they and the activations use fast
+ * approximations, so their values are good to about 1e-5 and not to the bit.
  */
 typedef int32_t fp8_producer;
 enum {
@@ -261,7 +261,10 @@ enum {
   /** x / (1 + exp(-x)) * up */
   FP8_PRODUCER_SILU_MUL = 3,
   /** Row i of the values is row indices[i] of the input, or zeros if there is no such row. */
-  FP8_PRODUCER_GATHER = 4
+  FP8_PRODUCER_GATHER = 4,
+  /** activation(x) * up, with FP8_ACTIVATION_GELU and with FP8_ACTIVATION_GELU_TANH. */
+  FP8_PRODUCER_GELU_MUL = 5,
+  FP8_PRODUCER_GELU_TANH_MUL = 6
 };
 
 /** A field that the producer does not use must be absent. A producer other than NONE needs an
@@ -289,7 +292,7 @@ typedef struct fp8_quantize_args {
    * dtype. `residual_out`, also optional, receives that x, and may be `residual` itself. */
   fp8_matrix residual;
   fp8_matrix residual_out;
-  /** For SiLU-multiply, with the input's shape and dtype. */
+  /** For SiLU-multiply and GELU-multiply, with the input's shape and dtype. */
   fp8_matrix up;
   /** For a gather: one for each row of `out.codes`, read on the device. */
   const int32_t* indices;
@@ -439,6 +442,137 @@ typedef struct fp8_write_rows_args {
 /** out[indices[i]] = in[i], bit for bit, such as new keys into their slots of a cache. */
 FP8_API fp8_status fp8_write_rows(fp8_context* context, const fp8_write_rows_args* args,
                                   void* stream);
+
+/* ---- Mixtures of experts -------------------------------------------------------------------
+ *
+ * Layout and overlap are as for casts. Indices and offsets are read on the device. An index that is
+ * out of range is skipped. Scales are found as under FP8_SCALING_DYNAMIC.
+ *
+ * Groups  Group i ends at offsets[i], and starts where the one before it ends. Offsets are clamped
+ *         as those of fp8_gemm_batch are. If another stream writes them or any indices while a
+ *         kernel runs, the values in its outputs are unspecified, and nothing else is harmed.
+ * Padded  The layout of an operand with groups along K, as fp8_gemm_batch describes it. For R
+ *         values of K, it has R + 128 * count columns, or up to 511 more, so that they can be a
+ *         multiple of 512. Those extra values of K count as zeros, should an offset reach them.
+ *         Columns that belong to no group, and their scales, are left as they were.
+ */
+
+typedef struct fp8_route_args {
+  size_t struct_size;
+  /** The ids of the experts that each token has chosen: `tokens` x `choices_per_token` integers,
+   * signed or not, of `choice_bytes` = 4 or 8. Rows start `choices_stride` elements apart. */
+  const void* choices;
+  int64_t tokens;
+  int64_t choices_per_token;
+  int64_t choices_stride;
+  int32_t choice_bytes;
+  /** Group i is the expert with id `first_expert` + i. Choices of any other id are dropped. The
+   * sum of these two, like the number of choices, is less than 2^31. */
+  int64_t first_expert;
+  int64_t count;
+  /** `count` values: the row at which each group ends. */
+  int32_t* offsets;
+  /** Packed, with one for each choice: its row, or -1 if it was dropped. */
+  int32_t* rows;
+  /** Optional, with as many: the token of each row, or -1 from the last offset on. */
+  int32_t* row_tokens;
+} fp8_route_args;
+
+/** Sorts the choices by expert, and gives each one a row. The sort is stable. */
+FP8_API fp8_status fp8_route(fp8_context* context, const fp8_route_args* args, void* stream);
+
+typedef struct fp8_quantize_scatter_args {
+  size_t struct_size;
+  /** T x N, in f32, f16 or bf16. */
+  fp8_matrix in;
+  /** Packed, T x `indices_per_row`: the rows of `codes` that each row of `in` goes to. A row that
+   * is named twice receives a mix of the two. One that is not named is left as it was. */
+  const int32_t* indices;
+  int64_t indices_per_row;
+  /** R x N, in any FP8 format, with scales for rows or for blocks of {1, 128}. */
+  fp8_matrix codes;
+  fp8_scales scales;
+  fp8_scale_rule rule;
+} fp8_quantize_scatter_args;
+
+/** Quantizes each row once, and writes its codes and scales to several rows. */
+FP8_API fp8_status fp8_quantize_scatter(fp8_context* context, const fp8_quantize_scatter_args* args,
+                                        void* stream);
+
+/** The values are R x C, and each of their `count` groups of rows is quantized by itself.
+ *
+ * With `offsets`     `transposed_codes` has C rows, in the padded layout. Its scales are
+ *                    (count * C) x 1, for the rows of each group in turn, or are for its blocks of
+ *                    {1, 128}. Rows from the last offset on are neither read nor written.
+ * Without            The values are a stack of matrices of N = R / count rows. `transposed_codes`
+ *                    is the stack of their transposes, (count * C) x N. Both outputs may also have
+ *                    blocks of {128, 128}. The scales of each are a stack of those of its matrices.
+ */
+typedef struct fp8_quantize_grouped_args {
+  size_t struct_size;
+  /** f32, f16 or bf16. */
+  fp8_matrix in;
+  /** Optional: makes the values `index_count` rows of `in`, as FP8_PRODUCER_GATHER does. */
+  const int32_t* indices;
+  int64_t index_count;
+  int64_t count;
+  const int32_t* offsets;
+  /** At least one output has codes, in any FP8 format. `codes` is R x C. Scales are for rows, or
+   * for blocks of {1, 128}. */
+  fp8_matrix codes;
+  fp8_scales scales;
+  fp8_matrix transposed_codes;
+  fp8_scales transposed_scales;
+  fp8_scale_rule rule;
+  /** Scratch memory of fp8_quantize_grouped_workspace_size() bytes. */
+  void* workspace;
+  size_t workspace_bytes;
+} fp8_quantize_grouped_args;
+
+/** Quantizes groups of rows, or a stack of matrices, in one orientation or both. */
+FP8_API fp8_status fp8_quantize_grouped(fp8_context* context, const fp8_quantize_grouped_args* args,
+                                        void* stream);
+
+/** The scratch memory that fp8_quantize_grouped() needs for `count` groups in values of
+ * `rows` x `cols`, or of fewer rows. Needs no GPU. */
+FP8_API fp8_status fp8_quantize_grouped_workspace_size(int64_t rows, int64_t cols, int64_t count,
+                                                       size_t* bytes);
+
+typedef struct fp8_pad_groups_args {
+  size_t struct_size;
+  /** C x R, in any FP8 format. `offsets` divides its columns. */
+  fp8_matrix in;
+  int64_t count;
+  const int32_t* offsets;
+  /** C rows of that format, in the padded layout. */
+  fp8_matrix out;
+} fp8_pad_groups_args;
+
+/** Copies groups of columns into the padded layout, bit for bit. */
+FP8_API fp8_status fp8_pad_groups(fp8_context* context, const fp8_pad_groups_args* args,
+                                  void* stream);
+
+typedef struct fp8_combine_rows_backward_args {
+  size_t struct_size;
+  /** As they were given to fp8_combine_rows(). */
+  fp8_matrix rows;
+  fp8_matrix weights;
+  const int32_t* indices;
+  int64_t indices_stride;
+  /** T x N, in the dtype of `rows`. */
+  fp8_matrix grad_out;
+  /** Optional, like `rows`: grad_rows[indices[t][j]] = weights[t][j] * grad_out[t]. A row that is
+   * named twice receives a mix of the two. One that is not named is left as it was. */
+  fp8_matrix grad_rows;
+  /** Optional, T x J, in f32, f16 or bf16: the dot product of grad_out[t] and rows[indices[t][j]],
+   * summed in f32 in a fixed order. It is 0 for an index that is out of range. */
+  fp8_matrix grad_weights;
+} fp8_combine_rows_backward_args;
+
+/** The gradients of fp8_combine_rows(), for indices that are distinct, as fp8_route()'s are. */
+FP8_API fp8_status fp8_combine_rows_backward(fp8_context* context,
+                                             const fp8_combine_rows_backward_args* args,
+                                             void* stream);
 
 /* ---- GEMM ------------------------------------------------------------------------------- */
 

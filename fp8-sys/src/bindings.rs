@@ -199,8 +199,8 @@ impl Default for fp8_quantize_output {
 }
 /** What turns a row x of the input into the values to quantize. They stay in f32.
 
- The norms sum in a fixed but unspecified order, and they and SiLU use fast approximations, so
- their values are good to about 1e-5 and not to the bit.*/
+ The norms sum in a fixed but unspecified order, and they and the activations use fast
+ approximations, so their values are good to about 1e-5 and not to the bit.*/
 pub type fp8_producer = i32;
 /// x, or x \* in_scale if the input is FP8.
 pub const FP8_PRODUCER_NONE: fp8_producer = 0;
@@ -212,6 +212,9 @@ pub const FP8_PRODUCER_RMS_NORM: fp8_producer = 2;
 pub const FP8_PRODUCER_SILU_MUL: fp8_producer = 3;
 /// Row i of the values is row indices\[i\] of the input, or zeros if there is no such row.
 pub const FP8_PRODUCER_GATHER: fp8_producer = 4;
+/// activation(x) \* up, with FP8_ACTIVATION_GELU and with FP8_ACTIVATION_GELU_TANH.
+pub const FP8_PRODUCER_GELU_MUL: fp8_producer = 5;
+pub const FP8_PRODUCER_GELU_TANH_MUL: fp8_producer = 6;
 /** A field that the producer does not use must be absent. A producer other than NONE needs an
  input that is not FP8, no `transposed`, and scales for the tensor, rows or {1, 128} blocks.*/
 #[repr(C)]
@@ -239,7 +242,7 @@ pub struct fp8_quantize_args {
  dtype. `residual_out`, also optional, receives that x, and may be `residual` itself.*/
     pub residual: fp8_matrix,
     pub residual_out: fp8_matrix,
-    /// For SiLU-multiply, with the input's shape and dtype.
+    /// For SiLU-multiply and GELU-multiply, with the input's shape and dtype.
     pub up: fp8_matrix,
     /// For a gather: one for each row of `out.codes`, read on the device.
     pub indices: *const i32,
@@ -404,6 +407,147 @@ pub struct fp8_write_rows_args {
     pub index_count: i64,
 }
 impl Default for fp8_write_rows_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_route_args {
+    pub struct_size: usize,
+    /** The ids of the experts that each token has chosen: `tokens` x `choices_per_token` integers,
+ signed or not, of `choice_bytes` = 4 or 8. Rows start `choices_stride` elements apart.*/
+    pub choices: *const ::core::ffi::c_void,
+    pub tokens: i64,
+    pub choices_per_token: i64,
+    pub choices_stride: i64,
+    pub choice_bytes: i32,
+    /** Group i is the expert with id `first_expert` + i. Choices of any other id are dropped. The
+ sum of these two, like the number of choices, is less than 2^31.*/
+    pub first_expert: i64,
+    pub count: i64,
+    /// `count` values: the row at which each group ends.
+    pub offsets: *mut i32,
+    /// Packed, with one for each choice: its row, or -1 if it was dropped.
+    pub rows: *mut i32,
+    /// Optional, with as many: the token of each row, or -1 from the last offset on.
+    pub row_tokens: *mut i32,
+}
+impl Default for fp8_route_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_quantize_scatter_args {
+    pub struct_size: usize,
+    /// T x N, in f32, f16 or bf16.
+    pub in_: fp8_matrix,
+    /** Packed, T x `indices_per_row`: the rows of `codes` that each row of `in` goes to. A row that
+ is named twice receives a mix of the two. One that is not named is left as it was.*/
+    pub indices: *const i32,
+    pub indices_per_row: i64,
+    /// R x N, in any FP8 format, with scales for rows or for blocks of {1, 128}.
+    pub codes: fp8_matrix,
+    pub scales: fp8_scales,
+    pub rule: fp8_scale_rule,
+}
+impl Default for fp8_quantize_scatter_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+/** The values are R x C, and each of their `count` groups of rows is quantized by itself.
+
+ With `offsets`     `transposed_codes` has C rows, in the padded layout. Its scales are
+                    (count \* C) x 1, for the rows of each group in turn, or are for its blocks of
+                    {1, 128}. Rows from the last offset on are neither read nor written.
+ Without            The values are a stack of matrices of N = R / count rows. `transposed_codes`
+                    is the stack of their transposes, (count \* C) x N. Both outputs may also have
+                    blocks of {128, 128}. The scales of each are a stack of those of its matrices.*/
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_quantize_grouped_args {
+    pub struct_size: usize,
+    /// f32, f16 or bf16.
+    pub in_: fp8_matrix,
+    /// Optional: makes the values `index_count` rows of `in`, as FP8_PRODUCER_GATHER does.
+    pub indices: *const i32,
+    pub index_count: i64,
+    pub count: i64,
+    pub offsets: *const i32,
+    /** At least one output has codes, in any FP8 format. `codes` is R x C. Scales are for rows, or
+ for blocks of {1, 128}.*/
+    pub codes: fp8_matrix,
+    pub scales: fp8_scales,
+    pub transposed_codes: fp8_matrix,
+    pub transposed_scales: fp8_scales,
+    pub rule: fp8_scale_rule,
+    /// Scratch memory of fp8_quantize_grouped_workspace_size() bytes.
+    pub workspace: *mut ::core::ffi::c_void,
+    pub workspace_bytes: usize,
+}
+impl Default for fp8_quantize_grouped_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_pad_groups_args {
+    pub struct_size: usize,
+    /// C x R, in any FP8 format. `offsets` divides its columns.
+    pub in_: fp8_matrix,
+    pub count: i64,
+    pub offsets: *const i32,
+    /// C rows of that format, in the padded layout.
+    pub out: fp8_matrix,
+}
+impl Default for fp8_pad_groups_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_combine_rows_backward_args {
+    pub struct_size: usize,
+    /// As they were given to fp8_combine_rows().
+    pub rows: fp8_matrix,
+    pub weights: fp8_matrix,
+    pub indices: *const i32,
+    pub indices_stride: i64,
+    /// T x N, in the dtype of `rows`.
+    pub grad_out: fp8_matrix,
+    /** Optional, like `rows`: grad_rows\[indices\[t\]\[j\]\] = weights\[t\]\[j\] \* grad_out\[t\]. A row that is
+ named twice receives a mix of the two. One that is not named is left as it was.*/
+    pub grad_rows: fp8_matrix,
+    /** Optional, T x J, in f32, f16 or bf16: the dot product of grad_out\[t\] and rows\[indices\[t\]\[j\]\],
+ summed in f32 in a fixed order. It is 0 for an index that is out of range.*/
+    pub grad_weights: fp8_matrix,
+}
+impl Default for fp8_combine_rows_backward_args {
     fn default() -> Self {
         let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -795,6 +939,44 @@ unsafe extern "C" {
     pub fn fp8_write_rows(
         context: *mut fp8_context,
         args: *const fp8_write_rows_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// Sorts the choices by expert, and gives each one a row. The sort is stable.
+    pub fn fp8_route(
+        context: *mut fp8_context,
+        args: *const fp8_route_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// Quantizes each row once, and writes its codes and scales to several rows.
+    pub fn fp8_quantize_scatter(
+        context: *mut fp8_context,
+        args: *const fp8_quantize_scatter_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// Quantizes groups of rows, or a stack of matrices, in one orientation or both.
+    pub fn fp8_quantize_grouped(
+        context: *mut fp8_context,
+        args: *const fp8_quantize_grouped_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /** The scratch memory that fp8_quantize_grouped() needs for `count` groups in values of
+ `rows` x `cols`, or of fewer rows. Needs no GPU.*/
+    pub fn fp8_quantize_grouped_workspace_size(
+        rows: i64,
+        cols: i64,
+        count: i64,
+        bytes: *mut usize,
+    ) -> fp8_status;
+    /// Copies groups of columns into the padded layout, bit for bit.
+    pub fn fp8_pad_groups(
+        context: *mut fp8_context,
+        args: *const fp8_pad_groups_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// The gradients of fp8_combine_rows(), for indices that are distinct, as fp8_route()'s are.
+    pub fn fp8_combine_rows_backward(
+        context: *mut fp8_context,
+        args: *const fp8_combine_rows_backward_args,
         stream: *mut ::core::ffi::c_void,
     ) -> fp8_status;
     /// Multiplies on the tensor cores of a Hopper.

@@ -43,7 +43,11 @@ impl Bucket {
             return None;
         }
         let problem = MatmulProblem {
-            sizes: [largest_m(m)?, n, k],
+            // The size that follows the count of tokens is the one to round.
+            sizes: match problem.batching {
+                Batching::AlongK(_) => [m, n, largest_m(k)?],
+                _ => [largest_m(m)?, n, k],
+            },
             settings: Settings {
                 backend: Backend::Cutlass,
                 pad_k: false,
@@ -62,8 +66,10 @@ impl Bucket {
     /// timed.
     pub fn of_backends(call: &Call) -> Option<Self> {
         let problem = call.problem;
-        let is_for_vendors =
-            problem.kind == Kind::Scaled && problem.blocks.is_none() && call.groups.is_none();
+        let is_for_vendors = problem.kind == Kind::Scaled
+            && !problem.needs_our_kernels()
+            && problem.blocks.is_none()
+            && call.groups.is_none();
         if !problem.settings.times_vendors() || !is_for_vendors {
             return None;
         }
@@ -130,7 +136,11 @@ impl fmt::Display for Bucket {
             plan: _,
             tuner_times_vendors: _,
         } = self.problem.settings;
-        write!(f, "n={n} k={k} m<={m} a={a} b={b} out={out_dtype}")?;
+        match self.problem.batching {
+            Batching::AlongK(_) => write!(f, "n={n} k<={k} m={m}")?,
+            _ => write!(f, "n={n} k={k} m<={m}")?,
+        }
+        write!(f, " a={a} b={b} out={out_dtype}")?;
         if let Some([Some(rows), Some(cols)]) = self.problem.blocks.map(Granularity::block_extent) {
             write!(f, " blocks={rows}x{cols}")?;
         }
@@ -138,9 +148,11 @@ impl fmt::Display for Bucket {
             Batching::Single => {}
             Batching::Batched(count) => write!(f, " batches={count}")?,
             Batching::Grouped(count) => write!(f, " groups={count}")?,
+            Batching::AlongK(count) => write!(f, " groups_along_k={count}")?,
         }
         let flags = [
             (self.problem.kind == Kind::Sparse, "sparse"),
+            (self.problem.gated, "gated"),
             (accumulation == Accumulation::Fast, "fast"),
             (add_to_output, "add_to_output"),
             (batch_invariant, "batch_invariant"),
@@ -206,6 +218,9 @@ mod tests {
             problem(sizes, options).batched(4),
             problem(sizes, options).batched(5),
             problem(sizes, options).grouped(4),
+            problem(sizes, options).grouped_along_k(4),
+            problem(sizes, options).gated(),
+            problem(sizes, options).gated().grouped(4),
             MatmulProblem::new(sizes, [DType::BF16, DType::E4M3], &options),
             problem([17, 48, 64], options),
             problem([12, 64, 48], options),

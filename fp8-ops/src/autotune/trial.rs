@@ -1,8 +1,8 @@
 //! Times the routes of one call as a model would run them: back to back, from a graph, with weights
 //! that are not in L2.
 
-use fp8_core::plumbing::{Launch, device_info, new_output};
-use fp8_core::{BatchRef, ErrorKind, Graph, Result, Stream, Tensor};
+use fp8_core::plumbing::{Launch, OPERAND_ALIGNMENT, device_info, new_output};
+use fp8_core::{BatchRef, DType, ErrorKind, Granularity, Graph, Result, Stream, Tensor, TensorRef};
 
 use super::benchmark::{self, Stage, Winner};
 use crate::matmul::{Batch, Call, Operand, Outputs, Route, is_refusal};
@@ -24,6 +24,7 @@ pub(super) struct Trial<'a> {
     call: &'a Call<'a>,
     outputs: &'a Outputs<'a>,
     out: Tensor,
+    out_scales: Option<Tensor>,
     copies_of_b: Vec<Tensor>,
 }
 
@@ -40,12 +41,28 @@ impl<'a> Trial<'a> {
         outputs: &'a Outputs<'a>,
         routes: &mut Vec<Route>,
     ) -> Result<Option<Winner>> {
-        let out = Tensor::zeros(stream.device(), call.problem.settings.out_dtype, call.shape)?;
+        let (device, [_, n, _]) = (stream.device(), call.problem.sizes);
+        // A gated GEMM needs aligned rows.
+        let width = if call.problem.gated {
+            n.next_multiple_of(OPERAND_ALIGNMENT)
+        } else {
+            n
+        };
+        let out = Tensor::zeros(
+            device,
+            call.problem.settings.out_dtype,
+            call.shape.with_cols(width),
+        )?;
+        let scales_shape = Granularity::Group1x128.scales_shape(call.shape);
+        let out_scales = outputs
+            .scales
+            .map(|_| Tensor::zeros(device, DType::F32, scales_shape));
         let mut trial = Self {
             stream,
             call,
             outputs,
             out,
+            out_scales: out_scales.transpose()?,
             copies_of_b: Vec::new(),
         };
         trial.warm_up(routes)?;
@@ -129,13 +146,19 @@ impl<'a> Trial<'a> {
     }
 
     fn queue(&self, stream: &Stream, route: Route, launches: usize) -> Result<()> {
+        let out = self.out.view().slice_cols(..self.call.problem.sizes[1])?;
+        let scales = self.outputs.scales.zip(self.out_scales.as_ref());
         let outputs = Outputs {
-            out: in_place_of(&self.outputs.out, &self.out),
+            out: in_place_of(&self.outputs.out, out),
+            scales: scales.map(|((batch, rule), own)| (in_place_of(&batch, own.view()), rule)),
             amax: None,
             ..*self.outputs
         };
         let b = &self.call.b.storage;
-        let copies = self.copies_of_b.iter().map(|copy| in_place_of(b, copy));
+        let copies = self
+            .copies_of_b
+            .iter()
+            .map(|copy| in_place_of(b, copy.view()));
         let weights = copies.chain([*b]).cycle().take(launches);
         let gpu = Launch::on(stream).expect("only a GPU is tuned");
         for storage in weights {
@@ -153,9 +176,9 @@ impl<'a> Trial<'a> {
 }
 
 /// `tensor`, which has the shape of `original`, as the same kind of batch.
-fn in_place_of<'a>(original: &Batch, tensor: &'a Tensor) -> Batch<'a> {
+fn in_place_of<'a>(original: &Batch, tensor: TensorRef<'a>) -> Batch<'a> {
     match original.count {
         Some(_) => BatchRef::from(tensor).into(),
-        None => Batch::shared(tensor.view()),
+        None => Batch::shared(tensor),
     }
 }

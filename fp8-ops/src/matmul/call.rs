@@ -3,6 +3,7 @@
 use fp8_core::{Shape, TensorRef};
 
 use super::{Batch, Groups, MatmulProblem, Operand, PackedWeight};
+use crate::{Activation, ScaleRule};
 
 /// A problem that has passed its check, and all that its GEMM reads.
 #[derive(Clone, Copy)]
@@ -16,6 +17,8 @@ pub(crate) struct Call<'a> {
     pub packed: Option<&'a dyn PackedWeight>,
     /// Present if the problem is grouped.
     pub groups: Option<&'a Groups<'a>>,
+    /// Present if the problem is gated.
+    pub activation: Option<Activation>,
     pub bias: Option<&'a TensorRef<'a>>,
     pub multiplier: Option<&'a TensorRef<'a>>,
 }
@@ -24,16 +27,19 @@ pub(crate) struct Call<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Outputs<'a> {
     pub out: Batch<'a>,
+    /// For the FP8 output of a gated GEMM.
+    pub scales: Option<(Batch<'a>, ScaleRule)>,
     pub amax: Option<TensorRef<'a>>,
     pub workspace: Option<TensorRef<'a>>,
 }
 
 impl Call<'_> {
-    /// M, N and K of one product. Unlike the problem's, M is all the rows that groups may use.
+    /// M, N and K of one product's operands. Unlike the problem's, M and K are all that groups may
+    /// use, and N counts both projections of a gated GEMM.
     #[inline]
     pub fn sizes(&self) -> [usize; 3] {
-        let [_, n, k] = self.problem.sizes;
-        [self.a.storage.first.rows(), n, k]
+        let (a, [_, n, _]) = (&self.a.storage.first, self.problem.sizes);
+        [a.rows(), n << u8::from(self.problem.gated), a.cols()]
     }
 
     /// The elements from the bias of one product to that of the next.

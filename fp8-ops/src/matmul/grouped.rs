@@ -1,4 +1,4 @@
-//! GEMMs that share N and K, and whose counts of rows are on the device, in one launch.
+//! GEMMs that differ in M or in K, by sizes that are on the device, in one launch.
 
 use fp8_core::{BatchMut, Result, Shape, Stream, Tensor, Workspace};
 
@@ -8,7 +8,8 @@ use super::{Batching, Groups, Kind, Matmul, MatmulOptions, ScaledBatch};
 /// new tensor of `a`'s rows and N columns. Rows that belong to no group are zero.
 ///
 /// The formula, formats, scales and options are those of [`scaled_mm`](super::scaled_mm). Groups
-/// may have any size, zero included. The bias is `[N]`, or `[E, N]`.
+/// may have any size, zero included. The bias is `[N]`, or `[E, N]`. With [`Groups::along_k`], the
+/// groups divide K instead.
 ///
 /// ```
 /// # use fp8_ops::*;

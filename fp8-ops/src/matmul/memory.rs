@@ -2,32 +2,32 @@
 //! overlaps.
 
 use fp8_core::plumbing::{OPERAND_ALIGNMENT, check_placement, ensure, error};
-use fp8_core::{BatchMut, DType, Result, Stream, TensorRef};
+use fp8_core::{DType, Result, Shape, Stream, TensorRef};
 
 use super::{Backend, Batch, Batching, Call, Outputs};
 use crate::quantize::check_high_precision;
 
 impl Call<'_> {
-    /// `out` is `outputs.out`, as the caller gave it.
+    /// `out` is the shape of `outputs.out`, as the caller gave it.
     #[inline]
     pub(super) fn check_memory(
         &self,
         stream: &Stream,
-        out: &BatchMut,
+        out: Shape,
         outputs: &Outputs,
     ) -> Result<()> {
-        let (op, shape, [m, n, _]) = (self.problem.op(), &self.shape, self.sizes());
+        let (op, shape, [m, _, _]) = (self.problem.op(), &self.shape, self.sizes());
+        let [_, n, _] = self.problem.sizes;
         let (dtype, out_dtype) = (self.problem.settings.out_dtype, outputs.out.first.dtype());
         let fits = match self.problem.batching {
             Batching::Single => (outputs.out.first.rows(), outputs.out.first.cols()) == (m, n),
-            Batching::Batched(_) | Batching::Grouped(_) => out.view().shape() == *shape,
+            _ => out == *shape,
         };
         ensure!(
             fits,
-            op, "out" => "must be {shape}, as the operands are {} and {}, but it is {}",
+            op, "out" => "must be {shape}, as the operands are {} and {}, but it is {out}",
             self.a.shape,
-            self.b.shape,
-            out.view().shape()
+            self.b.shape
         );
         ensure!(
             out_dtype == dtype,
@@ -54,6 +54,10 @@ impl Call<'_> {
                 bias.shape()
             );
             check_high_precision(op, "bias", bias.dtype())?;
+        }
+        if self.problem.gated {
+            ensure!(self.multiplier.is_none(), op, "result_multiplier" => "is not for a gated GEMM");
+            check_alignment(op, "out", &outputs.out)?;
         }
         if let Some(multiplier) = self.multiplier {
             let out_dtype = self.problem.settings.out_dtype;
@@ -87,7 +91,7 @@ impl Call<'_> {
         let groups = self
             .groups
             .map_or(("", None), |groups| (groups.name(), Some(&groups.values)));
-        let check = |[a, b, a_scales, b_scales, out]: [Option<&TensorRef>; 5]| {
+        let check = |[a, b, a_scales, b_scales, out, out_scales]: [Option<&TensorRef>; 6]| {
             let inputs = [
                 ("a", a),
                 ("b", b),
@@ -99,6 +103,7 @@ impl Call<'_> {
             ];
             let outputs = [
                 ("out", out),
+                ("out.scales", out_scales),
                 ("amax", outputs.amax.as_ref()),
                 ("workspace", outputs.workspace.as_ref()),
             ];
@@ -110,6 +115,7 @@ impl Call<'_> {
             self.a.scales.as_ref(),
             self.b.scales.as_ref(),
             Some(&outputs.out),
+            outputs.scales.as_ref().map(|(scales, _)| scales),
         ];
         if self.problem.batching == Batching::Single {
             return check(batches.map(|batch| Some(&batch?.first)));

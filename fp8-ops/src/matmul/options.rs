@@ -144,6 +144,7 @@ impl MatmulProblem {
             sizes,
             dtypes,
             blocks: None,
+            gated: false,
             settings: options.settings,
         }
     }

@@ -88,6 +88,16 @@ impl MatmulProblem {
         Ok(plans.into_iter().map(Plan).collect())
     }
 
+    /// The flags of its `fp8_gemm_args`.
+    #[inline]
+    pub(super) fn raw_flags(&self) -> u32 {
+        let along_k = self
+            .batching
+            .is_along_k()
+            .then_some(sys::FP8_GEMM_GROUPS_ALONG_K);
+        self.settings.raw_flags() | along_k.unwrap_or(0)
+    }
+
     /// A checked problem in the planner's terms, unless it does not run on our kernels.
     fn for_planner(&self, info: &DeviceInfo) -> Result<Option<sys::fp8_gemm_problem>> {
         if !info.is_hopper() || !matches!(Route::of(self, true), Some(Route::Kernels(_))) {
@@ -106,7 +116,7 @@ impl MatmulProblem {
             b_dtype,
             out_dtype: raw_dtype(settings.out_dtype),
             accumulation: settings.raw_accumulation(),
-            flags: settings.raw_flags(),
+            flags: self.raw_flags() | if self.gated { sys::FP8_GEMM_GATED } else { 0 },
             sm_limit: settings.raw_sm_limit(),
             sparse: (self.kind == Kind::Sparse).into(),
             scaling: match self.blocks {
@@ -115,7 +125,11 @@ impl MatmulProblem {
                 Some(_) => sys::FP8_GEMM_SCALING_BLOCKS,
             },
             batches: self.batching.count().unwrap_or(0) as i64,
-            grouped: matches!(self.batching, Batching::Grouped(1..)).into(),
+            grouped: matches!(
+                self.batching,
+                Batching::Grouped(1..) | Batching::AlongK(1..)
+            )
+            .into(),
         }))
     }
 }

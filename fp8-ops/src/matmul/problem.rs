@@ -27,6 +27,8 @@ pub struct MatmulProblem {
     pub(crate) dtypes: [DType; 2],
     /// The granularity of `b`, if its scales vary along K.
     pub(crate) blocks: Option<Granularity>,
+    /// If so, N is the width of the output, which is half the rows of `b`.
+    pub(crate) gated: bool,
     pub(crate) settings: Settings,
 }
 
@@ -48,6 +50,8 @@ pub(crate) enum Batching {
     Batched(usize),
     /// One for each expert, over a group of rows whose size is on the device.
     Grouped(usize),
+    /// One for each expert, over a range of K whose size is on the device.
+    AlongK(usize),
 }
 
 impl MatmulProblem {
@@ -74,10 +78,24 @@ impl MatmulProblem {
         self
     }
 
+    /// The problem of [`Groups::along_k`](super::Groups::along_k) with this many groups. K is that
+    /// of an average group.
+    #[must_use]
+    pub fn grouped_along_k(mut self, groups: usize) -> Self {
+        self.batching = Batching::AlongK(groups);
+        self
+    }
+
     /// The public function that solves such a problem, which errors name.
     #[inline]
     pub(crate) fn op(&self) -> &'static str {
-        self.kind.op(self.batching)
+        self.kind.op(self.batching, self.gated)
+    }
+
+    /// Whether no vendor's library and no reference kernel can compute it.
+    #[inline]
+    pub(crate) fn needs_our_kernels(&self) -> bool {
+        self.kind == Kind::Sparse || self.gated
     }
 
     /// The granularities of `a` and `b`, as far as a problem without operands tells.
@@ -104,6 +122,16 @@ impl MatmulProblem {
             op, "out" => "is {out}, but adding to the output needs f32, f16 or bf16"
         );
         ensure!(b.format().is_some(), op, "b" => "must be FP8, but it is {b}");
+        if self.gated {
+            self.check_gate()?;
+        }
+        if self.batching.is_along_k() && b_scales == Block128x128 {
+            return Err(error!(
+                Unsupported,
+                op, "b" => "is scaled {b_scales}, but groups along K need scales per tensor, per \
+                 row or per 1×128 block"
+            ));
+        }
         if self.kind == Kind::WeightOnly {
             ensure!(a.is_high_precision(), op, "a" => "must be f32, f16 or bf16, but it is {a}");
             return check_weight_only_granularity(op, "b", b_scales);
@@ -147,27 +175,31 @@ impl MatmulProblem {
 
 impl Kind {
     #[inline]
-    pub fn op(self, batching: Batching) -> &'static str {
+    pub fn op(self, batching: Batching, gated: bool) -> &'static str {
         match (batching, self) {
+            (Batching::Single, _) if gated => "gated_mm",
+            _ if gated => "grouped_gated_mm",
             (Batching::Batched(_), _) => "batched_mm",
-            (Batching::Grouped(_), _) => "grouped_mm",
+            (Batching::Grouped(_) | Batching::AlongK(_), _) => "grouped_mm",
             (Batching::Single, Self::Scaled) => "scaled_mm",
             (Batching::Single, Self::WeightOnly) => "weight_only_mm",
             (Batching::Single, Self::Sparse) => "sparse_mm",
         }
     }
 
-    /// [`output_shape`](Self::output_shape), for sizes that are not yet known to make shapes.
+    /// [`output_shape`](Batching::output_shape), for sizes that are not yet known to make shapes.
     pub fn output_shape_of(self, batching: Batching, a: &[usize], b: &[usize]) -> Result<Shape> {
-        let op = self.op(batching);
-        self.output_shape(batching, &Shape::new(op, a)?, &Shape::new(op, b)?)
+        let op = self.op(batching, false);
+        batching.output_shape(op, &Shape::new(op, a)?, &Shape::new(op, b)?)
     }
+}
 
+impl Batching {
     /// The shape of the output, if operands of these shapes go together.
     #[inline(always)]
-    pub fn output_shape(self, batching: Batching, a: &Shape, b: &Shape) -> Result<Shape> {
-        let op = self.op(batching);
-        let shape = match (batching, &**a, &**b) {
+    pub fn output_shape(self, op: &str, a: &Shape, b: &Shape) -> Result<Shape> {
+        let shape = match (self, &**a, &**b) {
+            (Batching::AlongK(count), &[.., m, _], &[.., n, _]) => Shape::new(op, &[count, m, n])?,
             (Batching::Single, _, &[n, _]) | (Batching::Grouped(_), [_, _], &[_, n, _]) => {
                 a.with_cols(n)
             }
@@ -207,15 +239,18 @@ impl Kind {
         );
         Ok(shape)
     }
-}
 
-impl Batching {
+    #[inline]
+    pub fn is_along_k(self) -> bool {
+        matches!(self, Self::AlongK(_))
+    }
+
     /// The number of products, unless there is just the one of a plain GEMM.
     #[inline]
     pub fn count(self) -> Option<usize> {
         match self {
             Self::Single => None,
-            Self::Batched(count) | Self::Grouped(count) => Some(count),
+            Self::Batched(count) | Self::Grouped(count) | Self::AlongK(count) => Some(count),
         }
     }
 }

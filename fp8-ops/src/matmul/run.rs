@@ -2,14 +2,15 @@
 
 use fp8_core::plumbing::{Launch, ensure, error, in_op, new_output};
 use fp8_core::{
-    BatchMut, Format, Result, ScaledTensorRef, Stream, Tensor, TensorMut, TensorRef, Workspace,
+    BatchMut, BatchRef, Format, Result, ScaledTensorRef, Shape, Stream, Tensor, TensorMut,
+    TensorRef, Workspace,
 };
 
 use super::{
-    Backend, Batching, Call, Groups, Kind, MatmulOptions, MatmulProblem, Operand, Outputs,
-    PackedWeight, ScaledBatch,
+    Batch, Batching, Call, GatedOutput, Groups, Kind, MatmulOptions, MatmulProblem, Operand,
+    Outputs, PackedWeight, ScaledBatch,
 };
-use crate::Autotuner;
+use crate::{Activation, Autotuner};
 
 /// A GEMM as an op states it. Each constructor takes the arguments of a public op.
 pub struct Matmul<'a> {
@@ -19,6 +20,7 @@ pub struct Matmul<'a> {
     b: Operand<'a>,
     packed: Option<&'a dyn PackedWeight>,
     groups: Option<&'a Groups<'a>>,
+    activation: Option<Activation>,
     options: Options<'a>,
 }
 
@@ -63,7 +65,7 @@ impl<'a> Matmul<'a> {
         options: Options<'a>,
     ) -> Self {
         let batching = match (groups, &*a.0.shape, &*b.0.shape) {
-            (Some(groups), ..) => Batching::Grouped(groups.values.len()),
+            (Some(groups), ..) => groups.batching(),
             (None, &[count, _, _], _) | (None, _, &[count, _, _]) => Batching::Batched(count),
             // The check refuses these shapes.
             (None, ..) => Batching::Batched(0),
@@ -84,8 +86,17 @@ impl<'a> Matmul<'a> {
             b,
             packed: None,
             groups: None,
+            activation: None,
             options,
         }
+    }
+
+    /// Makes a scaled or a grouped GEMM that of [`gated_mm`](super::gated_mm) or of
+    /// [`grouped_gated_mm`](super::grouped_gated_mm).
+    #[inline]
+    pub fn gated(mut self, activation: Activation) -> Self {
+        self.activation = Some(activation);
+        self
     }
 
     /// The problem of a sparse GEMM of sizes `[M, N, K]`.
@@ -105,7 +116,8 @@ impl<'a> Matmul<'a> {
     #[inline]
     pub fn check(&self) -> Result<CheckedMatmul<'_>> {
         let Self { a, b, options, .. } = self;
-        let (op, settings) = (self.kind.op(self.batching), options.settings);
+        let gated = self.activation.is_some();
+        let (op, settings) = (self.kind.op(self.batching, gated), options.settings);
         if self.kind == Kind::Sparse && !settings.allows_our_kernels() {
             return Err(error!(
                 Unsupported,
@@ -113,18 +125,34 @@ impl<'a> Matmul<'a> {
                  `decompress` it and call `scaled_mm`"
             ));
         }
-        let (mut m, k) = (a.storage.first.rows(), a.storage.first.cols());
+        let (mut m, mut k) = (a.storage.first.rows(), a.storage.first.cols());
         if let Some(groups) = self.groups {
-            groups.check(&a.shape, &b.shape)?;
-            m = groups.average_rows(m);
+            groups.check(op, a, b)?;
+            let divided = if self.batching.is_along_k() {
+                &mut k
+            } else {
+                &mut m
+            };
+            *divided = groups.average_size(groups.limit(a));
         }
-        let shape = self.kind.output_shape(self.batching, &a.shape, &b.shape)?;
+        let mut shape = self.batching.output_shape(op, &a.shape, &b.shape)?;
+        if gated {
+            let n = shape[shape.len() - 1];
+            ensure!(
+                n.is_multiple_of(2),
+                op, "b" => "must have as many rows for the up projection as for the gate, but it \
+                 is {}",
+                b.shape
+            );
+            shape = shape.with_cols(n / 2);
+        }
         let problem = MatmulProblem {
             kind: self.kind,
             batching: self.batching,
             sizes: [m, shape[shape.len() - 1], k],
             dtypes: [a.dtype, b.dtype],
             blocks: None,
+            gated,
             settings,
         };
         let problem = problem.b_granularity(b.granularity);
@@ -145,6 +173,7 @@ impl<'a> Matmul<'a> {
             b,
             packed: self.packed,
             groups: self.groups,
+            activation: self.activation,
             bias: options.bias.as_ref(),
             multiplier: options.result_multiplier.as_ref(),
         };
@@ -176,9 +205,10 @@ impl CheckedMatmul<'_> {
         let mut out = match problem.batching {
             // Rows may belong to no group.
             Batching::Grouped(_) => Tensor::zeros(device, dtype, shape),
-            Batching::Single | Batching::Batched(_) => new_output(op, device, dtype, shape),
+            _ => new_output(op, device, dtype, shape),
         }?;
         match problem.batching {
+            _ if problem.gated => self.run_gated(&stream, (&mut out).into(), workspace),
             Batching::Single => self.run(&stream, out.view_mut(), workspace),
             _ => self.run_batch(&stream, out.view_mut().into(), None, workspace),
         }?;
@@ -207,19 +237,61 @@ impl CheckedMatmul<'_> {
         let (call, workspace) = (&self.call, workspace.view_mut());
         let outputs = Outputs {
             out: out.view().into(),
+            scales: None,
             amax: amax.as_ref().map(TensorMut::view),
             workspace: workspace.as_ref().map(TensorMut::view),
         };
-        call.check_memory(stream, &out, &outputs)?;
-        if call.problem.batching.count() == Some(0) {
+        assert!(!call.problem.gated, "a gated GEMM runs with `run_gated`");
+        if self.check_and_queue(stream, out.view().shape(), &outputs)? {
             return Ok(());
         }
-        let Some(gpu) = Launch::on(stream) else {
-            call.emulate(out, amax)?;
-            Backend::Reference.note_use();
+        call.emulate(out, amax)
+    }
+
+    /// [`run_batch`](Self::run_batch) for a gated GEMM.
+    pub fn run_gated(
+        &self,
+        stream: &Stream,
+        out: GatedOutput,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let (call, workspace) = (&self.call, workspace.view_mut());
+        let activation = call.activation.expect("the GEMM is gated");
+        out.check(call.problem.op())?;
+        let as_batch = |tensor| match call.problem.batching {
+            Batching::Single => Batch::shared(tensor),
+            _ => BatchRef::from(tensor).into(),
+        };
+        let outputs = Outputs {
+            out: as_batch(out.values.view()),
+            scales: (out.scales.as_ref()).map(|(scales, _, rule)| (as_batch(scales.view()), *rule)),
+            amax: None,
+            workspace: workspace.as_ref().map(TensorMut::view),
+        };
+        if self.check_and_queue(stream, out.values.shape(), &outputs)? {
             return Ok(());
+        }
+        call.emulate_gated(activation, out)
+    }
+
+    /// Checks the memory, and queues the GEMM on a GPU. Returns false if it is left to the CPU.
+    #[inline]
+    fn check_and_queue(
+        &self,
+        stream: &Stream,
+        out_shape: Shape,
+        outputs: &Outputs,
+    ) -> Result<bool> {
+        let call = &self.call;
+        call.check_memory(stream, out_shape, outputs)?;
+        if call.problem.batching.count() == Some(0) {
+            return Ok(true);
+        }
+        let Some(gpu) = Launch::on(stream) else {
+            return Ok(false);
         };
         // SAFETY: the call has been checked with these outputs, on this stream.
-        unsafe { call.dispatch(gpu, &outputs, self.autotuner) }.map_err(in_op(call.problem.op()))
+        unsafe { call.dispatch(gpu, outputs, self.autotuner) }.map_err(in_op(call.problem.op()))?;
+        Ok(true)
     }
 }

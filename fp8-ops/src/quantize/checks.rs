@@ -33,6 +33,13 @@ pub(super) fn check_one_per_block(
     check_packed(op, name, values)
 }
 
+/// Checks that the argument `name` is packed i32.
+pub(crate) fn check_indices(op: &str, name: &str, indices: &TensorRef) -> Result<()> {
+    let dtype = indices.dtype();
+    ensure!(dtype == DType::I32, op, name => "must be i32, but it is {dtype}");
+    check_packed(op, name, indices)
+}
+
 pub(super) fn check_packed(op: &str, name: &str, tensor: &TensorRef) -> Result<()> {
     ensure!(
         tensor.is_packed(),

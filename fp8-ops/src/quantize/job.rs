@@ -7,6 +7,7 @@ use super::checks::{check_high_precision, check_shape};
 use super::matrices::Matrices;
 use super::source::Producer;
 use super::{QuantizeOptions, Scaling, Source};
+use crate::Activation;
 
 pub(super) const OP: &str = "quantize";
 
@@ -242,7 +243,9 @@ impl<'a> Job<'a> {
                 Producer::None => sys::FP8_PRODUCER_NONE,
                 Producer::LayerNorm => sys::FP8_PRODUCER_LAYER_NORM,
                 Producer::RmsNorm => sys::FP8_PRODUCER_RMS_NORM,
-                Producer::SiluMul => sys::FP8_PRODUCER_SILU_MUL,
+                Producer::Gated(Activation::Silu) => sys::FP8_PRODUCER_SILU_MUL,
+                Producer::Gated(Activation::Gelu) => sys::FP8_PRODUCER_GELU_MUL,
+                Producer::Gated(Activation::GeluTanh) => sys::FP8_PRODUCER_GELU_TANH_MUL,
                 Producer::Gather => sys::FP8_PRODUCER_GATHER,
             },
             epsilon: if source.producer.is_norm() {

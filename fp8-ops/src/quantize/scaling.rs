@@ -97,7 +97,7 @@ impl ScaleRule {
         }
     }
 
-    pub(super) fn to_raw(self) -> sys::fp8_scale_rule {
+    pub(crate) fn to_raw(self) -> sys::fp8_scale_rule {
         sys::fp8_scale_rule {
             max_amax: self.max_amax.unwrap_or(0.0),
             max_multiplier: self.max_multiplier.unwrap_or(0.0),

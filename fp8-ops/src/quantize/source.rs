@@ -1,11 +1,13 @@
 //! The values that a quantization reads.
 
 use std::fmt;
+use std::ops::Range;
 
 use fp8_core::plumbing::ensure;
 use fp8_core::{DType, Result, ScaledTensor, ScaledTensorRef, Shape, Tensor, TensorMut, TensorRef};
 
-use super::checks::{check_high_precision, check_packed, check_shape};
+use super::checks::{check_high_precision, check_indices, check_shape};
+use crate::Activation;
 
 const DEFAULT_EPSILON: f32 = 1e-5;
 
@@ -47,7 +49,7 @@ pub(crate) enum Producer {
     None,
     LayerNorm,
     RmsNorm,
-    SiluMul,
+    Gated(Activation),
     Gather,
 }
 
@@ -63,7 +65,8 @@ impl fmt::Display for Producer {
             Self::None => "a plain tensor",
             Self::LayerNorm => "LayerNorm",
             Self::RmsNorm => "RMSNorm",
-            Self::SiluMul => "SiLU-multiply",
+            Self::Gated(Activation::Silu) => "SiLU-multiply",
+            Self::Gated(_) => "GELU-multiply",
             Self::Gather => "a gather",
         })
     }
@@ -82,9 +85,18 @@ impl<'a> Source<'a> {
 
     /// `x / (1 + exp(−x)) × up`. The two have one shape and dtype, and may be halves of one tensor.
     pub fn silu_mul(x: impl Into<TensorRef<'a>>, up: impl Into<TensorRef<'a>>) -> Self {
+        Self::gated(x, up, Activation::Silu)
+    }
+
+    /// `activation(x) × up`, with `x` and `up` as for [`silu_mul`](Self::silu_mul).
+    pub fn gated(
+        x: impl Into<TensorRef<'a>>,
+        up: impl Into<TensorRef<'a>>,
+        activation: Activation,
+    ) -> Self {
         Self {
             up: Some(up.into()),
-            ..Self::new(x.into(), Producer::SiluMul)
+            ..Self::new(x.into(), Producer::Gated(activation))
         }
     }
 
@@ -163,6 +175,15 @@ impl<'a> Source<'a> {
         self.indices.map_or(self.x.rows(), |indices| indices.len())
     }
 
+    /// Some rows of the values of a plain tensor or a gather.
+    pub(super) fn slice_rows(mut self, rows: Range<usize>) -> Result<Self> {
+        match &mut self.indices {
+            Some(indices) => *indices = indices.reshape([indices.len()])?.slice_cols(rows)?,
+            None => self.x = self.x.slice_rows(rows)?,
+        }
+        Ok(self)
+    }
+
     /// The shape of the values.
     pub(crate) fn shape(&self, op: &str) -> Result<Shape> {
         let Some(indices) = self.indices else {
@@ -204,16 +225,7 @@ impl<'a> Source<'a> {
         self.check_per_column(op, "bias", self.bias.as_ref())?;
         self.check_like_x(op, "residual", self.residual.as_ref())?;
         self.check_like_x(op, "up", self.up.as_ref())?;
-        self.check_indices(op)
-    }
-
-    fn check_indices(&self, op: &str) -> Result<()> {
-        let Some(indices) = &self.indices else {
-            return Ok(());
-        };
-        let dtype = indices.dtype();
-        ensure!(dtype == DType::I32, op, "indices" => "must be i32, but it is {dtype}");
-        check_packed(op, "indices", indices)
+        (self.indices.as_ref()).map_or(Ok(()), |indices| check_indices(op, "indices", indices))
     }
 
     fn check_per_column(&self, op: &str, name: &str, vector: Option<&TensorRef>) -> Result<()> {

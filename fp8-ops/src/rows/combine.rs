@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use fp8_core::plumbing::{Launch, check_placement, ensure, ffi, new_output, sys};
-use fp8_core::{DType, Overflow, Result, Stream, Tensor, TensorMut, TensorRef};
+use fp8_core::{DType, Overflow, Result, Shape, Stream, Tensor, TensorMut, TensorRef};
 use multiversion::multiversion;
 
 use super::WriteMode;
-use crate::quantize::{RUN, check_high_precision, check_shape, load, store};
+use crate::quantize::{RUN, check_high_precision, check_shape, load, named_row, store};
 
 const OP: &str = "combine_rows";
 
@@ -64,17 +64,9 @@ pub fn combine_rows_into<'a, 'b>(
     out: impl Into<TensorMut<'b>>,
 ) -> Result<()> {
     let (rows, indices, weights, out) = (rows.into(), indices.into(), weights.into(), out.into());
-    check_high_precision(OP, "rows", rows.dtype())?;
-    check_high_precision(OP, "weights", weights.dtype())?;
+    let shape = check_terms(OP, &rows, &indices, &weights)?;
     check_high_precision(OP, "out", out.dtype())?;
-    ensure!(
-        indices.dtype() == DType::I32,
-        OP, "indices" => "must be i32, but they are {}",
-        indices.dtype()
-    );
-    let shape = indices.shape();
-    check_shape(OP, "weights", weights.shape(), shape)?;
-    check_shape(OP, "out", out.shape(), shape.with_cols(rows.cols()))?;
+    check_shape(OP, "out", out.shape(), shape)?;
     let inputs = [
         ("rows", Some(&rows)),
         ("indices", Some(&indices)),
@@ -103,6 +95,24 @@ pub fn combine_rows_into<'a, 'b>(
     // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive. The kernel
     // follows no index that is out of range.
     unsafe { ffi!(fp8_combine_rows(launch.context(), &args, launch.stream()) as OP) }
+}
+
+/// Checks the inputs of the sums, and returns the shape of the sums.
+pub(super) fn check_terms(
+    op: &str,
+    rows: &TensorRef,
+    indices: &TensorRef,
+    weights: &TensorRef,
+) -> Result<Shape> {
+    check_high_precision(op, "rows", rows.dtype())?;
+    check_high_precision(op, "weights", weights.dtype())?;
+    ensure!(
+        indices.dtype() == DType::I32,
+        op, "indices" => "must be i32, but they are {}",
+        indices.dtype()
+    );
+    check_shape(op, "weights", weights.shape(), indices.shape())?;
+    Ok(indices.shape().with_cols(rows.cols()))
 }
 
 /// The checked inputs, on the CPU.
@@ -142,7 +152,7 @@ impl Terms<'_> {
     fn add(&self, token: usize, col: usize, sums: &mut [f32]) {
         let (values, mut weight) = (&mut [0.0; RUN][..sums.len()], [0.0]);
         for (term, &index) in self.indices.host_row::<i32>(token).iter().enumerate() {
-            if let Some(row) = (usize::try_from(index).ok()).filter(|&row| row < self.rows.rows()) {
+            if let Some(row) = named_row(index, self.rows.rows()) {
                 load(&self.weights, token, term, &mut weight);
                 load(&self.rows, row, col, values);
                 add_multiple(sums, weight[0], values);

@@ -23,12 +23,13 @@ pub(super) fn of(call: &Call, tile: &Tile) -> Panel {
     };
     let [rows, cols] = [&tile.rows, &tile.cols].map(|side| side.len().max(min_side));
     let [a_values, b_values] = [call.a, call.b].map(|side| side.storage.matrix(tile.index));
-    let ([_, _, k], block_depth) = (call.sizes(), call.b.block_depth());
+    let (k, block_depth) = (tile.depth.len(), call.b.block_depth());
     let step = block_depth.unwrap_or(PANEL_DEPTH);
     let [mut a, mut b] = [rows, cols].map(|side| Panel::zeros(side, k.min(step)));
     let mut accumulators = Panel::zeros(rows, cols);
     let mut unscaled = block_depth.map(|_| Panel::zeros(rows, cols));
-    for (block, depth) in chunks(0..k, step).enumerate() {
+    for depth in chunks(tile.depth.clone(), step) {
+        let block = depth.start / step;
         a.fill(&tile.rows, depth.len(), |row, values| {
             load(&a_values, row, depth.start, values)
         });

@@ -5,6 +5,7 @@ use std::ops::Range;
 use fp8_core::{BatchMut, Result, TensorMut};
 
 use crate::matmul::Call;
+use crate::offsets::padded_range;
 use crate::quantize::chunks;
 
 // A tile is large enough that decoding is a small part of its work. Its size does not depend on
@@ -21,27 +22,35 @@ pub(super) struct Tile<'a> {
     pub index: usize,
     pub rows: Range<usize>,
     pub cols: Range<usize>,
+    /// The values of K that it sums over.
+    pub depth: Range<usize>,
 }
 
 pub(super) fn split<'a>(call: &Call, out: BatchMut<'a>) -> Result<Vec<Tile<'a>>> {
-    let ([m, n, _], mut tiles) = (call.sizes(), Vec::new());
-    let ranges = call.groups.map(|groups| groups.ranges(m)).transpose()?;
+    let ([m, n, k], mut tiles) = (call.sizes(), Vec::new());
+    let ranges = call.groups.map(|groups| groups.ranges(call)).transpose()?;
     if m == 0 || n == 0 {
         return Ok(tiles);
     }
     let mut matrices = out.into_matrices();
-    let Some(ranges) = ranges else {
-        for (index, out) in matrices.enumerate() {
-            split_into_tiles(out, index, 0..m, &mut tiles);
+    let ranges = match ranges {
+        Some(ranges) if !call.problem.batching.is_along_k() => ranges,
+        along_k => {
+            for (index, out) in matrices.enumerate() {
+                let depth = along_k
+                    .as_ref()
+                    .map_or(0..k, |ranges| padded_range(index, &ranges[index]));
+                split_into_tiles(out, index, [0..m, depth], &mut tiles);
+            }
+            return Ok(tiles);
         }
-        return Ok(tiles);
     };
     // In the contiguous layout the groups follow one another in one matrix. In the masked layout
     // each has its own.
     let mut rest = None;
     for (index, rows) in ranges.into_iter().enumerate() {
         let out = matrices.next().or(rest).expect(IN_BOUNDS);
-        rest = Some(split_into_tiles(out, index, rows, &mut tiles));
+        rest = Some(split_into_tiles(out, index, [rows, 0..k], &mut tiles));
     }
     Ok(tiles)
 }
@@ -50,7 +59,7 @@ pub(super) fn split<'a>(call: &Call, out: BatchMut<'a>) -> Result<Vec<Tile<'a>>>
 fn split_into_tiles<'a>(
     mut out: TensorMut<'a>,
     index: usize,
-    rows: Range<usize>,
+    [rows, depth]: [Range<usize>; 2],
     tiles: &mut Vec<Tile<'a>>,
 ) -> TensorMut<'a> {
     for rows in chunks(rows, TILE_ROWS) {
@@ -64,6 +73,7 @@ fn split_into_tiles<'a>(
                 index,
                 rows: rows.clone(),
                 cols,
+                depth: depth.clone(),
             });
         }
     }

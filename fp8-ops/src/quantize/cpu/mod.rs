@@ -16,13 +16,13 @@ use rayon::join;
 use rayon::prelude::*;
 pub(super) use runs::largest_magnitude;
 use runs::{HighPrecision, larger_magnitude};
-pub(crate) use runs::{RUN, chunks, combine, load, store};
+pub(crate) use runs::{RUN, chunks, combine, load, named_row, store};
 use window::Window;
 
 use super::{QuantizeOptions, Scaling, Source};
 
-/// Rounds the values of `source` into `out`: a cast, or a dequantization.
-pub(super) fn convert(source: &Source, overflow: Overflow, out: TensorMut) -> Result<()> {
+/// Rounds the values of `source` into `out`: a cast, a dequantization or a fused op.
+pub(crate) fn convert(source: &Source, overflow: Overflow, out: TensorMut) -> Result<()> {
     write(Window::whole(source, false), out, &|run, place| {
         place.store(run, overflow)
     })
@@ -40,7 +40,7 @@ pub(super) fn amax(source: &Source, granularity: Granularity, out: TensorMut) ->
     Ok(())
 }
 
-pub(super) fn quantize(
+pub(crate) fn quantize(
     source: Source,
     mut options: QuantizeOptions,
     out: ScaledTensorMut,

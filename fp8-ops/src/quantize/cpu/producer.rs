@@ -3,7 +3,7 @@
 use fp8_core::TensorRef;
 
 use super::grid::Grid;
-use super::runs::{RUN, combine, load, round_to, sum};
+use super::runs::{RUN, combine, load, named_row, round_to, sum};
 use crate::quantize::Source;
 use crate::quantize::source::Producer;
 
@@ -68,9 +68,11 @@ impl<'a> RowReader<'a> {
         }
         self.combine_with(&source.weight, 0, col, run, |value, weight| value * weight);
         self.combine_with(&source.bias, 0, col, run, |value, bias| value + bias);
-        self.combine_with(&source.up, self.row, col, run, |gate, up| {
-            gate / (1.0 + (-gate).exp()) * up
-        });
+        if let Producer::Gated(activation) = source.producer {
+            self.combine_with(&source.up, self.row, col, run, |gate, up| {
+                activation.apply(gate) * up
+            });
+        }
     }
 
     /// The input, with any residual added.
@@ -93,8 +95,7 @@ impl<'a> RowReader<'a> {
         let Some(indices) = &self.source.indices else {
             return Some(self.row);
         };
-        let row = usize::try_from(indices.host_slice::<i32>()[self.row]).ok();
-        row.filter(|&row| row < self.source.x.rows())
+        named_row(indices.host_slice()[self.row], self.source.x.rows())
     }
 
     fn average(&mut self, term: impl Fn(f64) -> f64 + Copy) -> f64 {

@@ -17,6 +17,11 @@ pub(crate) fn chunks(range: Range<usize>, len: usize) -> impl Iterator<Item = Ra
         .map(move |start| start..end.min(start + len))
 }
 
+/// The row that an index names among `rows`, unless it is out of range.
+pub(crate) fn named_row(index: i32, rows: usize) -> Option<usize> {
+    usize::try_from(index).ok().filter(|&row| row < rows)
+}
+
 /// Fills `run` from one row of `tensor`, starting at `col`.
 pub(crate) fn load(tensor: &TensorRef, row: usize, col: usize, run: &mut [f32]) {
     let cols = col..col + run.len();
