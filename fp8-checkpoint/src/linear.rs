@@ -11,8 +11,8 @@ use crate::{Activations, Layer, Result, Weight, fuse};
 ///
 /// - A layer with no bias, beside one that has, gets zeros.
 /// - Of a layer's shards of columns, only the first has the bias, since their outputs are summed.
-/// - Weights whose scales vary along a row always get activations in dynamic 1×128 blocks, which
-///   is the only form that their GEMM takes.
+/// - Weights whose scales vary along a row get activations in dynamic 1×128 blocks, which is the
+///   only quantized form that their GEMM takes. A weight-only layer in 128×128 blocks stays so.
 ///
 /// # Errors
 ///
@@ -47,22 +47,25 @@ pub fn fuse_sparse(layers: &[Layer], device: &Device) -> Result<SparseLinear> {
         .about(format_args!("`{}`", layers[0].name()))
 }
 
-fn fuse_for_gemm(layers: &[Layer], device: &Device) -> Result<Weight> {
-    for layer in layers {
-        let (name, format) = (layer.name(), layer.format());
-        ensure!(
-            matches!(format, Format::E4M3 | Format::E5M2),
-            Unsupported,
-            "`{name}` is {format}, which NVIDIA's tensor cores cannot multiply; call `recode_fnuz`"
-        );
-    }
+pub(crate) fn check_tensor_core_format(layer: &Layer) -> Result<()> {
+    let (name, format) = (layer.name(), layer.format());
+    ensure!(
+        matches!(format, Format::E4M3 | Format::E5M2),
+        Unsupported,
+        "`{name}` is {format}, which NVIDIA's tensor cores cannot multiply; call `recode_fnuz`"
+    );
+    Ok(())
+}
+
+/// [`fuse`], with the activations that a GEMM takes beside such a weight.
+pub(crate) fn fuse_for_gemm(layers: &[Layer], device: &Device) -> Result<Weight> {
+    layers.iter().try_for_each(check_tensor_core_format)?;
     let mut weight = fuse(layers, device)?;
-    if !matches!(
-        weight.tensor.granularity(),
-        Granularity::PerTensor | Granularity::PerRow
-    ) {
-        weight.activations = Activations::Dynamic(Granularity::Group1x128);
-    }
+    weight.activations = match (weight.tensor.granularity(), weight.activations) {
+        (Granularity::PerTensor | Granularity::PerRow, declared)
+        | (Granularity::Block128x128, declared @ Activations::Unquantized) => declared,
+        _ => Activations::Dynamic(Granularity::Group1x128),
+    };
     Ok(weight)
 }
 

@@ -19,13 +19,14 @@ pub struct Weight {
 
 /// Loads layers that share an input, such as q, k and v, as one weight with their rows in order.
 ///
-/// Nothing is requantized but MXFP8: layers with one scale each get a scale for each row. Static
+/// Nothing is requantized but MXFP8. Layers with one scale each get a scale for each row. If a layer
+/// would start inside a 128×128 block, each row repeats its blocks' scales, as 1×128 blocks. Static
 /// activations take the largest of the layers' scales.
 ///
 /// # Errors
 ///
-/// If there are no layers, or they differ in width, format, granularity or kind of activations; if
-/// one would start inside a block of scales; and as for [`Layer::load`].
+/// If there are no layers, or they differ in width, format, granularity or kind of activations; and
+/// as for [`Layer::load`].
 pub fn fuse(layers: &[Layer], device: &Device) -> Result<Weight> {
     let mut fused = Fused::default();
     let (shape, granularity, activations) = fused.append(layers)?;
@@ -51,15 +52,18 @@ impl Fused {
         let [first, rest @ ..] = layers else {
             bail!(InvalidArgument, "fuse: `layers` is empty");
         };
+        let is_ragged = |layer: &Layer| !layer.shape()[0].is_multiple_of(BLOCK);
+        let splits_blocks = layers[..rest.len()].iter().any(is_ragged);
         let fused = |layer: &Layer| match layer.granularity() {
             Granularity::PerTensor if !rest.is_empty() => Granularity::PerRow,
+            Granularity::Block128x128 if splits_blocks => Granularity::Group1x128,
             granularity => granularity,
         };
         let (granularity, cols) = (fused(first), first.shape()[1]);
         let block_rows = granularity.block_extent()[0];
         let (mut rows, mut activations) = (0_usize, first.activations());
         for layer in layers {
-            let (name, block) = (layer.name(), block_rows.unwrap_or(1));
+            let name = layer.name();
             ensure!(
                 (layer.shape()[1], layer.format(), fused(layer))
                     == (cols, first.format(), granularity),
@@ -68,11 +72,6 @@ impl Fused {
                 describe(layer),
                 first.name(),
                 describe(first)
-            );
-            ensure!(
-                rows.is_multiple_of(block),
-                InvalidArgument,
-                "fuse: `{name}` would start at row {rows}, inside a block of {block}"
             );
             activations = shared_activations(activations, layer.activations(), name)?;
             rows += layer.shape()[0];

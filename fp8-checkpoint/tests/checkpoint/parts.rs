@@ -1,6 +1,6 @@
 //! Fusing layers, and taking one rank's share.
 
-use fp8_checkpoint::{Activations, fuse};
+use fp8_checkpoint::{Activations, fuse, fuse_linear};
 use fp8_ops::{Format, Granularity};
 use safetensors::Dtype;
 use serde_json::json;
@@ -71,6 +71,21 @@ fn blocks_are_never_split() {
     let fused = fuse(&[even.clone(), ragged.clone()], &CPU).unwrap();
     let parts = [[128, 200], [192, 200]].map(|shape| expected(shape, [128, 128]));
     assert_eq!(values(&fused), parts.concat());
+    let shifted = fuse(&[ragged.clone(), even.clone()], &CPU).unwrap();
+    assert_eq!(shifted.tensor.granularity(), Granularity::Group1x128);
+    assert_eq!(values(&shifted), [&parts[1][..], &parts[0]].concat());
+
+    // The config declares no activations.
+    let activations = |layers: &[_]| fuse_linear(layers, &CPU).unwrap().activations();
+    let [kept, split] = [
+        [even.clone(), ragged.clone()],
+        [ragged.clone(), even.clone()],
+    ];
+    assert_eq!(activations(&kept), Activations::Unquantized);
+    assert_eq!(
+        activations(&split),
+        Activations::Dynamic(Granularity::Group1x128)
+    );
 
     for (error, cause) in [
         (ragged.shard_rows(0, 2).unwrap_err(), "inside a block"),
@@ -80,10 +95,6 @@ fn blocks_are_never_split() {
             "rank 0 is not one of 0",
         ),
         (ragged.slice_rows(128..193).unwrap_err(), "not a part"),
-        (
-            fuse(&[ragged, even.clone()], &CPU).unwrap_err(),
-            "start at row 192",
-        ),
         (fuse(&[even, thin], &CPU).unwrap_err(), "`thin` is [8, 8]"),
         (fuse(&[], &CPU).unwrap_err(), "empty"),
     ] {
