@@ -198,7 +198,6 @@ impl Architecture {
     }
 
     /// Whether the loader takes experts only as layers of their own, quantized or not.
-    #[cfg(feature = "cli")]
     pub fn unstacks(&self, layout: Layout) -> bool {
         layout == Layout::CompressedTensors
             && self.all.iter().any(|facts| facts["unstacks"] == true)

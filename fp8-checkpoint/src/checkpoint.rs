@@ -91,7 +91,7 @@ impl Checkpoint {
             .filter(|name| self.is_stack(name))
     }
 
-    fn is_stack(&self, name: &str) -> bool {
+    pub(crate) fn is_stack(&self, name: &str) -> bool {
         let codes = self
             .shards
             .get(&format!("{name}.weight"))

@@ -43,6 +43,8 @@ mod load;
 mod locate;
 mod names;
 mod output;
+#[doc(hidden)]
+pub mod plumbing;
 mod quantized;
 mod raw;
 mod staging;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use fp8_ops::{Format, Granularity};
 use safetensors::Dtype;
 
-use crate::config::{Blocks, Scheme};
+use crate::config::{BLOCK, Blocks, Scheme};
 use crate::error::{Context, bail, ensure};
 use crate::files::Shards;
 use crate::raw::append_transposed;
@@ -37,6 +37,17 @@ const EXTRAS: [&str; 8] = [
     "weight_zero_point",
     "input_zero_point",
     "comfy_quant",
+];
+/// The last parts of the names of tensors that belong to no layer, and mean nothing in a plain model:
+/// the scales of a quantized attention cache, and ComfyUI's marker.
+pub const DROPPED: [&str; 7] = [
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "kv_scale",
+    "prob_scale",
+    "qscale_act",
+    "scaled_fp8",
 ];
 
 /// The rows and the columns of a part of a matrix.
@@ -294,10 +305,33 @@ impl<'a> Quantized<'a> {
     }
 
     /// Every tensor that is a part of the quantized form, and has no place in a plain model.
-    #[cfg(feature = "cli")]
     pub fn parts(&self) -> impl Iterator<Item = RawTensor<'a>> {
         let names = WEIGHT_SCALES.iter().chain(&INPUT_SCALES).chain(&EXTRAS);
         names.filter_map(|name| self.part(name)).chain(self.scales)
+    }
+
+    /// The name and the shape of the tensor that a plain model has in its place.
+    pub fn plain_form(&self) -> (String, Vec<usize>) {
+        match self.mask {
+            Some(_) => (format!("{}.weight", self.name), self.shape.to_vec()),
+            None => (self.codes.name.to_owned(), self.codes.shape.to_vec()),
+        }
+    }
+
+    /// Hands over the values of the [plain form](Self::plain_form) in order, some rows at a time.
+    pub fn decode_as_stored(self, mut take: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
+        let layer = if self.transposed {
+            self.transpose()
+        } else {
+            self
+        };
+        let [rows, cols] = layer.shape;
+        for index in 0..layer.count.unwrap_or(1) {
+            for start in (0..rows).step_by(BLOCK) {
+                take(&layer.decode(index, &[start..rows.min(start + BLOCK), 0..cols])?)?;
+            }
+        }
+        Ok(())
     }
 
     /// How the input of one matrix is meant to be quantized.

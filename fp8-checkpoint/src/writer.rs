@@ -56,7 +56,7 @@ type Download = fn(TensorRef) -> Result<Vec<u8>>;
 /// ```
 pub struct Writer<'a> {
     layout: Layout,
-    config: Option<Value>,
+    pub(crate) config: Option<Value>,
     pub(crate) architecture: Architecture,
     shards: Vec<Vec<Entry<'a>>>,
     shard_bytes: usize,
@@ -479,18 +479,18 @@ impl<'a> Writer<'a> {
         self.last_shard_bytes = 0;
     }
 
+    /// The tensors of each layer or plain tensor so far, in the order that they were added.
+    pub(crate) fn planned(&self) -> impl Iterator<Item = &[Planned]> {
+        self.shards.iter().flatten().map(|entry| &entry.tensors[..])
+    }
+
     /// The size of all the tensors so far.
     pub(crate) fn bytes(&self) -> usize {
-        self.shards
-            .iter()
-            .flatten()
-            .flat_map(|entry| &entry.tensors)
-            .map(Planned::bytes)
-            .sum()
+        self.planned().flatten().map(Planned::bytes).sum()
     }
 
     /// Puts the quantization into the config, and returns the warnings about it.
-    fn declare(&mut self) -> Result<Vec<String>> {
+    pub(crate) fn declare(&mut self) -> Result<Vec<String>> {
         let Some(config) = self.config.as_mut().filter(|_| !self.layers.is_empty()) else {
             return Ok(Vec::new());
         };
@@ -609,7 +609,6 @@ fn read_back(folder: &Path) -> Result<()> {
         .try_for_each(|name| model.quantized(name)?.activations(0).map(drop))
 }
 
-/// Returns `[N, K]`.
 fn download<T: fp8_ops::Element + bytemuck::Pod>(tensor: TensorRef) -> Result<Vec<u8>> {
     Ok(bytemuck::cast_slice(&tensor.to_vec::<T>()?).to_vec())
 }

@@ -9,25 +9,13 @@ use serde_json::{Value, json};
 
 use super::conversion::Paths;
 use super::warn;
-use crate::config::BLOCK;
 use crate::error::{Context, ensure};
 use crate::locate::{MISTRAL_CONFIG, STEMS};
 use crate::output::{Planned, ShardWriter};
-use crate::quantized::Quantized;
+use crate::quantized::{DROPPED, Quantized};
 use crate::raw::append_transposed;
 use crate::{Checkpoint, Layout, RawTensor, Result, Writer};
 
-/// The last parts of the names of tensors that belong to no layer, and mean nothing in a plain model:
-/// the scales of a quantized attention cache, and ComfyUI's marker.
-const DROPPED: [&str; 7] = [
-    "q_scale",
-    "k_scale",
-    "v_scale",
-    "kv_scale",
-    "prob_scale",
-    "qscale_act",
-    "scaled_fp8",
-];
 /// How many values of a plain tensor are converted at a time.
 const CHUNK: usize = 1 << 16;
 
@@ -189,25 +177,10 @@ fn layer_of<'a>(model: &'a Checkpoint, tensor: RawTensor) -> Option<Quantized<'a
 
 /// Adds a layer's values in the shape and the order that its codes have.
 fn decode<'a>(layer: Quantized<'a>, precision: Precision, writer: &mut Writer<'a>) -> Result<()> {
-    let dtype = precision.names().0;
-    let planned = match layer.codes.name.ends_with(".compressed") {
-        true => Planned::new(&format!("{}.weight", layer.name), dtype, &layer.shape),
-        false => Planned::new(layer.codes.name, dtype, layer.codes.shape),
-    };
-    let layer = if layer.transposed {
-        layer.transpose()
-    } else {
-        layer
-    };
+    let (name, shape) = layer.plain_form();
+    let planned = Planned::new(&name, precision.names().0, &shape);
     writer.plain(planned, move |shard| {
-        let [rows, cols] = layer.shape;
-        for index in 0..layer.count.unwrap_or(1) {
-            for start in (0..rows).step_by(BLOCK) {
-                let values = layer.decode(index, &[start..rows.min(start + BLOCK), 0..cols])?;
-                precision.write(layer.codes.name, &values, shard)?;
-            }
-        }
-        Ok(())
+        layer.decode_as_stored(|values| precision.write(layer.codes.name, values, shard))
     })
 }
 

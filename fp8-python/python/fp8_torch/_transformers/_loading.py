@@ -1,0 +1,196 @@
+"""Finds a model's files, has transformers load them, and checks that they fitted."""
+
+import copy
+import functools
+import itertools
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from torch import Tensor, nn
+
+from .. import _native
+from .._serving import FrozenLinear, dense_weight, find_layers, quantize_, replace_
+from .._serving._find import Filter
+from .._serving._schemes import SchemeName, as_scheme
+from .._serving._weights import check_weight
+from . import adopt
+from ._quantizer import Fp8Config, LoadFailure, Target
+from ._reading import Reader, check_shape
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+_FILES = ("*config.json", "model*.safetensors", "model.safetensors.index.json")
+
+
+class Options(NamedTuple):
+    scheme: SchemeName | None
+    filter: Filter | None
+    sparse: bool
+    prune: bool
+    fuse: bool
+
+
+def load(name: str, model_class: Any, options: Options, kwargs: dict[str, Any]) -> Any:
+    scheme = options.scheme or "row"
+    as_scheme("from_pretrained", scheme, options.prune)
+    if "quantization_config" in kwargs:
+        raise ValueError("from_pretrained: `quantization_config` is not taken; pass a `scheme`")
+    hub = {key: kwargs.pop(key) for key in (*_HUB_OPTIONS, "subfolder") if key in kwargs}
+    wants_info = kwargs.pop("output_loading_info", False)
+    may_mismatch = kwargs.pop("ignore_mismatched_sizes", False)
+    folder, checkpoint = _open(name, **hub)
+    if os.path.exists(name):
+        name, hub = str(folder), {}
+    config = _config(name, hub, kwargs)
+    skeleton = _skeleton(config, model_class, kwargs.pop("trust_remote_code", None))
+
+    reader = checkpoint and Reader(checkpoint, skeleton)
+    if reader and reader.quantized:
+        if options.prune or options.scheme not in (None, "sparse"):
+            warnings.warn(
+                f"from_pretrained: {name!r} is already in FP8 and keeps its own scheme, so "
+                "`scheme` and `prune` do nothing; to change it, run `fp8 dequantize` first",
+                stacklevel=3,
+            )
+        work, state = reader.plan(options.filter, options.sparse, options.scheme == "sparse")
+        kwargs.update(pretrained_model_name_or_path=None, state_dict=state)
+        kwargs.setdefault("dtype", config.dtype or config.get_text_config().dtype or torch.bfloat16)
+        if (folder / transformers.utils.GENERATION_CONFIG_NAME).exists():
+            settings = transformers.GenerationConfig.from_pretrained(folder)
+            kwargs.setdefault("generation_config", settings)
+    else:
+        reader, work = None, Fp8Config(_plain_targets(skeleton, scheme, options))
+        kwargs.update(pretrained_model_name_or_path=name, **hub)
+
+    try:
+        model, info = type(skeleton).from_pretrained(
+            config=config,
+            quantization_config=work,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **kwargs,
+        )
+    except LoadFailure as failure:
+        raise failure.error from None
+    if not may_mismatch:
+        _check_shapes(model, skeleton, work, info)
+    _check_names(model, info)
+    work.targets.clear()
+    model.name_or_path = model.config.name_or_path = name
+    if reader:
+        # transformers saves by the conversions that it used, and it never saw the FP8 layers.
+        model._weight_conversions = None
+    else:
+        quantize_(model, scheme, options.filter, prune=options.prune)
+    adopt(model)
+    return (model, info) if wants_info else model
+
+
+def _open(name: str, subfolder: str = "", **hub: Any) -> tuple[Path, Any]:
+    """The model's folder, and its checkpoint unless the weights are PyTorch's pickles."""
+    if os.path.exists(name):
+        path = Path(name, subfolder)
+    elif os.path.isabs(name) or name.startswith("."):
+        raise FileNotFoundError(f"from_pretrained: there is no folder {name!r}")
+    else:
+        patterns = [str(Path(subfolder, pattern).as_posix()) for pattern in _FILES]
+        path = Path(snapshot_download(name, allow_patterns=patterns, **hub), subfolder)
+    has_pickles = not os.path.exists(name) or any(path.glob("*.bin"))
+    if has_pickles and not any(path.glob("*.safetensors")):
+        return path, None
+    checkpoint = _native.Checkpoint(path)
+    if checkpoint.folder() is None:
+        raise ValueError(f"from_pretrained: {name!r} has no config; name the model's folder")
+    return checkpoint.folder(), checkpoint
+
+
+def _config(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """The config without its quantization. It takes its own settings out of `kwargs`."""
+    dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
+    if (config := kwargs.pop("config", None)) is None:
+        trust = kwargs.get("trust_remote_code")
+        config, unused = transformers.AutoConfig.from_pretrained(
+            name, return_unused_kwargs=True, **hub, **kwargs
+        )
+        kwargs.clear()
+        kwargs.update(unused, trust_remote_code=trust)
+        for key in ("name_or_path", *hub):
+            kwargs.pop(key, None)
+    if dtype not in (None, "auto"):
+        kwargs["dtype"] = dtype
+    for part in (config, config.get_text_config(decoder=True)):
+        for key in ("quantization_config", "compression_config"):
+            vars(part).pop(key, None)
+    return config
+
+
+def _skeleton(config: Any, model_class: Any, trust_remote_code: bool | None) -> Any:
+    """The model without its weights."""
+    if model_class is None:
+        named = next(iter(config.architectures or []), "")
+        remote = getattr(config, "auto_map", {}) if trust_remote_code else {}
+        auto = (key for key, path in remote.items() if str(path).endswith(f".{named}"))
+        model_class = getattr(transformers, next(auto, named), None)
+    if model_class is None:
+        raise ValueError(
+            f"from_pretrained: the config's `architectures` is {config.architectures}, which names "
+            "no class of transformers; pass a `model_class`, such as `AutoModelForCausalLM`"
+        )
+    config = copy.deepcopy(config)
+    with torch.device("meta"):
+        if issubclass(model_class, transformers.PreTrainedModel):
+            return model_class(config)
+        return model_class.from_config(config, trust_remote_code=trust_remote_code)
+
+
+def _plain_targets(skeleton: Any, scheme: SchemeName, options: Options) -> list[Target]:
+    """Tied weights are left for `quantize_`, since the loader ties them only at its end."""
+
+    def freeze(name: str, model: nn.Module, weights: list[Tensor]) -> None:
+        layer = model.get_submodule(name)
+        check_shape(f"{name}.weight", weights[0].shape, layer.get_parameter("weight").shape)
+        layer.weight = nn.Parameter(weights[0], requires_grad=False)
+        subject = f"from_pretrained: the weight of layer {name!r}"
+        check_weight(subject, dense_weight(layer), scheme == "sparse" and not options.prune)
+        replace_(model, name, FrozenLinear.from_linear(layer, scheme, prune=options.prune))
+
+    tied = set(itertools.chain(*skeleton.all_tied_weights_keys.items()))
+    return [
+        Target(name, (f"{name}.weight",), functools.partial(freeze, name))
+        for name in find_layers(skeleton, options.filter)[0]
+        if f"{name}.weight" not in tied
+    ]
+
+
+def _check_shapes(model: Any, skeleton: Any, work: Fp8Config, info: dict[str, Any]) -> None:
+    for name, found, expected in sorted(info["mismatched_keys"]):
+        check_shape(name, found, expected)
+    # Beside a quantizer, transformers 5.17 takes a tensor of any shape.
+    loaded = dict(model.named_parameters())
+    for name, expected in skeleton.named_parameters():
+        if name in loaded and name not in work.targets:
+            check_shape(name, loaded[name].shape, expected.shape)
+
+
+def _check_names(model: Any, info: dict[str, Any]) -> None:
+    """Outside its numbered blocks, a model may gain or lose a head, as transformers allows."""
+    in_block = re.compile(r"\.\d+\.").search
+    body = getattr(model, "base_model", model)
+    embeddings = {id(m.weight) for m in body.modules() if isinstance(m, nn.Embedding)}
+    for name in sorted(info["missing_keys"]):
+        if in_block(name) or id(model.get_parameter_or_buffer(name)) in embeddings:
+            raise ValueError(
+                f"from_pretrained: the model has `{name}`, but the checkpoint does not; check that "
+                "its config belongs to its weights"
+            )
+    for name in sorted(info["unexpected_keys"]):
+        if in_block(name) and name.endswith(("weight", "_proj", "_proj.bias")):
+            raise ValueError(
+                f"from_pretrained: the checkpoint has `{name}`, but a {type(model).__name__} of "
+                "its config does not; check that the config belongs to the weights"
+            )
