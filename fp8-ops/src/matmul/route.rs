@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use fp8_core::plumbing::{Launch, ffi};
+use fp8_core::plumbing::Launch;
 use fp8_core::{Error, ErrorKind, Result};
 
-use super::{Backend, Call, Kind, MatmulProblem, Outputs, Plan};
+use super::{Backend, Call, MatmulProblem, Outputs, Plan};
 use crate::vendor::Vendor;
 
 /// One way to compute a GEMM on a GPU.
@@ -23,8 +23,7 @@ impl Route {
     pub fn of(problem: &MatmulProblem, is_hopper: bool) -> Option<Self> {
         let plan = problem.settings.plan;
         Some(match problem.settings.backend {
-            // Only our kernels know the sparse layout, so it is for them to refuse another GPU.
-            _ if problem.kind == Kind::Sparse => Self::Kernels(plan),
+            _ if problem.needs_our_kernels() => Self::Kernels(plan),
             Backend::Auto if !is_hopper && plan.is_none() => return None,
             Backend::Auto | Backend::Cutlass => Self::Kernels(plan),
             Backend::CublasLt => Self::Vendor(Vendor::CublasLt),
@@ -41,17 +40,10 @@ impl Route {
     /// stream.
     #[inline]
     pub unsafe fn launch(self, gpu: Launch, call: &Call, outputs: &Outputs) -> Result<()> {
-        let (context, stream) = (gpu.context(), gpu.stream());
         // SAFETY: every pointer is a checked view on this GPU, which `gpu` keeps alive.
         unsafe {
             match self {
-                Self::Kernels(plan) => call.with_raw_args(gpu, outputs, plan, |args| {
-                    let packed_bytes = call.b.storage.first.len();
-                    match call.problem.kind {
-                        Kind::Scaled | Kind::WeightOnly => ffi!(fp8_gemm(context, args, stream)),
-                        Kind::Sparse => ffi!(fp8_sparse_gemm(context, args, packed_bytes, stream)),
-                    }
-                }),
+                Self::Kernels(plan) => call.launch_kernel(gpu, outputs, plan),
                 Self::Vendor(vendor) => vendor.launch(gpu, call, outputs),
                 Self::Reference => call.launch_reference(gpu, outputs),
             }
