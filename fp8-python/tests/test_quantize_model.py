@@ -92,7 +92,7 @@ def test_layers_that_would_be_wrong_are_left_with_a_warning():
     with pytest.warns(UserWarning, match=r"Left 'read': Reader reads its `weight`.*Doubled"):
         report = quantize_(Reader(layers))
     assert (report.converted, list(report.left)) == (["called"], list(layers)[1:])
-    with pytest.warns(UserWarning, match="nothing is converted"):
+    with pytest.warns(UserWarning, match="Nothing is converted"):
         quantize_(nn.Conv1d(4, 4, 1))
 
 

@@ -6,7 +6,8 @@ use rayon::prelude::*;
 
 use crate::group::{GROUP_COLS, Pair};
 
-const PANEL_ROWS: usize = 64;
+/// Packed weights that lie one after another are one weight, if each has a multiple of this many rows.
+pub const PANEL_ROWS: usize = 64;
 const PANEL_COLS: usize = 128;
 const VALUE_BYTES: usize = PANEL_ROWS * PANEL_COLS / 2;
 const PANEL_BYTES: usize = VALUE_BYTES + PANEL_ROWS * PANEL_COLS / 8;

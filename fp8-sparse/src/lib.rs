@@ -34,6 +34,8 @@ pub use compress::{
     compress, compress_into, decompress, decompress_into, packed_size, prune_and_compress_into,
     sparsify,
 };
+#[doc(hidden)]
+pub use layout::PANEL_ROWS;
 pub use linear::SparseLinear;
 pub use matmul::{sparse_mm, sparse_mm_into, sparse_mm_problem, sparse_mm_shape};
 pub use pattern::{find_violation, prune, prune_by_scores, prune_into};

@@ -2,16 +2,17 @@
 
 mod activations;
 mod input;
+mod mlp;
 mod pass;
 mod view;
 
 pub use activations::Activations;
-use fp8_core::plumbing::new_output;
 use fp8_core::{
     DType, Format, Granularity, Result, ScaledTensor, Stream, Tensor, TensorMut, TensorRef,
     Workspace,
 };
 pub use input::FrozenInput;
+pub use mlp::FrozenMlp;
 pub use pass::FrozenPass;
 use pass::placeholder;
 pub use view::FrozenRef;
@@ -138,15 +139,9 @@ impl<W: FrozenWeight> FrozenLinear<W> {
     /// If `x` has another width or device, is not f32, f16 or bf16, or is quantized in another way
     /// than the layer's. Also if the device is out of memory, or during a capture.
     pub fn forward<'a>(&self, x: impl FrozenInput<'a>) -> Result<Tensor> {
-        let (x, layer) = (x.into_source(), self.view());
-        let (device, dtype) = (layer.device(), x.original_dtype());
-        let shape = layer.check_input(&x)?.with_cols(layer.sizes()[0]);
-        let options = MatmulOptions::new(dtype);
-        let mut workspace = Workspace::new(device, self.workspace_size(x, &options)?)?;
-        let mut out = new_output(FORWARD, device, dtype, shape)?;
-        let stream = device.default_stream();
-        self.forward_into(&stream, x, &options, &mut out, &mut workspace)?;
-        Ok(out)
+        let x = x.into_source();
+        let options = MatmulOptions::new(x.original_dtype());
+        FrozenPass::new(x, &[self.view()], &options).allocate_and_run()
     }
 
     /// The bytes of workspace that [`forward_into`](Self::forward_into) needs for `x`, or for fewer

@@ -1,50 +1,114 @@
-//! The pass of frozen layers that share an input.
+//! The pass of frozen layers that share an input, and of the gated MLP that they may begin.
 
-use fp8_core::{DType, Device, Result, Stream, TensorMut, TensorRef, Workspace};
+use fp8_core::plumbing::new_output;
+use fp8_core::{DType, Device, Result, Shape, Stream, Tensor, TensorMut, TensorRef, Workspace};
 
 use super::view::matrix_of;
-use super::{FORWARD, FrozenRef};
+use super::{FORWARD, FrozenRef, mlp};
 use crate::linear::arena::Arena;
 use crate::linear::checks::check_matrix;
 use crate::linear::pass::Pass;
 use crate::linear::runner::Runner;
-use crate::{MatmulOptions, Source};
+use crate::{Activation, MatmulOptions, Source};
 
 /// Layers that read one input, and write their results side by side. Neighbours that quantize it
 /// alike do so once.
 #[doc(hidden)]
+#[derive(Clone, Copy)]
 pub struct FrozenPass<'a> {
-    x: Source<'a>,
-    layers: &'a [FrozenRef<'a>],
-    options: &'a MatmulOptions<'a>,
+    pub(super) x: Source<'a>,
+    pub(super) layers: &'a [FrozenRef<'a>],
+    pub(super) options: &'a MatmulOptions<'a>,
+    down: Option<(Activation, &'a FrozenRef<'a>)>,
+    is_residual_block: bool,
 }
 
 impl<'a> FrozenPass<'a> {
     /// There is at least one layer, and each has passed its [check](FrozenRef::check).
     pub fn new(x: Source<'a>, layers: &'a [FrozenRef<'a>], options: &'a MatmulOptions<'a>) -> Self {
-        Self { x, layers, options }
+        Self {
+            x,
+            layers,
+            options,
+            down: None,
+            is_residual_block: false,
+        }
+    }
+
+    /// Makes the two halves of the layers' results a gate and an up, and `down` their reader.
+    pub fn gated(mut self, activation: Activation, down: &'a FrozenRef<'a>) -> Self {
+        self.down = Some((activation, down));
+        self
+    }
+
+    /// Starts the output as the sum that `x`, an RMSNorm with a residual, normalizes.
+    pub fn residual_block(mut self) -> Self {
+        self.is_residual_block = true;
+        self
     }
 
     pub fn workspace_size(&self) -> Result<usize> {
-        let out = placeholder(self.x.x.device(), self.options.out_dtype(), self.check()?)?;
+        let sizes = matrix_of(self.output_shape()?);
+        let out = placeholder(self.x.x.device(), self.options.out_dtype(), sizes)?;
         Writing { pass: self, out }.dry_run()
     }
 
     pub fn run(&self, stream: &Stream, out: TensorMut, workspace: &mut Workspace) -> Result<()> {
         let out = out.view();
-        check_matrix(FORWARD, "out", Some(&out), self.check()?)?;
+        check_matrix(FORWARD, "out", Some(&out), matrix_of(self.output_shape()?))?;
         let scales = self.layers[0].weight.parts().scales;
         let inputs = [("x", Some(&self.x.x)), ("weight", Some(&scales))];
         let outputs = [("out", Some(&out)), ("", None), ("", None)];
         Writing { pass: self, out }.execute(stream, &inputs, outputs, workspace)
     }
 
-    /// Checks the input, and gives the rows and the columns of the output.
-    fn check(&self) -> Result<[usize; 2]> {
-        self.layers.iter().try_fold([0, 0], |[_, cols], layer| {
-            let [rows, _] = matrix_of(layer.check_input(&self.x)?);
-            Ok([rows, cols + layer.sizes()[0]])
-        })
+    /// Runs on the default stream, with a new output and a new workspace.
+    pub(super) fn allocate_and_run(&self) -> Result<Tensor> {
+        let (device, dtype) = (self.layers[0].device(), self.options.out_dtype());
+        let mut workspace = Workspace::new(device, self.workspace_size()?)?;
+        let mut out = new_output(FORWARD, device, dtype, self.output_shape()?)?;
+        self.run(&device.default_stream(), out.view_mut(), &mut workspace)?;
+        Ok(out)
+    }
+
+    /// Also checks the input.
+    fn output_shape(&self) -> Result<Shape> {
+        self.x.check(FORWARD)?;
+        let (shape, mut cols) = (self.x.shape(FORWARD)?, 0);
+        for layer in self.layers {
+            layer.check_input(&self.x, shape)?;
+            cols += layer.sizes()[0];
+        }
+        if let Some((_, down)) = self.down {
+            mlp::check(FORWARD, cols, down)?;
+            cols = down.sizes()[0];
+        }
+        Ok(shape.with_cols(cols))
+    }
+
+    /// Runs `layers`. `sum` receives what a norm with a residual normalizes.
+    pub(super) fn side_by_side<'r>(
+        &self,
+        runner: &mut Runner<'r>,
+        options: &MatmulOptions<'a>,
+        sum: Option<TensorRef<'r>>,
+        out: TensorRef<'r>,
+    ) -> Result<()>
+    where
+        'a: 'r,
+    {
+        let mut start = 0;
+        for alike in self.layers.chunk_by(FrozenRef::prepares_like) {
+            runner.scope(|runner| {
+                let x = alike[0].prepare(runner, self.x, sum)?;
+                alike.iter().try_for_each(|layer| {
+                    let cols = start..start + layer.sizes()[0];
+                    start = cols.end;
+                    layer.multiply(runner, x, options, out.slice_cols(cols)?)
+                })
+            })?;
+        }
+        Ok(())
     }
 }
 
@@ -63,19 +127,19 @@ unsafe impl Pass for Writing<'_> {
     }
 
     fn steps<'r>(&'r self, runner: &mut Runner<'r>) -> Result<()> {
-        let FrozenPass { x, layers, options } = *self.pass;
-        let mut start = 0;
-        for alike in layers.chunk_by(FrozenRef::prepares_like) {
-            runner.scope(|runner| {
-                let x = alike[0].prepare(runner, x, None)?;
-                alike.iter().try_for_each(|layer| {
-                    let cols = start..start + layer.sizes()[0];
-                    start = cols.end;
-                    layer.multiply(runner, x, options, self.out.slice_cols(cols)?)
-                })
-            })?;
-        }
-        Ok(())
+        let Self { pass, out } = *self;
+        let (sum, options) = match pass.is_residual_block {
+            true => (
+                Some(out.reshape(pass.x.x.shape())?),
+                pass.options.add_to_output(true),
+            ),
+            false => (None, *pass.options),
+        };
+        let Some((activation, down)) = pass.down else {
+            return pass.side_by_side(runner, &options, sum, out);
+        };
+        let hidden = mlp::activate(runner, pass, sum, (activation, down))?;
+        down.multiply(runner, hidden, &options, out)
     }
 }
 

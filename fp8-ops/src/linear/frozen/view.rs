@@ -83,17 +83,15 @@ impl<'a> FrozenRef<'a> {
         (self.activations, own) == (other.activations, others)
     }
 
-    /// Checks `x`, and gives the shape of its values.
-    pub(super) fn check_input(&self, x: &Source) -> Result<Shape> {
-        x.check(FORWARD)?;
-        let (shape, [n, k]) = (x.shape(FORWARD)?, self.sizes());
+    /// Checks that the layer can read `x`, whose values have this shape.
+    pub(super) fn check_input(&self, x: &Source, shape: Shape) -> Result<()> {
+        let [n, k] = self.sizes();
         ensure!(
             shape.last() == Some(&k),
-            FORWARD, "x" => "must have {k} columns, as `weight` is {}, but it is {shape}",
-            Shape::new(FORWARD, &[n, k])?
+            FORWARD, "x" => "must have {k} columns, as `weight` is {n}×{k}, but it is {shape}"
         );
         let Some(scaled) = x.scaled else {
-            return Ok(shape);
+            return Ok(());
         };
         let (format, granularity) = (scaled.format(), scaled.granularity());
         let expected = self.activations.cast().map(|cast| cast.granularity);
@@ -102,7 +100,7 @@ impl<'a> FrozenRef<'a> {
             FORWARD, "x" => "is {format} scaled {granularity}, but the layer's activations are {}",
             expected.map_or("not quantized".into(), |it| format!("E4M3 scaled {it}"))
         );
-        Ok(shape)
+        Ok(())
     }
 
     /// Brings `x` into the form that the GEMM reads. `sum` receives a norm's input plus its residual.

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from .._stored import StoredModule
 from ._find import EXPECTED, Filter, find_layers
+from ._fuse import check_fusable, fuse_
 from ._linear import FrozenLinear
 from ._schemes import SchemeName, as_scheme
 from ._weights import check_weight, dense_weight
@@ -22,9 +24,14 @@ class Conversion:
     converted: list[str]
     left: dict[str, str]
     """The reason for each layer that was not converted."""
+    fused: list[str]
+    """The decoder layers that are fused."""
 
     def __repr__(self) -> str:
-        return "\n".join([f"Converted {len(self.converted)} layers.", *_summarize(self.left)])
+        fused = f", and fused {len(self.fused)} decoder layers" if self.fused else ""
+        return "\n".join(
+            [f"Converted {len(self.converted)} layers{fused}.", *_summarize(self.left)]
+        )
 
 
 def quantize_(
@@ -33,6 +40,7 @@ def quantize_(
     filter: Filter | None = None,
     *,
     prune: bool = False,
+    fuse: bool = False,
 ) -> Conversion:
     """Turns the linear layers of `model` into `FrozenLinear` in place, and reports what it did.
 
@@ -51,14 +59,18 @@ def quantize_(
             are converted but output heads, routers and adapters.
         prune: Under "sparse", keep the two largest of every four weights. That ruins a model which
             was not trained for it: see `calibrate`.
+        fuse: For transformers' Llama and Qwen families, run q, k and v as one GEMM, and gate and up
+            as another, and fuse the norms, the SiLU and the residuals. Names stay as they are.
 
     Raises:
         ValueError: There is no such scheme, or a weight is not finite, has no values, or is dense
-            under "sparse".
+            under "sparse". Also if `fuse` does not know the model.
     """
     sparse = as_scheme("quantize_", scheme, prune).sparse
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: `model` must be a module, but it is a {type(model).__name__}")
+    if fuse:
+        check_fusable("quantize_", model)
     layers, left = find_layers(model, filter)
     tied = defaultdict(list)
     for name, layer in layers.items():
@@ -73,13 +85,22 @@ def quantize_(
         for name, new in zip(names, frozen, strict=True):
             new.weight, new.weight_scale = frozen[0].weight, frozen[0].weight_scale
             replace_(model, name, new)
-    if surprises := {name: reason for name, reason in left.items() if reason not in EXPECTED}:
-        warnings.warn(f"quantize_: {' '.join(_summarize(surprises))}", stacklevel=2)
-    elif not layers and not any(isinstance(it, FrozenLinear) for it in model.modules()):
-        warnings.warn(
-            f"quantize_: nothing is converted. {' '.join(_summarize(left))}", stacklevel=2
-        )
-    return Conversion(list(layers), left)
+    return finish("quantize_", model, list(layers), left, fuse)
+
+
+def finish(
+    op: str, model: nn.Module, converted: list[str], left: dict[str, str], fuse: bool
+) -> Conversion:
+    """The steps after the layers are converted. It warns the caller of `op`."""
+    notes = _summarize({name: reason for name, reason in left.items() if reason not in EXPECTED})
+    if not any(isinstance(module, StoredModule) for module in model.modules()):
+        notes = ["Nothing is converted.", *_summarize(left)]
+    fused = fuse_(model) if fuse else []
+    if fuse and not fused:
+        notes.append("Nothing is fused: that needs converted layers whose K is a multiple of 32.")
+    if notes:
+        warnings.warn(f"{op}: {' '.join(notes)}", stacklevel=3)
+    return Conversion(converted, left, fused)
 
 
 def replace_(model: nn.Module, name: str, frozen: FrozenLinear) -> None:

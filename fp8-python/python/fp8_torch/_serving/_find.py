@@ -30,6 +30,8 @@ _HEADS = frozenset(
 )
 _TOP_LEVEL_HEADS = frozenset(["head", "output", "output_layer", "fc"])
 _ROUTERS = frozenset(["router", "shared_expert_gate"])
+_SUBCLASSES = ("FalconLinear", "SparseFloat8Linear")
+"""Those with a `forward` of their own that is still a linear layer's."""
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _ONLY_DESCRIBE = frozenset(["device", "shape", "size", "is_cuda", "is_meta", "ndim"])
 
@@ -99,7 +101,7 @@ def _obstacle(layer: nn.Module) -> str | None:
     if type(weight.data) is not torch.Tensor:
         return f"its weight is a {type(weight.data).__name__}, as in a sharded or quantized model"
     is_known = kind.forward in (nn.Linear.forward, Float8Linear.forward)
-    if not (is_known or is_conv1d(layer) or kind.__name__ == "FalconLinear"):
+    if not (is_known or is_conv1d(layer) or kind.__name__ in _SUBCLASSES):
         return f"it is a {kind.__name__}, whose `forward` may compute something else"
     if "forward" in vars(layer) and "_old_forward" not in vars(layer):
         return "its `forward` has been replaced"

@@ -1,5 +1,6 @@
-"""The op of a frozen layer, and its gradient."""
+"""The ops of frozen layers: one layer with its gradient, and three that are fused."""
 
+import itertools
 from typing import Any, TypeAlias
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _autotune, _native
-from .._ops import check_tensor, is_plain_eager, needs_gradient
+from .._ops import Op, check_tensor, is_plain_eager, needs_gradient
 from .._quantize import dequantize
 from .._sources import Granularity
 from .._sparse import SparseWeight, sparse_decompress
@@ -19,8 +20,19 @@ SPARSE_MULTIPLE = 32
 Fields: TypeAlias = tuple[
     Tensor, Tensor, Tensor | None, Tensor | None, Granularity, str | None, float | None, int, int
 ]
-"""A layer's weight, its scales, the bias, the input's static scale, the weight's granularity, the
-input's granularity and its cap, N and K. A weight of uint8 is packed."""
+"""A layer, as the ops take it. A weight of uint8 is packed."""
+
+_FIELDS = (
+    "Tensor weight",
+    "Tensor weight_scale",
+    "Tensor? bias",
+    "Tensor? input_scale",
+    "str granularity",
+    "str? activations",
+    "float? input_cap",
+    "int n",
+    "int k",
+)
 
 
 def unpack(weight: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
@@ -36,13 +48,39 @@ def linear(input: Tensor, fields: Fields) -> Tensor:
     check_tensor("FrozenLinear", "input", input)
     if forward_ad._current_level >= 0:
         raise NotImplementedError("FrozenLinear: there is no forward-mode gradient")
-    dtype = input.dtype
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
-        dtype = torch.get_autocast_dtype(input.device.type)
+    dtype = _output_dtype(input)
     if is_plain_eager(input, fields[0]) and not needs_gradient(input, *fields[:4]):
         return _compute(input, dtype, *fields)
     result: Tensor = _OP(input, dtype, *fields)
     return result
+
+
+def can_fuse(layers: list[Fields], input: Tensor, *others: Tensor | None) -> bool:
+    """Whether `fused` serves these tensors. It has no gradient, and keeps the input's dtype."""
+    if torch.is_grad_enabled() and needs_gradient(input, *others, *itertools.chain(*layers)):
+        return False
+    return _output_dtype(input) == input.dtype
+
+
+def fused(
+    layers: list[Fields],
+    input: Tensor,
+    norm_weight: Tensor | None,
+    eps: float,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """The results of three layers side by side, for the input or for its RMSNorm.
+
+    With a `residual` they are the gate, the up and the down projection of an MLP, and the result is
+    `s + mlp(norm(s))`, where s is `input + residual`.
+    """
+    return _FUSED.new(input, norm_weight, eps, residual, *layers[0], *layers[1], *layers[2])
+
+
+def _output_dtype(input: Tensor) -> torch.dtype:
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
+        return torch.get_autocast_dtype(input.device.type)
+    return input.dtype
 
 
 def _allocate(input: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:
@@ -61,7 +99,7 @@ def _compute(input: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:
     elif k % ROW_ALIGNMENT and weight.dim() == 2:
         # An exported program that was moved or saved has lost the padding.
         fields = (aligned(weight), *rest, k)
-    _native.frozen_linear(out, input, fields, _autotune.current())
+    _native.frozen_forward(out, input, [fields], _autotune.current())
     return out
 
 
@@ -88,13 +126,41 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(gradients)
 
 
+def _split(fields: tuple[Any, ...]) -> list[Any]:
+    count = len(_FIELDS)
+    return [fields[:count], fields[count:-count], fields[-count:]]
+
+
+def _allocate_fused(input: Tensor, _: Any, __: Any, residual: Any, *fields: Any) -> Tensor:
+    first, second, third = _split(fields)
+    n = third[-2] if residual is not None else first[-2] + second[-2] + third[-2]
+    return input.new_empty((*input.shape[:-1], n))
+
+
+def _write_fused(
+    out: Tensor, input: Tensor, norm_weight: Any, eps: float, residual: Any, *fields: Any
+) -> None:
+    norm = None if norm_weight is None else (norm_weight, eps)
+    _native.frozen_forward(out, input, _split(fields), _autotune.current(), norm, residual)
+
+
+def _schema(suffix: object = "") -> str:
+    return ", ".join(f"{field}{suffix}" for field in _FIELDS)
+
+
 _OP = torch.library.custom_op(
     "fp8::frozen_linear",
     _compute,
     mutates_args=(),
-    schema="(Tensor input, ScalarType dtype, Tensor weight, Tensor weight_scale, Tensor? bias, "
-    "Tensor? input_scale, str granularity, str? activations, float? input_cap, int n, int k) "
-    "-> Tensor",
+    schema=f"(Tensor input, ScalarType dtype, {_schema()}) -> Tensor",
 )
 _OP.register_fake(_allocate)
 _OP.register_autograd(_backward, setup_context=_save)
+
+_FUSED = Op(
+    "frozen_fused",
+    f"Tensor input, Tensor? norm_weight, float eps, Tensor? residual, "
+    f"{_schema(0)}, {_schema(1)}, {_schema(2)}",
+    _write_fused,
+    _allocate_fused,
+)
