@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from .._stored import StoredModule
+from .._transformers import adopt
 from ._find import EXPECTED, Filter, find_layers
 from ._fuse import check_fusable, fuse_
 from ._linear import FrozenLinear
@@ -95,6 +96,7 @@ def finish(
     notes = _summarize({name: reason for name, reason in left.items() if reason not in EXPECTED})
     if not any(isinstance(module, StoredModule) for module in model.modules()):
         notes = ["Nothing is converted.", *_summarize(left)]
+    adopt(model)
     fused = fuse_(model) if fuse else []
     if fuse and not fused:
         notes.append("Nothing is fused: that needs converted layers whose K is a multiple of 32.")
