@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -25,7 +25,7 @@ class Conversion:
     converted: list[str]
     left: dict[str, str]
     """The reason for each layer that was not converted."""
-    fused: list[str]
+    fused: list[str] = field(default_factory=list)
     """The decoder layers that are fused."""
 
     def __repr__(self) -> str:
