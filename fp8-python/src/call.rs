@@ -59,13 +59,27 @@ pub fn run_with_workspace(
     if bytes == 0 {
         return run(on, |stream| op(stream, &mut Workspace::default()));
     }
-    let (py, memory) = (on.object.py(), new_bytes(on, bytes)?);
-    let address = memory.call_method0(intern!(py, "data_ptr"))?.extract()?;
-    let data = ptr::with_exposed_provenance_mut(address);
-    // SAFETY: `memory` is ours alone and outlives the call. After that, PyTorch reuses it only for
-    // later work on the same stream.
-    let mut workspace = unsafe { Workspace::from_raw_parts(on.device, data, bytes) }?;
-    run(on, |stream| op(stream, &mut workspace))
+    let py = on.object.py();
+    let run_at = |address| {
+        let data = ptr::with_exposed_provenance_mut(address);
+        // SAFETY: the memory is ours alone and outlives the call. After that, PyTorch reuses it
+        // only for later work on the same stream.
+        let mut workspace = unsafe { Workspace::from_raw_parts(on.device, data, bytes) }?;
+        run(on, |stream| op(stream, &mut workspace))
+    };
+    match on.ordinal {
+        // A tensor costs the host more than a launch, but bare memory is only for the current GPU.
+        Some(ordinal) if torch::current_gpu(py)? == ordinal => {
+            let address = torch::allocate(py, ordinal, bytes)?;
+            let outcome = run_at(address);
+            torch::free(py, address)?;
+            outcome
+        }
+        _ => {
+            let memory = new_bytes(on, bytes)?;
+            run_at(memory.call_method0(intern!(py, "data_ptr"))?.extract()?)
+        }
+    }
 }
 
 #[pyfunction]

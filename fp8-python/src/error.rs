@@ -1,8 +1,9 @@
 //! Turns the library's errors into Python's exceptions.
 
 use fp8_ops::{Error, ErrorKind};
-use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 
 /// An exception, which `?` makes from an error of the library or of the interpreter.
 pub struct Exception(PyErr);
@@ -13,7 +14,7 @@ impl From<Error> for Exception {
     fn from(error: Error) -> Self {
         Self(match error.kind() {
             ErrorKind::InvalidArgument => PyValueError::new_err(error.to_string()),
-            ErrorKind::OutOfMemory => PyMemoryError::new_err(error.to_string()),
+            ErrorKind::OutOfMemory => Python::attach(|py| out_of_memory(py, error.to_string())),
             _ => PyRuntimeError::new_err(error.to_string()),
         })
     }
@@ -21,8 +22,24 @@ impl From<Error> for Exception {
 
 impl From<PyErr> for Exception {
     fn from(error: PyErr) -> Self {
-        Self(error)
+        Self(Python::attach(|py| {
+            let full = py
+                .import("torch")
+                .and_then(|torch| torch.getattr("OutOfMemoryError"));
+            match full.is_ok_and(|class| error.is_instance(py, &class)) {
+                true => out_of_memory(py, error.value(py).to_string()),
+                false => error,
+            }
+        }))
     }
+}
+
+/// An exception that is both a `torch.OutOfMemoryError` and a `MemoryError`.
+fn out_of_memory(py: Python, message: String) -> PyErr {
+    let class = py
+        .import("fp8_torch._errors")
+        .and_then(|module| Ok(module.getattr("OutOfMemoryError")?.cast_into::<PyType>()?));
+    class.map_or_else(|error| error, |class| PyErr::from_type(class, message))
 }
 
 impl From<Exception> for PyErr {
@@ -47,7 +64,11 @@ pub fn restate(op: &str, error: Error) -> Exception {
         for name in [&mut message.argument, &mut message.other] {
             *name = python_name(op, name).into();
         }
-        (message.op, message.rust_remedy) = (op.into(), "");
+        message.op = op.into();
+        // Python's GEMMs have this one option under the same name.
+        if !message.rust_remedy.contains("`pad_k`") {
+            message.rust_remedy = "";
+        }
     });
     error.into()
 }
@@ -62,7 +83,15 @@ fn python_name<'a>(op: &str, name: &'a str) -> &'a str {
         ("sparse_linear" | "list_sparse_plans", "b") => "weight",
         ("sparse_linear", "a.scales") => "input_scales",
         ("sparse_linear", "b.scales") => "weight.scales",
-        ("Float8Linear", "x") | (_, "a") => "input",
+        ("FrozenLinear", "b") => "weight",
+        ("FrozenLinear", "b.scales") => "weight_scale",
+        ("FrozenLinear", "scale") => "input_scale",
+        ("FrozenExperts", "x") => "hidden_states",
+        ("FrozenExperts" | "route", "choices") => "top_k_index",
+        ("FrozenExperts", "weights") => "top_k_weights",
+        ("FrozenExperts", "gate_up") => "gate_up_proj",
+        ("FrozenExperts", "down") => "down_proj",
+        ("Float8Linear" | "FrozenLinear" | "grouped_linear", "x") | (_, "a") => "input",
         (_, "b") => "mat2.mT",
         (_, "a.scales") => "scale_a",
         (_, "b.scales") => "scale_b",

@@ -26,6 +26,7 @@ pub type RawSettings<'py> = Bound<'py, PyTuple>;
 /// `SETTINGS_SCHEMA` in `_settings.py`, and the autotuner that follows it.
 pub struct Settings {
     options: MatmulOptions<'static>,
+    out_dtype: DType,
     autotuner: Option<Py<Autotuner>>,
 }
 
@@ -44,6 +45,10 @@ impl Settings {
         ) = settings.extract()?;
         let dtype = dtype.map_or(Ok(default_dtype), |dtype| op.dtype("out_dtype", &dtype))?;
         let restate = |error| restate(op.0, error);
+        let backend = match &*backend {
+            "cublas" => "cublaslt",
+            name => name,
+        };
         let mut options = MatmulOptions::new(dtype)
             .backend(backend.parse().map_err(restate)?)
             .overlap(overlap)
@@ -58,7 +63,11 @@ impl Settings {
             ensure!(limit > 0, op.0, "sm_limit" => "must be positive, but it is {limit}");
             options = options.sm_limit(usize::try_from(limit).unwrap_or(usize::MAX));
         }
-        Ok(Self { options, autotuner })
+        Ok(Self {
+            options,
+            out_dtype: dtype,
+            autotuner,
+        })
     }
 
     pub fn options<'a>(
@@ -73,7 +82,8 @@ impl Settings {
         if let Some(bias) = bias {
             options = options.bias(bias.view()?);
         }
-        if let Some(multiplier) = scale_result {
+        // PyTorch's callers pass one whatever the output, and it ignores all but FP8's.
+        if let (Some(multiplier), Some(_)) = (scale_result, self.out_dtype.format()) {
             options = options.result_multiplier(multiplier.view()?);
         }
         Ok(options)

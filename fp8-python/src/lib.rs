@@ -32,7 +32,10 @@ mod _native {
         batched::{bmm, scaled_grouped_mm},
         call::warm_up,
         gemm::last_backend,
-        linear::{describe_recipe, linear_backward, linear_forward, linear_resume, saved_layout},
+        linear::{
+            describe_recipe, linear_backward, linear_forward, linear_resume, recipe_casts,
+            saved_layout,
+        },
         matmul::{list_plans, scaled_mm, weight_only_mm},
         quantize::{amax, cast, count_codes, dequantize, quantize, quantize_both},
         rows::combine_rows,

@@ -2,11 +2,12 @@
 
 use fp8_ops::linear::{Backward, Forward, GradientsMut, Keep, Recipe};
 use fp8_ops::plumbing::SavedPart;
-use fp8_ops::{Accumulation, Backend};
+use fp8_ops::{Accumulation, Backend, Format, ScaleRule};
 use pyo3::prelude::*;
 
 use crate::call::{new_bytes, run_with_workspace};
 use crate::error::{Result, choose, restate};
+use crate::quantize::GRANULARITIES;
 use crate::tensor::{Object, Op, Tensor};
 
 const OP: Op = Op("Float8Linear");
@@ -17,7 +18,7 @@ const KEEPS: [(&str, Option<Keep>); 3] = [
     ("input", Some(Keep::Input)),
 ];
 
-fn parse_recipe(name: &str, emulate: bool) -> Result<Recipe> {
+pub fn parse_recipe(name: &str, emulate: bool) -> Result<Recipe> {
     let recipe: Recipe = name.parse()?;
     Ok(if emulate {
         recipe.backend(Backend::Reference)
@@ -30,6 +31,27 @@ fn parse_recipe(name: &str, emulate: bool) -> Result<Recipe> {
 #[pyfunction]
 pub fn describe_recipe(name: &str) -> Result<String> {
     Ok(parse_recipe(name, false)?.to_string())
+}
+
+/// Whether a cast is to E5M2, its granularity, and whether its scales are powers of two.
+type Cast = (bool, &'static str, bool);
+
+/// The casts of the two operands of the output, the input's gradient and the weight's gradient.
+#[pyfunction]
+pub fn recipe_casts(name: &str) -> Result<[Option<[Cast; 2]>; 3]> {
+    let describe = |(format, granularity, rule)| {
+        let found = GRANULARITIES
+            .iter()
+            .find(|(_, known)| *known == granularity);
+        let (name, _) = found.expect("Python names every granularity");
+        (
+            format == Format::E5M2,
+            *name,
+            rule == ScaleRule::new().power_of_two(true),
+        )
+    };
+    let products = parse_recipe(name, false)?.casts();
+    Ok(products.map(|casts| Some(casts?.map(describe))))
 }
 
 /// `transposed`, `block`, the row multiple and the element size of a [`SavedPart`].

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use crate::error::{Result, restate};
 use crate::gemm::{RawSettings, Scales, Settings, launch, weight};
-use crate::tensor::{Object, Op};
+use crate::tensor::{Object, Op, Tensor};
 
 #[pyfunction(signature = (
     out, input, mat2, scale_a, scale_b, bias, scale_result, add_to_output, *settings
@@ -27,6 +27,7 @@ pub fn scaled_mm<'py>(
     let weight = weight(OP.tensor("mat2", mat2)?)?;
     let scale_b = Scales::of_weight(&weight, OP.tensor("scale_b", scale_b)?)?;
     let scale_a = OP.tensor("scale_a", scale_a)?;
+    let scale_a = repeat_for_rows(&input, scale_a, scale_b.is_blockwise())?;
     let scale_a = Scales::of_input(&input, scale_a, scale_b.is_blockwise())?;
     let bias = OP.optional("bias", bias)?;
     let scale_result = OP.optional("scale_result", scale_result)?;
@@ -38,6 +39,26 @@ pub fn scaled_mm<'py>(
     let options = (settings.options(&bias, &scale_result)?).add_to_output(add_to_output);
     let out = out.view_mut()?.slice_rows(..)?.into();
     launch(&input, &Matmul::scaled(a, b, &options), out)
+}
+
+/// Turns scales for 128×128 blocks of `input`, which no kernel takes, into those of each row.
+fn repeat_for_rows<'py>(
+    input: &Tensor,
+    scales: Tensor<'py>,
+    blockwise: bool,
+) -> Result<Tensor<'py>> {
+    const BLOCK: usize = 128;
+    let &[m @ (2..), k] = &input.shape[..] else {
+        return Ok(scales);
+    };
+    let blocks = [m.div_ceil(BLOCK), k.div_ceil(BLOCK)];
+    if scales.shape != blocks || (blocks == [1, 1] && !blockwise) {
+        return Ok(scales);
+    }
+    let rows = scales
+        .object
+        .call_method1("repeat_interleave", (BLOCK, 0))?;
+    Op(scales.op).tensor(scales.name, rows.call_method1("narrow", (0, 0, m))?)
 }
 
 #[pyfunction(signature = (out, input, mat2, scale_b, bias, *settings))]

@@ -12,7 +12,7 @@ use crate::tensor::{Object, Op, Tensor, view_optional};
 
 const QUANTIZE: Op = Op("quantize");
 
-const GRANULARITIES: [(&str, Granularity); 6] = [
+pub const GRANULARITIES: [(&str, Granularity); 6] = [
     ("tensor", Granularity::PerTensor),
     ("row", Granularity::PerRow),
     ("column", Granularity::FirstAxis),

@@ -46,3 +46,25 @@ pub fn current_stream(py: Python, ordinal: usize) -> PyResult<usize> {
     let current = CURRENT.import(py, "torch._C", "_cuda_getCurrentRawStream")?;
     current.call1((ordinal,))?.extract()
 }
+
+pub fn current_gpu(py: Python) -> PyResult<usize> {
+    static CURRENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let current = CURRENT.import(py, "torch._C", "_cuda_getDevice")?;
+    current.call0()?.extract()
+}
+
+/// `torch.cuda.caching_allocator_alloc` on the current GPU, `ordinal`, and its current stream.
+pub fn allocate(py: Python, ordinal: usize, bytes: usize) -> PyResult<usize> {
+    static ALLOCATE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let allocate = ALLOCATE.import(py, "torch._C", "_cuda_cudaCachingAllocator_raw_alloc")?;
+    allocate
+        .call1((bytes, current_stream(py, ordinal)?))?
+        .extract()
+}
+
+/// Gives back what [`allocate`] returned.
+pub fn free(py: Python, address: usize) -> PyResult<()> {
+    static FREE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let free = FREE.import(py, "torch._C", "_cuda_cudaCachingAllocator_raw_delete")?;
+    free.call1((address,)).map(drop)
+}

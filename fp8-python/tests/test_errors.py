@@ -18,7 +18,8 @@ def message_of(function, *args, **keywords):
 def test_a_ragged_k_names_the_input_and_advises_only_what_python_has(device):
     x, w, one = codes(4, 32, device=device)[:, :24], codes(8, 32, device=device), ONE.to(device)
     assert message_of(fp8_torch.scaled_mm, x, w[:, :24].T, one, one) == (
-        "scaled_mm: `input` is 4×24, but K must be a multiple of 16; pad both operands with zeros"
+        "scaled_mm: `input` is 4×24, but K must be a multiple of 16; pad both operands with zeros, "
+        "or set `pad_k`"
     )
 
 

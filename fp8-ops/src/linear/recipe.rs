@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use fp8_core::DType;
+use fp8_core::{DType, Format, Granularity};
 
 use super::Cast;
-use crate::{Accumulation, Backend, MatmulOptions};
+use crate::{Accumulation, Backend, MatmulOptions, ScaleRule};
 
 /// The casts of a product's two operands, or `None` if it is not quantized.
 pub(crate) type Casts = Option<[Cast; 2]>;
@@ -57,6 +57,13 @@ impl Recipe {
     #[doc(alias = "emulate")]
     pub fn backend(self, backend: Backend) -> Self {
         Self { backend, ..self }
+    }
+
+    /// The casts of each product, for Python, which runs collectives between a layer's steps.
+    #[doc(hidden)]
+    pub fn casts(&self) -> [Option<[(Format, Granularity, ScaleRule); 2]>; 3] {
+        let parts = |cast: Cast| (cast.format, cast.granularity, cast.rule);
+        [self.output, self.grad_input, self.grad_weight].map(|casts| Some(casts?.map(parts)))
     }
 
     /// The first cast that each of X, W and G meets.

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from . import _native
 from ._ops import Op, apply, check_tensor, is_plain_eager, needs_gradient
@@ -15,22 +16,35 @@ WORTH_FREEING = 16 << 20
 """From this many bytes of saved input, the backward pass makes two calls, and frees it between."""
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> Tensor:
+def check_input(input: Tensor) -> None:
     check_tensor("Float8Linear", "input", input)
     if input.is_nested or input.layout != torch.strided:
         kind = "nested" if input.is_nested else input.layout
         raise ValueError(f"Float8Linear: `input` must be a strided tensor, but it is {kind}")
-    dtype, device = input.dtype, "cuda" if input.is_cuda else "cpu"
-    # Quantizing reads any dtype, so autocast needs no casts of its own.
-    if torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
-    operands = input.contiguous(), weight.contiguous(), bias, dtype
+
+
+def output_dtype(input: Tensor) -> torch.dtype:
+    """Quantizing reads any dtype, so autocast needs no casts of its own."""
+    device = "cuda" if input.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
+
+
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("Float8Linear has no second derivative, so `create_graph` must be off")
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> Tensor:
+    check_input(input)
+    operands = input.contiguous(), weight.contiguous(), bias, output_dtype(input)
     if needs_gradient(input, weight, bias):
         return apply(_Linear, *operands, recipe)
     return _FORWARD.new(*operands, recipe.name, recipe.emulate, "nothing", recipe.fast_accum)[0]
 
 
 class _Linear(torch.autograd.Function):
+    op = "Float8Linear"
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -56,10 +70,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "Float8Linear has no second derivative, so `create_graph` must be off"
-            )
+        refuse_second_derivative()
         grad_output, (weight, input, saved) = grad_output.contiguous(), ctx.saved_tensors
         input_dtype, recipe = ctx.input_dtype, ctx.recipe
         others = *ctx.parameter_dtypes, *ctx.settings
@@ -79,14 +90,30 @@ class _Linear(torch.autograd.Function):
         return grad_input, *gradients[1:], None, None
 
 
+def unquantized_part(
+    grad_output: Tensor | None, input: Tensor | None, parameter: Tensor, recipe: Recipe
+) -> Tensor | None:
+    """The gradient of a bias, or given the `input`, that of a weight whose recipe has no cast."""
+    assert grad_output is not None
+    # With no `input`, only the height of the weight matters. Nothing was saved.
+    empty = grad_output.new_empty((grad_output.shape[1], 0))
+    settings = recipe.name, recipe.emulate, "nothing"
+    if input is None:
+        dtypes = None, None, parameter.dtype
+        return _BACKWARD.new(grad_output, empty, None, empty, *dtypes, *settings)[2]
+    operands = grad_output, parameter, input, empty
+    return _BACKWARD.new(*operands, None, parameter.dtype, None, *settings)[1]
+
+
 def _frees_early(grad_output: Tensor, weight: Tensor, saved: Tensor, dtype: torch.dtype) -> bool:
     """Whether two calls have a lower peak of memory than one.
 
     The first of the two needs memory for the codes of Gᵀ, but none yet for the input's gradient.
     """
     return (
-        is_plain_eager(grad_output, weight, saved)
+        not is_compiling()
         and saved.numel() >= WORTH_FREEING
+        and is_plain_eager(grad_output, weight, saved)
         and weight.shape[0] <= weight.shape[1] * dtype.itemsize
     )
 
@@ -146,6 +173,12 @@ def _new_gradients(
     )
 
 
+def _count_backward(grad_output: Tensor, weight: Tensor, *others: Any) -> int:
+    _, _, input_dtype, weight_dtype, *_ = others
+    products = (input_dtype is not None) + (weight_dtype is not None)
+    return 2 * products * grad_output.numel() * weight.shape[1]
+
+
 _SETTINGS_SCHEMA = "str recipe, bool emulate, str keep"
 _FORWARD = Op(
     "linear_forward",
@@ -154,6 +187,8 @@ _FORWARD = Op(
     _native.linear_forward,
     _new_output,
     outputs=["out", "saved"],
+    gradient="refuse",
+    flops=lambda input, weight, *_: 2 * input.numel() * weight.shape[0],
 )
 _BACKWARD = Op(
     "linear_backward",
@@ -162,4 +197,5 @@ _BACKWARD = Op(
     _native.linear_backward,
     _new_gradients,
     outputs=["grad_input", "grad_weight", "grad_bias"],
+    flops=_count_backward,
 )

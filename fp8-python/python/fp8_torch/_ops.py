@@ -4,22 +4,30 @@ Each op is `torch.ops.fp8.NAME`, which returns new tensors, and `torch.ops.fp8.N
 writes to its first arguments. A native function has the signature of the second.
 """
 
+import functools
 import string
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+from torch.utils.flop_counter import register_flop_formula
+
+from ._autograd import Gradient, guard, refuse_transforms, transforms_are_active
+from ._errors import OutOfMemoryError
 
 Result = TypeVar("Result", bound=Tensor | tuple[Tensor | None, ...])
 
 _library = torch.library.Library("fp8", "DEF")
-_PLAIN = frozenset([Tensor, torch.nn.Parameter])
-_PLAIN_OR_NONE = _PLAIN | {type(None)}
+PLAIN = frozenset([Tensor, Parameter])
+_PLAIN_OR_NONE = PLAIN | {type(None)}
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_is_tracing = torch._C._is_tracing
+_any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
 
 
 def check_tensor(op: str, name: str, argument: object) -> None:
@@ -28,23 +36,44 @@ def check_tensor(op: str, name: str, argument: object) -> None:
 
 
 def needs_gradient(*arguments: object) -> bool:
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         for argument in arguments:
             if isinstance(argument, Tensor) and argument.requires_grad:
                 return True
     return False
 
 
+def _is_intercepted() -> bool:
+    """Whether a mode, a tracer, `torch.func` or forward-mode AD has to see each op."""
+    return bool(
+        _dispatch_modes()
+        or _jit_is_tracing()
+        or transforms_are_active()
+        or forward_ad._current_level >= 0
+    )
+
+
 def is_plain_eager(*tensors: Tensor) -> bool:
     """Whether these are ordinary tensors, and nothing traces or intercepts the ops on them."""
-    if is_dynamo_compiling() or _dispatch_modes() or _jit_is_tracing():
+    if is_dynamo_compiling() or _is_intercepted():
         return False
-    return all(type(tensor) in _PLAIN and not tensor.is_meta for tensor in tensors)
+    for tensor in tensors:  # noqa: SIM110, since a generator costs more than the checks.
+        if type(tensor) not in PLAIN or tensor.is_meta:
+            return False
+    return True
 
 
 def apply(function: Any, *args: Any) -> Tensor:
-    """`apply` of an autograd `Function`, which PyTorch leaves untyped."""
-    result: Tensor = function.apply(*args)
+    """`apply` of an autograd `Function`. Its attribute `op`, if it has one, names it in errors."""
+    result: Tensor
+    if is_dynamo_compiling():
+        result = function.apply(*args)
+    elif _is_intercepted():
+        refuse_transforms(getattr(function, "op", "fp8_torch"), args)
+        result = function.apply(*args)
+    else:
+        # `Function.apply` only prepares for `torch.func`, and then calls this.
+        result = super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
     return result
 
 
@@ -52,33 +81,59 @@ class _Entry:
     """One schema. The dispatcher costs more than a launch, so plain eager calls go around it."""
 
     def __init__(
-        self, name: str, signature: str, kernel: Callable[..., Any], shapes: Callable[..., Any]
+        self,
+        name: str,
+        signature: str,
+        kernel: Callable[..., Any],
+        shapes: Callable[..., Any],
+        gradient: Gradient,
+        flops: Callable[..., int] | None,
+        written: Sequence[str] = (),
     ) -> None:
         # The compiler must not change an operand's layout.
         _library.define(name + signature, tags=[torch.Tag.needs_exact_strides])
         self.op = name.removesuffix("_into")
         self.kernel = kernel
         self.shapes = shapes
+        self.guard = functools.partial(guard, self.op, gradient, written)
+        self.detaches = gradient == "warn" and not written
         self.overload = getattr(torch.ops.fp8, name).default
         self.tensors = [
-            (index, argument.name, _PLAIN if str(argument.type) == "Tensor" else _PLAIN_OR_NONE)
+            (index, argument.name, PLAIN if str(argument.type) == "Tensor" else _PLAIN_OR_NONE)
             for index, argument in enumerate(self.overload._schema.arguments)
             if "Tensor" in str(argument.type)
         ]
         _library.impl(name, kernel, "CompositeExplicitAutograd")
-        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        _library.impl(name, self._autograd, "Autograd")
         torch.library.register_fake(self.overload, self._fake, lib=_library)
+        if flops:
+            register_flop_formula(self.overload.overloadpacket, get_raw=True)(
+                lambda *args, out_val: flops(*args[len(written) :])
+            )
 
     def __call__(self, *args: Any) -> Any:
         if is_dynamo_compiling():
+            if self.detaches:
+                # Once it is traced, the guard could not tell a parameter from an activation.
+                args = tuple([x.detach() if isinstance(x, Parameter) else x for x in args])
             return self.overload(*args)
         for index, _, plain in self.tensors:
             if type(args[index]) not in plain:
                 self._check_types(args)
                 return self.overload(*args)
-        if args[0].is_meta or _dispatch_modes() or _jit_is_tracing():
+        if args[0].is_meta or _is_intercepted():
+            refuse_transforms(self.op, args)
             return self.overload(*args)
+        if is_grad_enabled() and _any_requires_grad(*args):
+            return self.guard(self.kernel, args)
         return self.kernel(*args)
+
+    def _autograd(self, *args: Any) -> Any:
+        return self.guard(self._below_autograd, args)
+
+    def _below_autograd(self, *args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.overload(*args)
 
     def _check_types(self, args: Sequence[Any]) -> None:
         for index, name, plain in self.tensors:
@@ -98,7 +153,7 @@ class _Entry:
 
 
 class Op(Generic[Result]):
-    """A native function as a pair of PyTorch ops. They record no gradients."""
+    """A native function as a pair of PyTorch ops. They have no derivatives."""
 
     def __init__(
         self,
@@ -108,6 +163,9 @@ class Op(Generic[Result]):
         allocate: Callable[..., Result],
         outputs: Sequence[str] = ("out",),
         optional_outputs: Sequence[str] = (),
+        *,
+        gradient: Gradient = "warn",
+        flops: Callable[..., int] | None = None,
     ) -> None:
         """
         Args:
@@ -117,11 +175,16 @@ class Op(Generic[Result]):
             allocate: Makes the outputs from the inputs. It is also the op's shape function.
             outputs: Their names.
             optional_outputs: The names of those that only `into` can ask for.
+            gradient: What happens if autograd meets the op.
+            flops: Counts a call from its inputs, for `FlopCounterMode`.
         """
         absent = (None,) * len(optional_outputs)
 
         def compute(*args: Any) -> Result:
-            result = allocate(*args)
+            try:
+                result = allocate(*args)
+            except torch.OutOfMemoryError as error:
+                raise OutOfMemoryError(*error.args) from None
             if isinstance(result, tuple):
                 native(*result, *absent, *args)
             else:
@@ -132,18 +195,20 @@ class Op(Generic[Result]):
             native(*args)
             increment_version([out for out in args[: len(written)] if out is not None])
 
-        written = [
+        written = [*outputs, *optional_outputs]
+        mutable = ", ".join(
             f"Tensor({alias}!){'?' if output in optional_outputs else ''} {output}"
-            for alias, output in zip(
-                string.ascii_lowercase, [*outputs, *optional_outputs], strict=False
-            )
-        ]
+            for alias, output in zip(string.ascii_lowercase, written, strict=False)
+        )
         returns = ", ".join(["Tensor"] * len(outputs))
+        self.compute = compute
+        """`new` with no checks, where `is_plain_eager` holds and autograd is off."""
         self.new: Callable[..., Result] = _Entry(
-            name, f"({arguments}) -> ({returns})", compute, allocate
+            name, f"({arguments}) -> ({returns})", compute, allocate, gradient, flops
         ).__call__
+        signature = f"({mutable}, {arguments}) -> ()"
         self.into: Callable[..., None] = _Entry(
-            f"{name}_into", f"({', '.join(written)}, {arguments}) -> ()", write, lambda *_: None
+            f"{name}_into", signature, write, lambda *_: None, gradient, flops, written
         ).__call__
 
     def __call__(self, out: Result | None, *args: Any) -> Result:

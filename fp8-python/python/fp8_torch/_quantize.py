@@ -46,6 +46,7 @@ def quantize(
     max_multiplier: float | None = None,
     amax_out: torch.Tensor | None = None,
     transpose: bool = False,
+    per_matrix: bool = False,
 ) -> Quantized:
     """Returns FP8 codes and f32 scales, which keep the axes of `x`: per row, M×K has M×1.
 
@@ -68,6 +69,8 @@ def quantize(
         max_multiplier: A cap on each multiplier.
         amax_out: One element, overwritten with the amax of all values before any multiplier.
         transpose: Quantize the transpose of `x`, whose leading axes flatten into rows.
+        per_matrix: Quantize each matrix of a G×N×K tensor by itself, as the grouped GEMM needs its
+            weights. In 128×128 blocks, the scales are then G×⌈N/128⌉×⌈K/128⌉.
 
     Raises:
         ValueError: An argument breaks a rule.
@@ -77,11 +80,15 @@ def quantize(
     if multiplier is not None or scale is not None or margin:
         _check_scaling(given, rule)
     args = (*describe(x), dtype, granularity, transpose, *given, *rule)
+    if per_matrix:
+        _check_stack(x, (*given, amax_out))
+        codes, scales = zip(*[_QUANTIZE.new(one, *args[1:]) for one in args[0]], strict=True)
+        return torch.stack(codes), torch.stack(scales)
     residual_out = x.residual_out if isinstance(x, RmsNorm) else None
     if amax_out is None and residual_out is None:
         return _QUANTIZE.new(*args)
     check_tensor("quantize", "x", args[0])
-    result = _new_quantized(*args)
+    result = new_quantized(*args)
     _QUANTIZE.into(*result, amax_out, residual_out, *args)
     return result
 
@@ -126,16 +133,33 @@ def fake_quantize(
 
 
 class _StraightThrough(torch.autograd.Function):
+    op = "fake_quantize"
+
     @staticmethod
     def forward(
         ctx: Any, x: torch.Tensor, dtype: torch.dtype, granularity: Granularity, power_of_two: bool
     ) -> torch.Tensor:
-        codes, scales = quantize(x.contiguous(), dtype, granularity, power_of_two=power_of_two)
-        return dequantize(codes, scales, granularity, x.dtype)
+        return _FAKE_QUANTIZE.new(x.contiguous(), dtype, granularity, power_of_two)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         return gradient, None, None, None
+
+
+def _round_trip(
+    out: torch.Tensor,
+    x: torch.Tensor,
+    dtype: torch.dtype,
+    granularity: Granularity,
+    power_of_two: bool,
+) -> None:
+    codes, scales = quantize(x.detach(), dtype, granularity, power_of_two=power_of_two)
+    _native.dequantize(out, codes, scales, granularity, out.dtype)
+    # A value near the largest of its dtype may round up past it. Under an exact scale the excess
+    # is an ulp of f32, which the narrower dtypes round away.
+    if power_of_two or out.dtype == torch.float32:
+        largest = torch.finfo(out.dtype).max
+        out.clamp_(-largest, largest)
 
 
 def _check_scaling(
@@ -151,6 +175,19 @@ def _check_scaling(
         )
     if not 0 <= rule[1] <= 64:
         raise ValueError(f"quantize: `margin` must be from 0 to 64, but it is {rule[1]}")
+
+
+def _check_stack(x: Source, others: Sequence[torch.Tensor | None]) -> None:
+    if not isinstance(x, torch.Tensor) or x.dim() != 3 or x.shape[0] == 0:
+        found = list(x.shape) if isinstance(x, torch.Tensor) else f"a {type(x).__name__}"
+        raise ValueError(
+            f"quantize: with `per_matrix`, `x` must be G×N×K with G ≥ 1, but it is {found}"
+        )
+    if any(tensor is not None for tensor in others):
+        raise ValueError(
+            "quantize: `per_matrix` takes no `multiplier`, `scale`, `amax` or `amax_out`; call it "
+            "for each matrix instead"
+        )
 
 
 def _blocks(size: int) -> int:
@@ -179,7 +216,7 @@ def _new_scales(op: str, x: torch.Tensor, shape: Sequence[int], granularity: str
     return x.new_empty(sizes, dtype=torch.float32)
 
 
-def _new_quantized(
+def new_quantized(
     x: torch.Tensor,
     kind: str,
     first: torch.Tensor | None,
@@ -201,7 +238,7 @@ def _new_quantized(
 def _new_both(*args: Any) -> tuple[torch.Tensor, ...]:
     """`transpose` takes the place of the last argument."""
     sides: list[tuple[Any, ...]] = [(*args[:-1], transpose) for transpose in (False, True)]
-    return tuple(tensor for side in sides for tensor in _new_quantized(*side))
+    return tuple(tensor for side in sides for tensor in new_quantized(*side))
 
 
 _CAST = Op[torch.Tensor](
@@ -215,6 +252,7 @@ _AMAX = Op[torch.Tensor](
     "Tensor x, str granularity",
     _native.amax,
     lambda x, granularity: _new_scales("amax", x, x.shape, granularity),
+    gradient="ignore",
 )
 _COUNT_CODES = Op[torch.Tensor](
     "count_codes",
@@ -222,6 +260,7 @@ _COUNT_CODES = Op[torch.Tensor](
     # PyTorch has little arithmetic for uint64.
     lambda out, codes: _native.count_codes(out.view(torch.uint64), codes),
     lambda codes: codes.new_empty(2, dtype=torch.int64),
+    gradient="ignore",
 )
 _QUANTIZE = Op(
     "quantize",
@@ -229,7 +268,7 @@ _QUANTIZE = Op(
     "Tensor? scale, Tensor? amax, bool power_of_two, int margin, float? max_amax, "
     "float? max_multiplier",
     _native.quantize,
-    _new_quantized,
+    new_quantized,
     outputs=["codes", "scales"],
     optional_outputs=["amax_out", "residual_out"],
 )
@@ -245,4 +284,11 @@ _DEQUANTIZE = Op[torch.Tensor](
     "Tensor codes, Tensor scales, str granularity, ScalarType dtype",
     _native.dequantize,
     lambda codes, scales, granularity, dtype: codes.new_empty(codes.shape, dtype=dtype),
+)
+_FAKE_QUANTIZE = Op[torch.Tensor](
+    "fake_quantize",
+    "Tensor x, ScalarType dtype, str granularity, bool power_of_two",
+    _round_trip,
+    lambda x, *_: x.new_empty(x.shape),
+    gradient="refuse",
 )

@@ -4,8 +4,8 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-Backend: TypeAlias = Literal["cutlass", "cublaslt", "cudnn", "reference", "auto"]
-"""Whose kernels to run. "auto" takes ours, "cutlass", on Hopper and a vendor's on other GPUs."""
+Backend: TypeAlias = Literal["cutlass", "cublaslt", "cublas", "cudnn", "reference", "auto"]
+"""Whose kernels to run. "cutlass" is ours, and "cublas" is FlashInfer's name for "cublaslt"."""
 
 
 SETTINGS_SCHEMA = (

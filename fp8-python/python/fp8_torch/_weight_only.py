@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from . import _native
-from ._gemm import gemm_op
+from ._gemm import gemm_op, padded
 from ._ops import apply, needs_gradient
 from ._quantize import dequantize
 from ._settings import Backend, flatten
@@ -19,6 +19,7 @@ def weight_only_mm(
     out_dtype: torch.dtype | None = None,
     *,
     out: torch.Tensor | None = None,
+    pad_k: bool = False,
     backend: Backend = "auto",
     plan: str | None = None,
     overlap: bool = True,
@@ -33,6 +34,8 @@ def weight_only_mm(
     transposed. The other arguments, and the errors, are those of `scaled_mm`.
     Without `out`, gradients reach `input` and `bias`, so adapters can train on a frozen weight.
     """
+    if pad_k:
+        input, mat2 = padded(input, mat2)
     settings = flatten(out_dtype, False, backend, plan, overlap, batch_invariant, sm_limit)
     if out is None and needs_gradient(input, bias):
         return apply(_Frozen, input, mat2, scale_b, bias, settings)
@@ -50,6 +53,8 @@ def _dequantize_weight(
 
 
 class _Frozen(torch.autograd.Function):
+    op = "weight_only_mm"
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -69,7 +74,11 @@ class _Frozen(torch.autograd.Function):
         mat2, scale_b = ctx.saved_tensors
         for_input = for_bias = None
         if ctx.needs_input_grad[0]:
-            for_input = gradient.to(ctx.dtype) @ _dequantize_weight(mat2, scale_b, ctx.dtype)
+            # A gradient may lie beyond f16's range though its product with the weight does not.
+            is_wider = ctx.dtype == torch.float16 and gradient.dtype != ctx.dtype
+            dtype = torch.float32 if is_wider else ctx.dtype
+            weight = _dequantize_weight(mat2, scale_b, dtype)
+            for_input = (gradient.to(dtype) @ weight).to(ctx.dtype)
         if ctx.needs_input_grad[3]:
             rows = torch.atleast_2d(gradient).flatten(0, -2)
             for_bias = rows.sum(0, dtype=torch.float32).view(ctx.bias_shape)
@@ -80,4 +89,5 @@ _WEIGHT_ONLY = gemm_op(
     "weight_only_mm",
     "Tensor input, Tensor mat2, Tensor scale_b, Tensor? bias",
     _native.weight_only_mm,
+    gradient="refuse",
 )
