@@ -200,7 +200,8 @@ def test_conversion_filters_by_name_and_keeps_weights_ties_and_hooks():
     model = nn.Sequential(block, tied)
     parameters, recipe = list(model.parameters()), Recipe("rowwise", fast_accum=True)
 
-    assert convert_to_float8_training(model, recipe, lambda _, name: name != "0.lin2") is model
+    with pytest.warns(UserWarning, match=r"'0\.own': `Doubling` is a subclass"):
+        assert convert_to_float8_training(model, recipe, lambda _, name: name != "0.lin2") is model
 
     assert [type(layer) for layer in block] == [Float8Linear, nn.Linear, Doubling]
     assert model[1].recipe == recipe

@@ -11,7 +11,7 @@ from ._calibration import *  # noqa: F403
 from ._device import warm_up
 from ._experts import *  # noqa: F403
 from ._gemm import last_backend
-from ._linear import Float8Linear, convert_to_float8_training
+from ._linear import Float8Linear
 from ._matmul import list_plans, scaled_mm
 from ._quantize import amax, cast, count_codes, dequantize, fake_quantize, quantize, quantize_both
 from ._recipe import Recipe
@@ -49,7 +49,6 @@ __all__ = [
     "bmm_fp8",
     "cast",
     "combine_rows",
-    "convert_to_float8_training",
     "count_codes",
     "dequantize",
     "fake_quantize",

@@ -1,22 +1,41 @@
-"""The linear layer that trains in FP8, and the conversion of a model to it."""
+"""The linear layer that trains in FP8."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from . import _kept
+from ._gathered import GatheredWeight
 from ._linear_passes import linear
-from ._recipe import Recipe, RecipeName, as_recipe
+from ._projections import project
+from ._recipe import Float8LinearConfig, Recipe, RecipeName, as_recipe
 
-Model = TypeVar("Model", bound=nn.Module)
+
+@dataclass(frozen=True, eq=False)
+class Projected:
+    """Stands for an input that these layers have already been applied to, all at once."""
+
+    shape: torch.Size
+    layers: tuple[nn.Module, ...]
+    outputs: tuple[Tensor, ...]
+
+    def output_of(self, layer: nn.Module) -> Tensor:
+        for known, output in zip(self.layers, self.outputs, strict=True):
+            if known is layer:
+                return output
+        raise RuntimeError(
+            "Float8Linear: `input` comes from a norm that was fused with other layers; replace "
+            "modules before converting with `fuse=True`"
+        )
 
 
 class Float8Linear(nn.Linear):
     """An `nn.Linear` whose three products run in FP8, at any sizes and with no compiler.
 
     Its parameters, gradients and `state_dict` are those of `nn.Linear`. The output has the dtype
-    of the input, or that of autocast.
+    of the input, or that of autocast. It takes DTensors, as `parallelize_module` makes them.
+    `config` is torchao's spelling of `recipe`, and takes its place.
     """
 
     def __init__(
@@ -28,9 +47,12 @@ class Float8Linear(nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         recipe: Recipe | RecipeName = "tensorwise",
+        config: Float8LinearConfig | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self.recipe = as_recipe(recipe)
+        if config is not None:
+            self._configure(config)
 
     @classmethod
     def from_linear(
@@ -41,52 +63,39 @@ class Float8Linear(nn.Linear):
         layer.weight, layer.bias = linear.weight, linear.bias
         return layer.train(linear.training)
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return linear(input, self.weight, self.bias, self.recipe)
+    @classmethod
+    def from_float(cls, mod: nn.Linear, config: Float8LinearConfig | None = None) -> "Float8Linear":
+        """`from_linear`, as torchao spells it."""
+        layer = cls.from_linear(mod)
+        layer._configure(config or Float8LinearConfig())
+        return layer
+
+    def _configure(self, config: Float8LinearConfig) -> None:
+        self.recipe = as_recipe(config)
+        if config.enable_fsdp_float8_all_gather:
+            from ._fsdp import gather_in_fp8
+
+            gather_in_fp8([self])
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias, recipe = self.weight, self.bias, self.recipe
+        if type(weight) is nn.Parameter and type(input) is Tensor and not _kept.is_open:
+            return linear(input, weight, bias, recipe)
+        if isinstance(input, Projected):
+            return input.output_of(self)
+        if is_distributed(weight) or is_distributed(input):
+            from ._parallel import parallel_linear
+
+            return parallel_linear(input, weight, bias, recipe)
+        is_parameter = isinstance(weight, nn.Parameter)
+        if isinstance(weight, GatheredWeight) or (_kept.is_open and is_parameter):
+            return project(input, [(weight, bias)], recipe, [is_parameter])[0]
+        return linear(input, weight, bias, recipe)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, casts={self.recipe}"
 
 
-def convert_to_float8_training(
-    model: Model,
-    recipe: Recipe | RecipeName = "tensorwise",
-    filter: Callable[[nn.Linear, str], bool] | None = None,
-) -> Model:
-    """Turns the linear layers of `model` into `Float8Linear` in place, and returns it.
-
-        convert_to_float8_training(model, "rowwise", lambda layer, name: name != "lm_head")
-
-    Each layer stays the same object, so its parameters, hooks and ties are kept. Other subclasses
-    of `nn.Linear` may compute something else, and are left alone.
-
-    Args:
-        model: A module, or a lone layer. Convert it before wrapping, sharding or compiling it.
-        recipe: A `Recipe`, or the name of one.
-        filter: Sees each layer and its dotted name, and says whether to convert it.
-
-    Raises:
-        ValueError: There is no such recipe, `model` is a linear layer that has children, or a
-            layer's `forward` has been replaced, as Accelerate does. Nothing is converted then.
-    """
-    recipe = as_recipe(recipe)
-    if isinstance(model, nn.Linear) and (children := [name for name, _ in model.named_children()]):
-        raise ValueError(
-            "convert_to_float8_training: a `model` that is itself a linear layer must have no "
-            f"children, but it has {children}"
-        )
-    layers = {
-        name: layer
-        for name, layer in model.named_modules()
-        if type(layer) in (nn.Linear, Float8Linear) and (filter is None or filter(layer, name))
-    }
-    for name, layer in layers.items():
-        if type(layer) is nn.Linear and "forward" in vars(layer):
-            raise ValueError(
-                f"convert_to_float8_training: layer {name!r} has a `forward` of its own, which "
-                "would still not use FP8; convert it before that is set, or filter it out"
-            )
-    for layer in layers.values():
-        layer.__class__ = Float8Linear
-        layer.recipe = recipe
-    return model
+def is_distributed(tensor: object) -> bool:
+    """Whether this is a DTensor, without the cost of importing that class."""
+    return hasattr(tensor, "device_mesh")

@@ -1,0 +1,160 @@
+"""The conversion of a model to layers that train in FP8."""
+
+import collections
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+from torch import nn
+
+from .._fast_paths import disable_fast_paths
+from .._linear import Float8Linear, is_distributed
+from .._recipe import Float8LinearConfig, Recipe, RecipeName, as_recipe, check_gathering
+from ._llama import FAMILIES, decoder_layers, fuse_layer
+
+Model = TypeVar("Model", bound=nn.Module)
+Filter: TypeAlias = Callable[[nn.Linear, str], bool]
+
+OP = "convert_to_float8_training"
+
+
+def convert_to_float8_training(
+    model: Model,
+    recipe: Recipe | RecipeName | None = None,
+    filter: Filter | None = None,
+    *,
+    fuse: bool = False,
+    fp8_all_gather: bool = False,
+    config: Float8LinearConfig | None = None,
+    module_filter_fn: Filter | None = None,
+) -> Model:
+    """Turns the linear layers of `model` into `Float8Linear` in place, and returns it.
+
+        convert_to_float8_training(model, "rowwise", lambda layer, name: name != "lm_head")
+
+    Each layer stays the same object, so its parameters, hooks and ties are kept. One warning lists
+    the layers that the filter accepts and that cannot be converted, with the reasons.
+
+    Args:
+        model: A module, or a lone layer. Convert it before wrapping, sharding or compiling it.
+        recipe: A `Recipe`, or the name of one. The default is "tensorwise".
+        filter: Sees each layer and its dotted name, and says whether to convert it. For a layer
+            that is no `nn.Linear`, it sees an empty one of the same sizes.
+        fuse: In transformers' Llama and Qwen, quantize shared inputs once, and fuse the norms and
+            SiLU with the casts. The names of the parameters stay as they are.
+        fp8_all_gather: Make `fully_shard` gather the weights in FP8, under "tensorwise" or
+            "blockwise". This replaces them, so make the optimizer afterwards.
+        config: torchao's spelling of `recipe` and `fp8_all_gather`.
+        module_filter_fn: torchao's spelling of `filter`.
+
+    Raises:
+        ValueError: An argument breaks a rule, `model` is a linear layer that has children, or a
+            layer's `forward` has been replaced, as Accelerate does. Nothing is converted then.
+    """
+    chosen = as_recipe(_either("recipe", recipe, "config", config, "tensorwise"))
+    accepts = _either("filter", filter, "module_filter_fn", module_filter_fn, lambda *_: True)
+    if isinstance(given := config or recipe, Float8LinearConfig):
+        fp8_all_gather |= given.enable_fsdp_float8_all_gather
+    if fp8_all_gather:
+        check_gathering(OP, chosen.name)
+    if isinstance(model, nn.Linear) and (children := [name for name, _ in model.named_children()]):
+        raise ValueError(
+            f"{OP}: a `model` that is itself a linear layer must have no children, but it has "
+            f"{children}"
+        )
+    blocks = decoder_layers(model) if fuse else []
+    if fuse and not blocks:
+        raise ValueError(
+            f"{OP}: `fuse` needs transformers' decoder layers of {', '.join(FAMILIES)}, not yet "
+            f"sharded, but the {type(model).__name__} has none; leave it off, or build the model "
+            "from `Float8RmsNormLinear` and `Float8GatedMLP`"
+        )
+
+    layers: dict[str, nn.Module] = {}
+    left = collections.defaultdict(list)
+    for name, module in model.named_modules():
+        if (linear := _as_linear(module)) is None or not accepts(linear, name):
+            continue
+        if reason := _obstacle(module, name):
+            left[reason].append(name)
+        else:
+            layers[name] = module
+    for name, layer in layers.items():
+        if type(layer) is nn.Linear and "forward" in vars(layer):
+            raise ValueError(
+                f"{OP}: layer {name!r} has a `forward` of its own, which would still not use FP8; "
+                "convert it before that is set, or filter it out"
+            )
+    gathered = _to_gather(model, layers) if fp8_all_gather else []
+    if left:
+        lines = [f"\n  {_list(names)}: {reason}" for reason, names in left.items()]
+        warnings.warn(f"{OP}: some layers stay as they were:{''.join(lines)}", stacklevel=2)
+
+    for layer in layers.values():
+        layer.__class__ = Float8Linear
+        vars(layer)["recipe"] = chosen
+    disable_fast_paths(model, layers.values())
+    for block in blocks:
+        fuse_layer(block)
+    if gathered:
+        from .._fsdp import gather_in_fp8
+
+        gather_in_fp8(gathered)
+    return model
+
+
+def _either(name: str, ours: Any, alias: str, theirs: Any, default: Any) -> Any:
+    if ours is not None and theirs is not None:
+        raise ValueError(f"{OP}: `{alias}` is another spelling of `{name}`, so give only one")
+    return next(value for value in (ours, theirs, default) if value is not None)
+
+
+def _list(names: list[str]) -> str:
+    return repr(names[0]) + (f" and {len(names) - 1} more" if names[1:] else "")
+
+
+def _as_linear(module: Any) -> nn.Linear | None:
+    """What the filter sees of a module that has a large product, or None for any other."""
+    if isinstance(module, nn.Linear):
+        return module
+    if type(module).__name__ == "Conv1D":
+        k, n = module.weight.shape
+    elif isinstance(module, nn.MultiheadAttention):
+        k, n = module.embed_dim, 3 * module.embed_dim
+    else:
+        return None
+    return nn.Linear(k, n, device="meta")
+
+
+def _obstacle(module: nn.Module, name: str) -> str | None:
+    """Why a layer must be left as it is, if it must."""
+    kind = type(module).__name__
+    if isinstance(
+        module, nn.MultiheadAttention | nn.modules.linear.NonDynamicallyQuantizableLinear
+    ):
+        return "`nn.MultiheadAttention` reads its weights without calling a layer"
+    if not isinstance(module, nn.Linear):
+        return f"`{kind}` stores its weight transposed; replace it with an `nn.Linear` first"
+    if kind.startswith("FSDP"):
+        return "`fully_shard` has changed its class; convert before sharding"
+    if type(module) not in (nn.Linear, Float8Linear):
+        return (
+            f"`{kind}` is a subclass of `nn.Linear`, and may compute something else; if it does "
+            "not, replace it with `Float8Linear.from_linear(layer)`"
+        )
+    if {"lora_A", "lora_B"} & set(name.split(".")):
+        return "a LoRA adapter is too narrow to gain from FP8"
+    return None
+
+
+def _to_gather(model: nn.Module, layers: dict[str, nn.Module]) -> list[nn.Module]:
+    """A tied weight is gathered as it is, since its other modules need its values."""
+    owned = (weight for module in model.modules() for weight in module.parameters(recurse=False))
+    owners = collections.Counter(map(id, owned))
+    for name, layer in layers.items():
+        if is_distributed(layer.weight):
+            raise ValueError(
+                f"{OP}: `fp8_all_gather` needs whole weights, but that of layer {name!r} is a "
+                "DTensor; convert before `parallelize_module` and `fully_shard`"
+            )
+    return [layer for layer in layers.values() if owners[id(layer.weight)] == 1]
