@@ -46,6 +46,18 @@ def test_a_model_survives_saving_and_loading(device, scheme, tmp_path):
         assert decibels(logits(without_us(tmp_path / "again")), expected) > 30
 
 
+@pytest.mark.parametrize("scheme", ["row", "block", "sparse"])
+def test_a_fused_model_is_saved_under_the_standard_names(device, scheme, tmp_path):
+    model = tiny("qwen2").to(device)
+    fp8_torch.quantize_(model, scheme, prune=scheme == "sparse", fuse=True)
+    model.save_pretrained(tmp_path)
+    loaded = fp8_torch.from_pretrained(tmp_path, fuse=True, device_map=device)
+    assert repr(loaded) == repr(model)
+    assert torch.equal(logits(loaded), logits(model))
+    if device.type == "cpu":
+        assert decibels(logits(without_us(tmp_path)), logits(model)) > 30
+
+
 def test_each_layer_keeps_its_own_scheme(tmp_path):
     model = tiny()
     fp8_torch.quantize_(model, "sparse", lambda _, name: ".0.mlp" in name, prune=True)

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from .. import _native
 from .._serving import FrozenLinear, dense_weight, find_layers, quantize_, replace_
+from .._serving._convert import finish
 from .._serving._find import Filter
+from .._serving._fuse import check_fusable
 from .._serving._schemes import SchemeName, as_scheme
 from .._serving._weights import check_weight
-from . import adopt
 from ._quantizer import Fp8Config, LoadFailure, Target
 from ._reading import Reader, check_shape
 
@@ -48,6 +49,8 @@ def load(name: str, model_class: Any, options: Options, kwargs: dict[str, Any]) 
         name, hub = str(folder), {}
     config = _config(name, hub, kwargs)
     skeleton = _skeleton(config, model_class, kwargs.pop("trust_remote_code", None))
+    if options.fuse:
+        check_fusable("from_pretrained", skeleton)
 
     reader = checkpoint and Reader(checkpoint, skeleton)
     if reader and reader.quantized:
@@ -85,9 +88,9 @@ def load(name: str, model_class: Any, options: Options, kwargs: dict[str, Any]) 
     if reader:
         # transformers saves by the conversions that it used, and it never saw the FP8 layers.
         model._weight_conversions = None
+        finish("from_pretrained", model, [], {}, options.fuse)
     else:
-        quantize_(model, scheme, options.filter, prune=options.prune)
-    adopt(model)
+        quantize_(model, scheme, options.filter, prune=options.prune, fuse=options.fuse)
     return (model, info) if wants_info else model
 
 
