@@ -1,6 +1,7 @@
 // The C functions of casts and quantization. Each checks its arguments before it needs a GPU.
 #include "common/context.h"
 #include "quantize/arguments.h"
+#include "quantize/grouped.h"
 #include "rows/launcher.h"
 
 namespace fp8::quantize {
@@ -55,6 +56,28 @@ void quantize(fp8_context* context, const fp8_quantize_args& args, cudaStream_t 
       {r.in, r.in_scales, r.second, r.weight, r.bias, r.indices, r.given[0], r.given[1], r.codes[0],
        r.codes[1], r.scales[0], r.scales[1], r.amax, r.residual_out, scratch});
   run(job, args.workspace, stream);
+}
+
+void scatter(fp8_context* context, const fp8_quantize_scatter_args& args, cudaStream_t stream) {
+  const Region in = check_high_precision_matrix("in", args.in);
+  const Region indices =
+      check_matrix("indices", {const_cast<int32_t*>(args.indices), args.in.rows,
+                               args.indices_per_row, args.indices_per_row, FP8_DTYPE_F32});
+  const Region codes = check_fp8_matrix("codes", args.codes);
+  check_shape("codes", args.codes, {args.codes.rows, args.in.cols}, "to have the columns of `in`");
+  const Shape shape = shape_of(args.codes), block{args.scales.block_rows, args.scales.block_cols};
+  Target target{args.codes, read_blocks("scales", block, shape), args.scales.data};
+  require(block.rows == 1, "the block of `scales` is ", block, ", but it must be a row or 1×128");
+  target.scaling = FP8_SCALING_DYNAMIC;
+  target.rule = read_rule("rule", args.rule, args.codes.dtype);
+  const Region scales = check_scales("scales", args.scales, "codes", shape);
+  check_disjoint({codes, scales}, {in, indices});
+
+  const DeviceScope scope(context, stream, {in, indices, codes, scales});
+  if (indices.empty() || scales.empty()) return;
+  // Rows of no values still have scales, which are the same for all.
+  if (in.empty()) return Launcher(stream).empty_scales(target, args.codes.rows);
+  Launcher(stream).scatter(Source{args.in}, target, args.indices, args.indices_per_row);
 }
 
 void dequantize(fp8_context* context, const fp8_dequantize_args& args, cudaStream_t stream) {
@@ -150,6 +173,24 @@ fp8_status fp8_quantize_workspace_size(const fp8_quantize_args* args, size_t* by
   return ops::query(__func__, args, bytes, [](const fp8_quantize_args& shapes) {
     ops::QuantizeRegions regions;
     return ops::read_quantize(shapes, regions);
+  });
+}
+
+fp8_status fp8_quantize_scatter(fp8_context* context, const fp8_quantize_scatter_args* args,
+                                void* stream) {
+  return ops::call(__func__, ops::scatter, context, args, stream);
+}
+
+fp8_status fp8_quantize_grouped(fp8_context* context, const fp8_quantize_grouped_args* args,
+                                void* stream) {
+  return ops::call(__func__, ops::quantize_grouped, context, args, stream);
+}
+
+fp8_status fp8_quantize_grouped_workspace_size(int64_t rows, int64_t cols, int64_t count,
+                                               size_t* bytes) {
+  return fp8::guard(__func__, [&] {
+    fp8::require(bytes != nullptr, "`bytes` is a null pointer");
+    *bytes = ops::grouped_workspace_bytes({rows, cols}, count);
   });
 }
 

@@ -18,12 +18,10 @@ constexpr OutputNames kOutputNames[] = {
     {"transposed.codes", "transposed.scales", "transposed.scaling", "transposed.given",
      "transposed.rule"}};
 
-constexpr const char* kProducerNames[] = {"FP8_PRODUCER_NONE", "FP8_PRODUCER_LAYER_NORM",
-                                          "FP8_PRODUCER_RMS_NORM", "FP8_PRODUCER_SILU_MUL",
-                                          "FP8_PRODUCER_GATHER"};
-
-// A matrix with data but no dtype counts as given, so that its checks report the mistake.
-bool is_given(const fp8_matrix& matrix) { return is_present(matrix) || matrix.data; }
+constexpr const char* kProducerNames[] = {"FP8_PRODUCER_NONE",         "FP8_PRODUCER_LAYER_NORM",
+                                          "FP8_PRODUCER_RMS_NORM",     "FP8_PRODUCER_SILU_MUL",
+                                          "FP8_PRODUCER_GATHER",       "FP8_PRODUCER_GELU_MUL",
+                                          "FP8_PRODUCER_GELU_TANH_MUL"};
 
 Shape block_of(const fp8_scales& scales) { return {scales.block_rows, scales.block_cols}; }
 
@@ -55,7 +53,7 @@ Region check_like_input(const char* name, const fp8_matrix& matrix, const fp8_ma
 
 void check_producer_fields(const fp8_quantize_args& args) {
   const fp8_producer producer = args.producer;
-  require(producer >= FP8_PRODUCER_NONE && producer <= FP8_PRODUCER_GATHER, "`producer` is ",
+  require(producer >= FP8_PRODUCER_NONE && producer <= FP8_PRODUCER_GELU_TANH_MUL, "`producer` is ",
           producer, ", which is no FP8_PRODUCER_* value");
   const auto only_if = [&](bool is_used, const char* name, bool is_set) {
     require(is_used || !is_set, "`", name, "` is set, but ", kProducerNames[producer],
@@ -65,11 +63,10 @@ void check_producer_fields(const fp8_quantize_args& args) {
   only_if(is_norm(producer), "weight", is_given(args.weight));
   only_if(producer == FP8_PRODUCER_LAYER_NORM, "bias", is_given(args.bias));
   only_if(producer == FP8_PRODUCER_RMS_NORM, "residual", is_given(args.residual));
-  only_if(producer == FP8_PRODUCER_SILU_MUL, "up", is_given(args.up));
+  only_if(is_gated(producer), "up", is_given(args.up));
   only_if(producer == FP8_PRODUCER_GATHER, "indices", args.indices != nullptr);
   only_if(producer == FP8_PRODUCER_NONE, "transposed", is_given(args.transposed.codes));
-  require(producer != FP8_PRODUCER_SILU_MUL || is_given(args.up),
-          "FP8_PRODUCER_SILU_MUL needs `up`");
+  require(!is_gated(producer) || is_given(args.up), kProducerNames[producer], " needs `up`");
   require(is_given(args.residual) || !is_given(args.residual_out),
           "`residual_out` is set, but there is no `residual`");
   require(args.epsilon >= 0 && args.epsilon <= FLT_MAX, "`epsilon` is ", args.epsilon,
@@ -86,9 +83,7 @@ Region read_indices(const fp8_quantize_args& args, Source& source) {
   require(rows >= 0 && rows <= INT64_MAX / int{sizeof(int32_t)}, "`out.codes` is ",
           shape_of(args.out.codes),
           ", but its rows must neither be negative nor overflow `indices`");
-  source.indices = args.indices;
-  source.stored_rows = args.in.rows;
-  source.in.rows = rows;
+  source.gather(args.indices, rows);
   return check_buffer("indices", args.indices, rows * sizeof(int32_t), alignof(int32_t));
 }
 
@@ -106,16 +101,16 @@ Source read_source(const fp8_quantize_args& args, QuantizeRegions& regions) {
     require(!args.in_scales.data, "`in_scales` is set, but `in` is ", name_of(in.dtype),
             "; only FP8 input has scales");
   }
-  const bool is_silu = args.producer == FP8_PRODUCER_SILU_MUL;
+  const bool has_up = is_gated(args.producer);
   source.fused_op = is_given(args.residual) ? kAddRmsNorm : args.producer;
   source.epsilon = args.epsilon == 0 ? kDefaultEpsilon : args.epsilon;
   source.elements = std::max<int64_t>(in.cols, 1);
   source.per_element = 1 / source.elements;
-  source.second = is_silu ? args.up : args.residual;
+  source.second = has_up ? args.up : args.residual;
   source.residual_out = args.residual_out;
   source.weight = args.weight;
   source.bias = args.bias;
-  regions.second = check_like_input(is_silu ? "up" : "residual", source.second, in);
+  regions.second = check_like_input(has_up ? "up" : "residual", source.second, in);
   regions.residual_out = check_like_input("residual_out", args.residual_out, in);
   regions.weight = check_vector("weight", args.weight, in.cols, "like a row of `in`");
   regions.bias = check_vector("bias", args.bias, in.cols, "like a row of `in`");

@@ -6,6 +6,9 @@
 
 namespace fp8::quantize {
 
+// A matrix with data but no dtype counts as given, so that its checks report the mistake.
+inline bool is_given(const fp8_matrix& matrix) { return is_present(matrix) || matrix.data; }
+
 void check_shape(const char* name, const fp8_matrix& matrix, Shape expected, const char* reason);
 
 // Checks the scale block of a matrix of this shape. The result is indexed by the input's rows and

@@ -32,9 +32,13 @@ constexpr fp8_dtype kAnyFp8 = FP8_DTYPE_E4M3;
 template <fp8_dtype kDtype>
 Kernel<RowParams> register_row_kernel(fp8_producer fused_op, Storage storage);
 Kernel<RowParams> streamed_row_kernel();
+Kernel<ScatterParams> scatter_kernel(fp8_dtype dtype, Storage storage);
 
 Kernel<TileParams> vector_tile_kernel(fp8_dtype dtype, bool is_short);
 Kernel<TileParams> general_tile_kernel();
+
+Kernel<GroupedParams> prepare_groups_kernel();
+Kernel<GroupedParams> grouped_kernel(fp8_dtype dtype, bool vectors);
 
 // For f32, f16 or bf16 of at most kShortTileRows rows.
 Kernel<ColumnParams> column_kernel(fp8_dtype dtype, int64_t rows);

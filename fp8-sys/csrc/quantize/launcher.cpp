@@ -99,8 +99,8 @@ struct RowPass {
   Launch launch;
 };
 
-RowPass plan_row_pass(Source source, Target target, int64_t max_blocks, cudaStream_t stream) {
-  flatten(source, target);
+RowPass plan_row_pass(const Source& source, const Target& target, int64_t max_blocks,
+                      cudaStream_t stream) {
   const bool whole_rows =
       is_norm(source.fused_op) || (target.is_dynamic() && target.blocks.cols == kWhole);
   const Storage storage = choose_storage(source, target, whole_rows);
@@ -127,6 +127,11 @@ RowPass plan_row_pass(Source source, Target target, int64_t max_blocks, cudaStre
   params.target = target;
   const unsigned blocks = std::min<int64_t>(params.items, max_blocks);
   return {params, storage, {blocks, {row_threads, block_rows}, stream}};
+}
+
+RowPass plan_flattened_pass(Source source, Target target, int64_t max_blocks, cudaStream_t stream) {
+  flatten(source, target);
+  return plan_row_pass(source, target, max_blocks, stream);
 }
 
 Kernel<RowParams> row_kernel(fp8_dtype dtype, fp8_producer fused_op, Storage storage) {
@@ -174,12 +179,19 @@ bool rasterizes_down(const fp8_matrix& in, const Target& transposed) {
          is_present(transposed.codes);
 }
 
+// Transposed codes may have any alignment in every tile kernel.
+bool suits_vector_tiles(const Source& source, const Target (&targets)[2]) {
+  bool vectors = is_vectorizable(source) && is_vectorizable(targets[0].codes);
+  for (const Target& target : targets) vectors &= casts_natively(target) && !target.divides();
+  return vectors;
+}
+
 unsigned grid_for(int64_t items) { return std::clamp<int64_t>(items, 1, INT32_MAX); }
 
 }  // namespace
 
 int Launcher::rows(const Source& source, const Target& target, BlockAmaxes amaxes) {
-  RowPass pass = plan_row_pass(source, target, amaxes.capacity, stream_);
+  RowPass pass = plan_flattened_pass(source, target, amaxes.capacity, stream_);
   pass.params.reversed = next_pass_is_reversed();
   pass.params.block_amaxes = amaxes.data;
   // Other ops saturate memory with no prefetch, and a grid that loops has no later blocks to serve.
@@ -212,9 +224,7 @@ int Launcher::tiles(const Source& source, const Target (&targets)[2], BlockAmaxe
   params.source = source;
   std::copy(std::begin(targets), std::end(targets), params.targets);
 
-  // Transposed codes may have any alignment in both kernels.
-  bool vectors = is_vectorizable(source) && is_vectorizable(targets[0].codes);
-  for (const Target& target : targets) vectors &= casts_natively(target) && !target.divides();
+  const bool vectors = suits_vector_tiles(source, targets);
   const auto kernel =
       vectors ? vector_tile_kernel(in.dtype, in.rows <= kShortTileRows) : general_tile_kernel();
   const unsigned blocks = std::min<int64_t>(params.tiles, amaxes.capacity);
@@ -222,6 +232,32 @@ int Launcher::tiles(const Source& source, const Target (&targets)[2], BlockAmaxe
     params.tiles_ahead = kBytesAhead / (kTileSize * kTileSize * size_of(in.dtype));
   launch_kernel(kernel, {blocks, kTileThreads, stream_}, params);
   return blocks;
+}
+
+void Launcher::scatter(const Source& source, const Target& target, const int32_t* indices,
+                       int64_t indices_per_row) {
+  const RowPass pass = plan_row_pass(source, target, INT32_MAX, stream_);
+  launch_kernel(scatter_kernel(source.in.dtype, pass.storage), pass.launch,
+                ScatterParams{pass.params, indices, indices_per_row});
+}
+
+void Launcher::groups(GroupedParams params) {
+  // By the time that this many more tiles have started, a group's amaxes are nearly complete.
+  constexpr int kLagTiles = 256;
+  constexpr int kMaxClearingBlocks = 128;
+  const fp8_matrix& in = params.source.in;
+  params.bands = params.offsets ? params.limit / kTileSize + params.count
+                                : params.count * ceil_div(params.matrix_rows, kTileSize);
+  // Rows of no values still have scales.
+  params.tiles_across = std::max<int64_t>(ceil_div(in.cols, kTileSize), 1);
+  params.lag = ceil_div(kLagTiles, params.tiles_across);
+  const int64_t amaxes = params.steps == 1 ? 0 : std::max(in.rows, params.count * in.cols);
+  const unsigned clearing = std::min<int64_t>(ceil_div(amaxes, kMaxThreads), kMaxClearingBlocks);
+  launch_kernel(prepare_groups_kernel(), {1 + clearing, kMaxThreads, stream_}, params);
+  if (params.bands == 0) return;
+  const unsigned blocks = params.steps * params.bands * params.tiles_across;
+  launch_kernel(grouped_kernel(in.dtype, suits_vector_tiles(params.source, params.targets)),
+                {blocks, kTileThreads, stream_}, params);
 }
 
 void Launcher::reduce(const Reduction& first, const Reduction& second) {
@@ -239,7 +275,7 @@ void Launcher::empty_scales(const Target& target, int64_t count) {
 }
 
 void Launcher::dequantize(const Source& source, const fp8_matrix& out) {
-  const RowPass pass = plan_row_pass(source, Target{out}, INT32_MAX, stream_);
+  const RowPass pass = plan_flattened_pass(source, Target{out}, INT32_MAX, stream_);
   launch_kernel(dequantize_kernel(pass.storage), pass.launch, pass.params);
 }
 
@@ -272,10 +308,13 @@ void load_kernels() {
     for (fp8_producer fused_op = 0; fused_op <= kAddRmsNorm; ++fused_op) {
       for (const Storage storage : kStorages) load_kernel(row_kernel(dtype, fused_op, storage));
     }
+    for (const Storage storage : kStorages) load_kernel(scatter_kernel(dtype, storage));
+    for (const bool vectors : {false, true}) load_kernel(grouped_kernel(dtype, vectors));
     for (const bool is_short : {false, true}) load_kernel(vector_tile_kernel(dtype, is_short));
     for (const int rows : {1, kShortTileRows}) load_kernel(column_kernel(dtype, rows));
   }
   for (const Storage storage : kStorages) load_kernel(dequantize_kernel(storage));
+  load_kernel(prepare_groups_kernel());
   load_kernel(count_kernel());
   load_kernel(general_tile_kernel());
   load_kernel(clear_counts_kernel());

@@ -20,6 +20,10 @@ class Launcher {
 
   int rows(const Source& source, const Target& target, BlockAmaxes amaxes);
   int tiles(const Source& source, const Target (&targets)[2], BlockAmaxes amaxes);
+  void scatter(const Source& source, const Target& target, const int32_t* indices,
+               int64_t indices_per_row);
+  // Fills in the fields that describe the grid.
+  void groups(GroupedParams params);
   void reduce(const Reduction& first, const Reduction& second = {});
   void empty_scales(const Target& target, int64_t count);
 

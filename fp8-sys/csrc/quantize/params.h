@@ -20,16 +20,21 @@ FP8_HOST_DEVICE constexpr float largest_of(fp8_dtype format) {
 }
 
 // A fused op is what the C API calls a producer. RMSNorm with a residual add is compiled as an op
-// of its own.
-constexpr fp8_producer kAddRmsNorm = FP8_PRODUCER_GATHER + 1;
+// of its own, and the two GELUs are compiled as one.
+constexpr fp8_producer kAddRmsNorm = FP8_PRODUCER_GELU_TANH_MUL + 1;
 
 FP8_HOST_DEVICE constexpr bool is_norm(fp8_producer fused_op) {
   return fused_op == FP8_PRODUCER_LAYER_NORM || fused_op == FP8_PRODUCER_RMS_NORM ||
          fused_op == kAddRmsNorm;
 }
 
+FP8_HOST_DEVICE constexpr bool is_gated(fp8_producer fused_op) {
+  return fused_op == FP8_PRODUCER_SILU_MUL || fused_op == FP8_PRODUCER_GELU_MUL ||
+         fused_op == FP8_PRODUCER_GELU_TANH_MUL;
+}
+
 FP8_HOST_DEVICE constexpr bool has_second_input(fp8_producer fused_op) {
-  return fused_op == FP8_PRODUCER_SILU_MUL || fused_op == kAddRmsNorm;
+  return is_gated(fused_op) || fused_op == kAddRmsNorm;
 }
 
 // A scale block's extent along one axis, as the right shift from an element's index to its block's.
@@ -72,12 +77,19 @@ struct Source {
   fp8_producer fused_op = FP8_PRODUCER_NONE;
   // For the norms. `elements` is the length of a row, and `per_element` its reciprocal.
   float epsilon = 0, elements = 0, per_element = 0;
-  // The residual of RMSNorm, or `up` of SiLU-multiply.
+  // The residual of RMSNorm, or `up` of a gated op.
   fp8_matrix second{};
   fp8_matrix residual_out{}, weight{}, bias{};
   // For a gather, `in.rows` counts the indices, and `stored_rows` the rows at `in.data`.
   const int32_t* indices = nullptr;
   int64_t stored_rows = 0;
+
+  void gather(const int32_t* rows, int64_t count) {
+    fused_op = FP8_PRODUCER_GATHER;
+    indices = rows;
+    stored_rows = in.rows;
+    in.rows = count;
+  }
 };
 
 // One output. Its codes, scales and amaxes are each optional.
@@ -128,6 +140,13 @@ struct RowParams {
   Target target;
 };
 
+// Row t goes to the rows of the target that the `indices_per_row` indices of t name.
+struct ScatterParams {
+  RowParams rows;
+  const int32_t* indices;
+  int64_t indices_per_row;
+};
+
 constexpr int kTileThreads = 256;
 // A matrix of at most this many rows gets tiles of this height, so that more threads have work.
 constexpr int kShortTileRows = 32;
@@ -144,6 +163,36 @@ struct TileParams {
   Source source;
   // The codes of targets[1] are transposed.
   Target targets[2];
+};
+
+enum class Step : int16_t { kNone, kFindAmaxes, kCast };
+
+// Up to 128 rows of one group, and what the thread blocks of its tiles do.
+struct alignas(16) Band {
+  int32_t top;
+  int16_t rows;
+  Step step;
+  // The band's codes lie in this block of 128 columns of the group's transposed matrix.
+  int32_t group, block;
+};
+
+struct GroupedParams {
+  Source source;
+  // The codes of targets[1] are transposed, and in a stack are those of the first matrix. A target
+  // under FP8_SCALING_GIVEN_AMAX takes that from `amaxes`, and makes `steps` 2.
+  Target targets[2];
+  // The elements from one group's scales to the next one's.
+  int64_t scales_strides[2];
+  // They are clamped to `limit`. Without them, each group has `matrix_rows`.
+  const int32_t* offsets;
+  int32_t count, limit, matrix_rows;
+  int32_t steps, bands, lag;
+  uint32_t tiles_across;
+  // In the workspace: `steps` entries for each band, the clamped offsets, how many tiles of each
+  // group have yet to find their amaxes, and the bits of those, laid out like the scales.
+  Band* schedule;
+  int32_t* ends;
+  uint32_t *pending, *amaxes[2];
 };
 
 struct ColumnParams {

@@ -1,4 +1,4 @@
-// The parameters and launch shapes of the kernels that convert, move and sum rows.
+// The parameters and launch shapes of the kernels that convert, move, sort and sum rows.
 #pragma once
 
 #include "common/basics.h"
@@ -41,6 +41,10 @@ struct CombineParams {
 };
 Kernel<CombineParams> combine_kernel(ChunkType type);
 
+// A warp takes one term of one sum.
+using CombineBackwardParams = fp8_combine_rows_backward_args;
+Kernel<CombineBackwardParams> combine_backward_kernel(ChunkType type);
+
 // The rows are divided into splits. A thread block sums one split, over kSumDimX chunks of
 // columns.
 constexpr int kSumDimX = 16, kSumDimY = kThreads / kSumDimX;
@@ -68,5 +72,28 @@ struct TransposeParams {
   Partition tiles;
 };
 Kernel<TransposeParams> transpose_kernel(int element_bytes);
+
+// In the padded layout of groups along K, each group starts at a multiple of this many columns.
+constexpr int kGroupAlignment = 128;
+// A block copies one group's columns of this many rows.
+constexpr int kPadRows = kThreads / (kGroupAlignment / kVectorBytes);
+
+// The offsets are clamped to `limit`.
+struct PadParams {
+  fp8_pad_groups_args args;
+  int32_t limit;
+};
+Kernel<PadParams> pad_kernel();
+
+// A block sorts the choices of a window of experts. Its threads are a multiple of the window, and
+// are kMaxRouteThreads if the choices are divided among several blocks.
+constexpr int kRouteWindow = 256, kMaxRouteThreads = 1024;
+
+// Each thread takes `rounds` of the `choices`.
+struct RouteParams {
+  fp8_route_args args;
+  uint32_t choices, rounds;
+};
+Kernel<RouteParams> route_kernel(int id_bytes);
 
 }  // namespace fp8::rows

@@ -104,6 +104,31 @@ void combine(const fp8_combine_rows_args& args, cudaStream_t stream) {
   launch(combine_kernel(type), {args, chunks}, ceil_div(chunks.count, kThreads), stream);
 }
 
+void combine_backward(const fp8_combine_rows_backward_args& args, cudaStream_t stream) {
+  const bool vectors = is_vectorizable(args.rows) && is_vectorizable(args.grad_out) &&
+                       is_vectorizable(args.grad_rows);
+  launch(combine_backward_kernel(chunk_type(args.rows, vectors)), args,
+         ceil_div(args.weights.rows * args.weights.cols, kThreads / kWarpSize), stream);
+}
+
+// Every block reads all the choices, so more blocks than these would only load L2.
+void route(const fp8_route_args& args, cudaStream_t stream) {
+  constexpr int64_t kMaxRuns = 32, kWantedBlocks = 128;
+  const int64_t choices = args.tokens * args.choices_per_token,
+                some = std::max<int64_t>(choices, 1);
+  const int64_t windows = std::max<int64_t>(ceil_div(args.count, kRouteWindow), 1);
+  const int64_t threads = std::min<int64_t>(round_up(some, kRouteWindow), kMaxRouteThreads);
+  const int64_t max_runs = std::clamp<int64_t>(kWantedBlocks / windows, 1, kMaxRuns);
+  const int64_t rounds = ceil_div(some, threads * max_runs);
+  const dim3 grid(windows, ceil_div(some, threads * rounds));
+  launch_kernel(route_kernel(args.choice_bytes), {grid, unsigned(threads), stream},
+                RouteParams{args, uint32_t(choices), uint32_t(rounds)});
+}
+
+void pad_groups(const fp8_pad_groups_args& args, int32_t limit, cudaStream_t stream) {
+  launch(pad_kernel(), {args, limit}, ceil_div(args.out.rows, kPadRows) * args.count, stream);
+}
+
 size_t column_sums_workspace_bytes(const fp8_matrix& in) {
   const int64_t splits = count_splits(in);
   return splits == 1 ? 0 : splits * in.cols * sizeof(float);
@@ -122,9 +147,12 @@ void load_kernels() {
   for (const ChunkType type : kChunkTypes) {
     load_kernel(convert_kernel(type));
     load_kernel(combine_kernel(type));
+    load_kernel(combine_backward_kernel(type));
     load_kernel(sum_kernel(type));
   }
   load_kernel(copy_kernel());
+  load_kernel(pad_kernel());
+  for (const int id_bytes : {4, 8}) load_kernel(route_kernel(id_bytes));
   for (const int element_bytes : {1, 2, 4}) load_kernel(transpose_kernel(element_bytes));
 }
 

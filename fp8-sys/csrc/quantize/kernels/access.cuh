@@ -221,6 +221,12 @@ struct Fragment {
     return make_coord<Access>(row, col + i * kScaleBlock, extent - i * kScaleBlock);
   }
 
+  // Whether this lane of a half-warp has a 1×128 block of the matrix to write the scale of.
+  FP8_DEVICE bool owns_block(int lane) const {
+    // `extent` counts from the lane's own chunk in the first block.
+    return lane < kChunks && lane * (kScaleBlock - kChunk) < extent;
+  }
+
   // Calls visit(chunk, coord) for each chunk.
   template <class Visit>
   FP8_DEVICE void for_each(Visit visit) {

@@ -1,9 +1,10 @@
 // Loads the input and applies the op that is fused in front of the cast: dequantization, LayerNorm,
-// RMSNorm, SiLU-multiply or a gather. The C API calls these producers.
+// RMSNorm, a gated activation or a gather. The C API calls these producers.
 //
 // `fused_op` is a compile-time constant after inlining, in all but the general kernels.
 #pragma once
 
+#include "common/activation.cuh"
 #include "quantize/kernels/access.cuh"
 #include "quantize/kernels/reduce.cuh"
 
@@ -32,9 +33,12 @@ template <bool kDown, class Access, int kChunks, class Places>
 FP8_DEVICE void fetch_inputs(Inputs<Access> (&inputs)[kChunks], const Source& source,
                              fp8_producer fused_op, Places coord_of) {
   if (fused_op == FP8_PRODUCER_GATHER) {
-    const int32_t row = gathered_row(source, coord_of(0));
+    int32_t rows[kDown ? kChunks : 1];
+    FP8_UNROLL for (int i = 0; i < (kDown ? kChunks : 1); ++i) rows[i] =
+        gathered_row(source, coord_of(i));
     FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
       const Coord coord = coord_of(i);
+      const int32_t row = rows[kDown ? i : 0];
       inputs[i] = {Access::fetch(source.in, {row, coord.col, row < 0 ? 0 : coord.count})};
     }
     return;
@@ -109,15 +113,6 @@ FP8_DEVICE void add_residual(Chunk& chunk, const Chunk& residual, fp8_dtype dtyp
   }
 }
 
-// Each .ftz form is one instruction. The subnormals that it flushes would vanish in 1 + exp(-x).
-FP8_DEVICE float silu(float x) {
-  constexpr float kLog2E = 1.44269504f;
-  float exponential, sigmoid;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(x * -kLog2E));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + exponential));
-  return x * sigmoid;
-}
-
 template <class Access>
 FP8_DEVICE Chunk unpack_first(const Inputs<Access>& inputs, const Source& source, Coord coord) {
   Chunk chunk = Access::unpack(inputs.first, source.in);
@@ -154,6 +149,10 @@ FP8_DEVICE void combine_inputs(Fragment<Access, kChunks>& frag,
     const Chunk second = Access::unpack(inputs[c].second, source.second);
     if (fused_op == FP8_PRODUCER_SILU_MUL) {
       FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] = silu(chunk[i]) * second[i];
+    } else if (is_gated(fused_op)) {
+      const fp8_activation gelu =
+          source.fused_op == FP8_PRODUCER_GELU_MUL ? FP8_ACTIVATION_GELU : FP8_ACTIVATION_GELU_TANH;
+      FP8_UNROLL for (int i = 0; i < kChunk; ++i) chunk[i] = activate(chunk[i], gelu) * second[i];
     } else {
       add_residual(chunk, second, Access::dtype_of(source.in));
     }
@@ -172,6 +171,22 @@ FP8_DEVICE void write_residual(Fragment<Access, kChunks>& frag, const Source& so
 template <class Row, class Visit>
 FP8_DEVICE void for_each_chunk(Row& row, Visit visit) {
   row.for_each([&](auto& frag) { frag.for_each(visit); });
+}
+
+// The amax of the thread's chunks of a row.
+template <class Row>
+FP8_DEVICE float thread_amax(Row& row) {
+  float amax = 0;
+  for_each_chunk(row, [&](const Chunk& chunk, Coord) { amax = abs_max(amax, chunk_amax(chunk)); });
+  return amax;
+}
+
+// The amax of a 1×128 block. A half-warp covers `kChunks` of them, and its lane c gets block c's.
+template <class Access, int kChunks>
+FP8_DEVICE float block_amax(const Fragment<Access, kChunks>& frag) {
+  float amaxes[kChunks];
+  FP8_UNROLL for (int c = 0; c < kChunks; ++c) amaxes[c] = chunk_amax(frag.chunks[c]);
+  return half_warp_amax(amaxes);
 }
 
 // A row is normalized as x * gain + offset.

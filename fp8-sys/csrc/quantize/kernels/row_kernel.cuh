@@ -38,14 +38,11 @@ FP8_DEVICE void cast_frag(Fragment<Access, kChunks>& frag, const Target& target,
 template <class Access, int kChunks>
 FP8_DEVICE void quantize_blocks(Fragment<Access, kChunks>& frag, const Target& target) {
   const int lane = threadIdx.x % kChunksPer128;
-  // `extent` counts from this lane's own chunk in the first scale block.
-  const bool owns = lane < kChunks && lane * (kScaleBlock - kChunk) < frag.extent;
+  const bool owns = frag.owns_block(lane);
   const int64_t index = frag.row * target.blocks.row_stride + (frag.col >> k128) + lane;
   float basis = 1;
   if (target.is_dynamic()) {
-    float amaxes[kChunks];
-    FP8_UNROLL for (int c = 0; c < kChunks; ++c) amaxes[c] = chunk_amax(frag.chunks[c]);
-    basis = half_warp_amax(amaxes);
+    basis = block_amax(frag);
   } else if (owns) {
     basis = target.given[index];
   }
@@ -67,9 +64,7 @@ FP8_DEVICE void quantize_slice(const RowParams& params, Slice slice, BlockAmax t
 
   const bool scales_by_row = target.is_dynamic() && !per_block;
   if (params.block_amaxes || scales_by_row) {
-    float amax = 0;
-    for_each_chunk(row,
-                   [&](const Chunk& chunk, Coord) { amax = abs_max(amax, chunk_amax(chunk)); });
+    const float amax = thread_amax(row);
     total.add(amax);
     if (scales_by_row) basis = row_reduce_amax(amax);
   }
@@ -108,6 +103,9 @@ Kernel<RowParams> register_row_kernel(fp8_producer fused_op, Storage storage) {
         return register_row_kernel_for<kDtype, kAddRmsNorm>(storage);
       case FP8_PRODUCER_SILU_MUL:
         return register_row_kernel_for<kDtype, FP8_PRODUCER_SILU_MUL>(storage);
+      case FP8_PRODUCER_GELU_MUL:
+      case FP8_PRODUCER_GELU_TANH_MUL:
+        return register_row_kernel_for<kDtype, FP8_PRODUCER_GELU_MUL>(storage);
       case FP8_PRODUCER_GATHER:
         return register_row_kernel_for<kDtype, FP8_PRODUCER_GATHER>(storage);
     }

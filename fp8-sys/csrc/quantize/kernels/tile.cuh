@@ -9,6 +9,8 @@ namespace fp8::quantize {
 constexpr int kThreadSide = kChunksPer128;
 static_assert(kThreadSide * kThreadSide == kTileThreads);
 
+constexpr int kTallRows = kTileSize / kThreadSide, kShortRows = kShortTileRows / kThreadSide;
+
 FP8_DEVICE int thread_col() { return threadIdx.x % kThreadSide; }
 FP8_DEVICE int thread_row() { return threadIdx.x / kThreadSide; }
 
@@ -20,12 +22,15 @@ struct Corner {
 template <class Access, int kRows>
 class Tile {
  public:
-  FP8_DEVICE Tile(const Source& source, Corner corner)
+  FP8_DEVICE Tile(const Source& source, Corner corner) : Tile(source, corner, source.in.rows) {}
+
+  // Rows from `bottom` on read as zeros.
+  FP8_DEVICE Tile(const Source& source, Corner corner, int64_t bottom)
       : source_(source),
         row_(corner.top + thread_row() * kRows),
         col_(corner.left + thread_col() * kChunk),
         cols_inside_(min(source.in.cols - col_, int64_t{kChunk})),
-        rows_inside_(cols_inside_ > 0 ? min(source.in.rows - row_, int64_t{kRows}) : 0) {
+        rows_inside_(cols_inside_ > 0 ? min(bottom - row_, int64_t{kRows}) : 0) {
     // Keeps the count in 32 bits. Otherwise the compiler makes a 64-bit comparison for each row.
     asm("" : "+r"(rows_inside_));
   }
@@ -38,8 +43,9 @@ class Tile {
     }
   }
 
-  FP8_DEVICE void fetch() {
-    fetch_inputs<true>(inputs_, source_, FP8_PRODUCER_NONE, [&](int r) { return coord(r); });
+  FP8_DEVICE void fetch(bool gathers = false) {
+    fetch_inputs<true>(inputs_, source_, gathers ? FP8_PRODUCER_GATHER : FP8_PRODUCER_NONE,
+                       [&](int r) { return coord(r); });
   }
 
   FP8_DEVICE Coord coord(int r) const {

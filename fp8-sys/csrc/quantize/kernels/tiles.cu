@@ -6,81 +6,10 @@
 // shared memory, and each thread computes the factor of one row or column for one target. Then
 // every thread casts its own values. Transposed codes pass through shared memory.
 
-#include "quantize/kernels/scaling.cuh"
-#include "quantize/kernels/tile.cuh"
+#include "quantize/kernels/tile_cast.cuh"
 
 namespace fp8::quantize {
 namespace {
-
-constexpr int kTileWarps = kTileThreads / kWarpSize;
-
-// Within a tile, a target's factors vary along one axis at most. Its channels are the tile's
-// columns if each has its own factor, and otherwise the tile's rows.
-FP8_DEVICE bool by_column(const Target& target) { return target.blocks.cols == kOne; }
-FP8_DEVICE bool by_row(const Target& target) { return target.blocks.rows == kOne; }
-
-// Whether the scales of adjacent channels are strided in memory, as those of 1×128 blocks are.
-FP8_DEVICE bool has_scattered_scales(const Target& target) {
-  const ScaleBlocks& blocks = target.blocks;
-  return target.scales && (by_column(target) ? blocks.col_stride : blocks.row_stride) > 1;
-}
-
-struct alignas(16) TileAmaxes {
-  float columns[kTileWarps][kTileSize];
-  float rows[kTileSize];
-  float warps[kTileWarps];
-
-  FP8_DEVICE float of_channel(const Target& target, int channel) const {
-    if (by_row(target)) return rows[channel];
-    float amax = 0;
-    FP8_UNROLL for (int warp = 0; warp < kTileWarps; ++warp) {
-      amax = abs_max(amax, by_column(target) ? columns[warp][channel] : warps[warp]);
-    }
-    return amax;
-  }
-};
-
-// Fills in the amaxes that dynamic targets need, and returns the amax of this warp's values.
-template <class Access, int kRows>
-FP8_DEVICE float reduce(Tile<Access, kRows>& tile, const TileParams& params, TileAmaxes& amaxes) {
-  bool needs_rows = false, needs_columns = false;
-  for (const Target& target : params.targets) {
-    needs_rows |= target.is_dynamic() && by_row(target);
-    needs_columns |= target.is_dynamic() && by_column(target);
-  }
-
-  if (needs_rows) {
-    float rows[kRows];
-    FP8_UNROLL for (int r = 0; r < kRows; ++r) rows[r] = tile.row_amax(r);
-    const float amax = half_warp_amax(rows);
-    if (thread_col() < kRows) amaxes.rows[thread_row() * kRows + thread_col()] = amax;
-  }
-
-  Chunk columns = tile.column_amaxes();
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  if (needs_columns) {
-    FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-      columns[i] = abs_max(fabsf(columns[i]), __shfl_xor_sync(kFullMask, columns[i], kThreadSide));
-    }
-    if (lane < kThreadSide) {
-      FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-        amaxes.columns[warp][lane * kChunk + i] = columns[i];
-      }
-    }
-  }
-  const float amax = warp_amax(chunk_amax(columns));
-  if (lane == 0) amaxes.warps[warp] = amax;
-  __syncthreads();
-  return amax;
-}
-
-// The channel whose factor this thread computes. Threads 0 to 127 serve targets[0], and the rest
-// targets[1].
-struct Channel {
-  int number;
-  int64_t index;
-  bool inside, owns_block;
-};
 
 FP8_DEVICE Channel find_channel(const Target& target, const fp8_matrix& in, Corner corner) {
   const int number = threadIdx.x % kTileSize;
@@ -90,33 +19,6 @@ FP8_DEVICE Channel find_channel(const Target& target, const fp8_matrix& in, Corn
   const bool inside = row < in.rows && col < in.cols;
   return {number, target.blocks.index(row, col), inside,
           inside && target.blocks.starts_at(row, col)};
-}
-
-template <class Access, int kRows>
-FP8_DEVICE void encode_tile(Tile<Access, kRows>& tile, const Target& target, const float* factors,
-                            Codes (&codes)[kRows]) {
-  const int first = by_column(target) ? thread_col() * kChunk : thread_row() * kRows;
-  Chunk own_factors;
-  FP8_UNROLL for (int i = 0; i < kChunk; ++i) own_factors[i] = factors[first + i];
-  const auto encode_with = [&](auto factor_of) {
-    Access::with_encoder(target, [&](auto encode) {
-      FP8_UNROLL for (int r = 0; r < kRows; ++r) {
-        Chunk chunk = tile.chunk(r);
-        FP8_UNROLL for (int i = 0; i < kChunk; ++i) {
-          // The launcher leaves division to the general kernel.
-          const bool divides = Access::kRagged && target.divides();
-          chunk[i] =
-              divides ? Divisor(factor_of(r, i)).divide(chunk[i]) : chunk[i] * factor_of(r, i);
-        }
-        codes[r] = encode(chunk);
-      }
-    });
-  };
-  if (by_column(target)) {
-    encode_with([&](int, int i) { return own_factors[i]; });
-  } else {
-    encode_with([&](int r, int) { return own_factors[r]; });
-  }
 }
 
 FP8_DEVICE Corner corner_of(const TileParams& params, uint32_t work_id) {
@@ -149,26 +51,16 @@ FP8_DEVICE void quantize_tile(const TileParams& params, uint32_t work_id, BlockA
   }
 
   if (params.block_amaxes || params.targets[0].is_dynamic() || params.targets[1].is_dynamic()) {
-    total.add(reduce(tile, params, amaxes));
+    total.add(reduce_dynamic(tile, params.targets, amaxes));
   }
   if (own.is_dynamic() && channel.inside) basis = amaxes.of_channel(own, channel.number);
   factors[threadIdx.x / kTileSize][channel.number] =
       finalize_scale(own, basis, channel.index, channel.owns_block);
   __syncthreads();
 
-  _Pragma("unroll 1") for (int which = 0; which < 2; ++which) {
-    const Target& target = params.targets[which];
-    if (!is_present(target.codes)) continue;
-    Codes codes[kRows];
-    encode_tile(tile, target, factors[which], codes);
-    if (which == 1) {
-      store_transposed(codes, target.codes, corner);
-    } else {
-      FP8_UNROLL for (int r = 0; r < kRows; ++r) {
-        Access::store_codes(target.codes, tile.coord(r), codes[r]);
-      }
-    }
-  }
+  cast_tile(tile, params.targets, factors, [&](const Codes(&codes)[kRows]) {
+    store_transposed(codes, params.targets[1].codes, corner);
+  });
 }
 
 template <class Access, int kRows, int kBlocksPerSm>
@@ -182,8 +74,6 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm)
   }
   total.report();
 }
-
-constexpr int kTallRows = kTileSize / kThreadSide, kShortRows = kShortTileRows / kThreadSide;
 
 template <fp8_dtype kDtype>
 Kernel<TileParams> vector_tile_kernel_for(bool is_short) {

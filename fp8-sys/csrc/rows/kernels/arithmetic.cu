@@ -2,10 +2,12 @@
 //
 //   convert  Casts between f32, f16 and bf16. A thread takes kLoadsInFlight chunks at a time.
 //   combine  Sums gathered rows with weights. A thread computes one chunk of the output.
+//            Its backward pass has a warp for each term, whose lanes stride along the row.
 //   sum      Sums each column over one split of the rows, which blockIdx.y selects. threadIdx.x
 //            selects a chunk of columns, and threadIdx.y strides down the rows. The threads'
 //            sums are then added through shared memory, in a fixed order.
 #include "rows/kernels/chunks.cuh"
+#include "rows/kernels/scan.cuh"
 #include "rows/kernels/values.cuh"
 
 namespace fp8::rows {
@@ -77,6 +79,62 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ Comb
       add_terms<kType>(args, row, col, first, sums);
     }
     store_values(args.out, row, col, sums);
+  }
+}
+
+// Writes one term's row of `grad_rows`, and returns this lane's part of its weight's gradient.
+template <ChunkType kType>
+FP8_DEVICE float differentiate_term(const CombineBackwardParams& args, int64_t token,
+                                    int64_t source, float weight) {
+  constexpr int kCount = values_in(kType), kStep = kWarpSize * kCount;
+  const int64_t cols = args.rows.cols;
+  float dot = 0;
+  for (int64_t col = threadIdx.x % kWarpSize * kCount; col < cols; col += kLoadsInFlight * kStep) {
+    Raw<kType> gradients[kLoadsInFlight], values[kLoadsInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const int64_t clamped = min(col + i * kStep, cols - kCount);
+      gradients[i] = Raw<kType>::load(args.grad_out, token, clamped);
+      if (args.grad_weights.data) values[i] = Raw<kType>::load(args.rows, source, clamped);
+    }
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (col + i * kStep >= cols) break;
+      auto gradient = gradients[i].to_float(args.rows.dtype);
+      const auto value = values[i].to_float(args.rows.dtype);
+#pragma unroll
+      for (int v = 0; v < kCount; ++v) {
+        dot = fmaf(gradient.at[v], value.at[v], dot);
+        gradient.at[v] *= weight;
+      }
+      if (args.grad_rows.data) store_values(args.grad_rows, source, col + i * kStep, gradient);
+    }
+  }
+  return dot;
+}
+
+template <ChunkType kType>
+__global__ void __launch_bounds__(kThreads)
+    combine_backward(const __grid_constant__ CombineBackwardParams args) {
+  constexpr int kWarps = kThreads / kWarpSize;
+  const fp8_matrix &weights = args.weights, &out = args.grad_weights;
+  const Partition terms{weights.rows * weights.cols, weights.cols};
+  wait_for_previous_kernel();
+  release_next_kernel();
+  for (int64_t index = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize; index < terms.count;
+       index += int64_t{gridDim.x} * kWarps) {
+    const auto [token, term] = coord_of(index, terms);
+    const int64_t source = args.indices[token * args.indices_stride + term];
+    const float weight = load_as_float(weights.data, token * weights.stride + term, weights.dtype);
+    const bool valid = source >= 0 && source < args.rows.rows;
+    float dot = valid ? differentiate_term<kType>(args, token, source, weight) : 0;
+#pragma unroll
+    for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) {
+      dot += __shfl_xor_sync(kAllLanes, dot, lanes);
+    }
+    if (out.data && threadIdx.x % kWarpSize == 0) {
+      store_from_float(out.data, token * out.stride + term, out.dtype, dot);
+    }
   }
 }
 
@@ -154,6 +212,11 @@ Kernel<ConvertParams> convert_kernel(ChunkType type) {
 
 Kernel<CombineParams> combine_kernel(ChunkType type) {
   return with_type(type, [](auto p) -> Kernel<CombineParams> { return combine<p.value>; });
+}
+
+Kernel<CombineBackwardParams> combine_backward_kernel(ChunkType type) {
+  return with_type(
+      type, [](auto p) -> Kernel<CombineBackwardParams> { return combine_backward<p.value>; });
 }
 
 Kernel<SumParams> sum_kernel(ChunkType type) {

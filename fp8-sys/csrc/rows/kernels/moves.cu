@@ -3,8 +3,11 @@
 //   copy       Copies or scatters rows. A thread takes kLoadsInFlight 16-byte chunks at a time.
 //   transpose  A thread block takes one square tile at a time, whose rows have 128 bytes. Eight
 //              threads load or store each of those rows, as 16-byte vectors.
+//   pad        A thread block copies one group's columns of kPadRows rows, with eight threads to a
+//   row.
 #include "common/byte_rows.cuh"
 #include "rows/kernels/chunks.cuh"
+#include "rows/kernels/scan.cuh"
 
 namespace fp8::rows {
 namespace {
@@ -80,9 +83,50 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+__global__ void __launch_bounds__(kThreads) pad(const __grid_constant__ PadParams params) {
+  constexpr int kRowThreads = kThreads / kPadRows;
+  const fp8_pad_groups_args& args = params.args;
+  const Partition items{ceil_div(args.out.rows, kPadRows) * args.count, args.count};
+  wait_for_previous_kernel();
+  release_next_kernel();
+  for (int64_t index = blockIdx.x; index < items.count; index += gridDim.x) {
+    const auto [band, group] = coord_of(index, items);
+    // Once clamped, a group starts at the largest of the offsets before it.
+    int start = 0;
+    for (int64_t earlier = threadIdx.x % kWarpSize; earlier < group; earlier += kWarpSize) {
+      start = max(start, args.offsets[earlier]);
+    }
+    start = min(__reduce_max_sync(kAllLanes, start), params.limit);
+    const int size = min(max(args.offsets[group], start), params.limit) - start;
+    const int64_t row = band * kPadRows + threadIdx.x / kRowThreads;
+    if (row >= args.out.rows) continue;
+
+    const auto columns = [](fp8_matrix matrix, int64_t first, int64_t count) {
+      matrix.data = static_cast<uint8_t*>(matrix.data) + first;
+      matrix.cols = min(count, matrix.cols - first);
+      return Rows(matrix);
+    };
+    const int64_t width = round_up(size, kGroupAlignment);
+    const Rows in = columns(args.in, start, size);
+    const Rows out = columns(args.out, (start / kGroupAlignment + group) * kGroupAlignment, width);
+    for (int64_t col = threadIdx.x % kRowThreads * kVectorBytes; col < width;
+         col += kLoadsInFlight * kGroupAlignment) {
+      Vector loaded[kLoadsInFlight];
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        loaded[i] = in.load<Vector>(row, col + i * kGroupAlignment);
+      }
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) out.store(row, col + i * kGroupAlignment, loaded[i]);
+    }
+  }
+}
+
 }  // namespace
 
 Kernel<CopyParams> copy_kernel() { return copy; }
+
+Kernel<PadParams> pad_kernel() { return pad; }
 
 Kernel<TransposeParams> transpose_kernel(int element_bytes) {
   return element_bytes == 1 ? transpose<1> : element_bytes == 2 ? transpose<2> : transpose<4>;
