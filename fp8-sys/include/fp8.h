@@ -367,6 +367,38 @@ typedef struct fp8_update_scales_args {
 FP8_API fp8_status fp8_update_scales(fp8_context* context, const fp8_update_scales_args* args,
                                      void* stream);
 
+/** The forward pass fuses a producer with its cast, so the backward pass computes its values again.
+ *
+ * Every input is M x N, not empty, and in the same dtype: f16 or bf16. N and the strides are
+ * multiples of 8, and data is aligned to 16 bytes, or 8 for `grads`. Outputs are E4M3 or E5M2, under
+ * FP8_SCALING_DYNAMIC, with scales for the tensor, for rows or for blocks of {1, 128}.
+ */
+typedef struct fp8_quantize_backward_args {
+  size_t struct_size;
+  /** FP8_PRODUCER_RMS_NORM or FP8_PRODUCER_SILU_MUL. Fields that it does not use are absent. */
+  fp8_producer producer;
+  fp8_matrix in;
+  /** For RMSNorm: the values are in * inverse_rms[row] * weight. `weight` is optional, and 1 x N in
+   * f32, f16 or bf16. */
+  const float* inverse_rms;
+  fp8_matrix weight;
+  /** For SiLU-multiply: `grad` is the gradient of the values. */
+  fp8_matrix up;
+  fp8_matrix grad;
+  /** N x M: the transpose of the values. */
+  fp8_quantize_output transposed;
+  /** For SiLU-multiply: the gradients of `in` and of `up`, and their transposes. */
+  fp8_quantize_output grads[2];
+  fp8_quantize_output transposed_grads[2];
+  /** Scratch memory of as many bytes as the scales of all outputs together. */
+  void* workspace;
+  size_t workspace_bytes;
+} fp8_quantize_backward_args;
+
+/** Quantizes what the backward pass of a norm or an activation hands to its GEMMs. */
+FP8_API fp8_status fp8_quantize_backward(fp8_context* context,
+                                         const fp8_quantize_backward_args* args, void* stream);
+
 /* ---- Moving and summing rows --------------------------------------------------------------
  *
  * Layout and overlap are as for casts. Indices are read on the device, and one that is out of

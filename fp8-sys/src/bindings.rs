@@ -329,6 +329,43 @@ impl Default for fp8_update_scales_args {
         }
     }
 }
+/** The forward pass fuses a producer with its cast, so the backward pass computes its values again.
+
+ Every input is M x N, not empty, and in the same dtype: f16 or bf16. N and the strides are
+ multiples of 8, and data is aligned to 16 bytes, or 8 for `grads`. Outputs are E4M3 or E5M2, under
+ FP8_SCALING_DYNAMIC, with scales for the tensor, for rows or for blocks of {1, 128}.*/
+#[repr(C)]
+#[derive(Debug, Copy, Clone, PartialEq)]
+pub struct fp8_quantize_backward_args {
+    pub struct_size: usize,
+    /// FP8_PRODUCER_RMS_NORM or FP8_PRODUCER_SILU_MUL. Fields that it does not use are absent.
+    pub producer: fp8_producer,
+    pub in_: fp8_matrix,
+    /** For RMSNorm: the values are in \* inverse_rms\[row\] \* weight. `weight` is optional, and 1 x N in
+ f32, f16 or bf16.*/
+    pub inverse_rms: *const f32,
+    pub weight: fp8_matrix,
+    /// For SiLU-multiply: `grad` is the gradient of the values.
+    pub up: fp8_matrix,
+    pub grad: fp8_matrix,
+    /// N x M: the transpose of the values.
+    pub transposed: fp8_quantize_output,
+    /// For SiLU-multiply: the gradients of `in` and of `up`, and their transposes.
+    pub grads: [fp8_quantize_output; 2usize],
+    pub transposed_grads: [fp8_quantize_output; 2usize],
+    /// Scratch memory of as many bytes as the scales of all outputs together.
+    pub workspace: *mut ::core::ffi::c_void,
+    pub workspace_bytes: usize,
+}
+impl Default for fp8_quantize_backward_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq)]
 pub struct fp8_column_sums_args {
@@ -902,6 +939,12 @@ unsafe extern "C" {
     pub fn fp8_update_scales(
         context: *mut fp8_context,
         args: *const fp8_update_scales_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /// Quantizes what the backward pass of a norm or an activation hands to its GEMMs.
+    pub fn fp8_quantize_backward(
+        context: *mut fp8_context,
+        args: *const fp8_quantize_backward_args,
         stream: *mut ::core::ffi::c_void,
     ) -> fp8_status;
     /// Sums the rows in f32, in an order that depends on the shape alone. No rows give zeros.

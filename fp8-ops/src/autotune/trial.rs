@@ -1,7 +1,7 @@
 //! Times the routes of one call as a model would run them: back to back, from a graph, with weights
 //! that are not in L2.
 
-use fp8_core::plumbing::{Launch, OPERAND_ALIGNMENT, device_info, new_output};
+use fp8_core::plumbing::{Launch, device_info, new_output};
 use fp8_core::{BatchRef, DType, ErrorKind, Granularity, Graph, Result, Stream, Tensor, TensorRef};
 
 use super::benchmark::{self, Stage, Winner};
@@ -41,18 +41,8 @@ impl<'a> Trial<'a> {
         outputs: &'a Outputs<'a>,
         routes: &mut Vec<Route>,
     ) -> Result<Option<Winner>> {
-        let (device, [_, n, _]) = (stream.device(), call.problem.sizes);
-        // A gated GEMM needs aligned rows.
-        let width = if call.problem.gated {
-            n.next_multiple_of(OPERAND_ALIGNMENT)
-        } else {
-            n
-        };
-        let out = Tensor::zeros(
-            device,
-            call.problem.settings.out_dtype,
-            call.shape.with_cols(width),
-        )?;
+        let device = stream.device();
+        let out = Tensor::zeros(device, call.problem.settings.out_dtype, call.shape)?;
         let scales_shape = Granularity::Group1x128.scales_shape(call.shape);
         let out_scales = outputs
             .scales
@@ -146,10 +136,9 @@ impl<'a> Trial<'a> {
     }
 
     fn queue(&self, stream: &Stream, route: Route, launches: usize) -> Result<()> {
-        let out = self.out.view().slice_cols(..self.call.problem.sizes[1])?;
         let scales = self.outputs.scales.zip(self.out_scales.as_ref());
         let outputs = Outputs {
-            out: in_place_of(&self.outputs.out, out),
+            out: in_place_of(&self.outputs.out, self.out.view()),
             scales: scales.map(|((batch, rule), own)| (in_place_of(&batch, own.view()), rule)),
             amax: None,
             ..*self.outputs

@@ -38,8 +38,8 @@ impl Call<'_> {
     /// use, and N counts both projections of a gated GEMM.
     #[inline]
     pub fn sizes(&self) -> [usize; 3] {
-        let (a, [_, n, _]) = (&self.a.storage.first, self.problem.sizes);
-        [a.rows(), n << u8::from(self.problem.gated), a.cols()]
+        let a = &self.a.storage.first;
+        [a.rows(), self.problem.b_rows(), a.cols()]
     }
 
     /// The elements from the bias of one product to that of the next.

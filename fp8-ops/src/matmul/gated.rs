@@ -9,7 +9,7 @@ use fp8_core::{
 use super::{Groups, Matmul, MatmulOptions, MatmulProblem, ScaledBatch};
 use crate::{Activation, ScaleRule};
 
-/// `activation(y[…, :H]) × y[…, H:]`, in a new tensor of f16 or bf16, where `y` is what
+/// `activation(y[…, :H]) × y[…, H:]`, in a new tensor of f32, f16 or bf16, where `y` is what
 /// [`scaled_mm`](super::scaled_mm) would give in f32. `y` never reaches memory.
 ///
 /// So `b[2H, K]` and the bias hold the H rows of a gate projection, then those of an up projection.
@@ -43,7 +43,7 @@ pub fn gated_mm<'a>(
     matmul.check()?.allocate_and_run()
 }
 
-/// [`gated_mm`] on `stream`, into 16 bits or straight into FP8. It can be captured in a graph.
+/// [`gated_mm`] on `stream`, into a tensor or straight into FP8. It can be captured in a graph.
 ///
 /// The dtype in `options` is that of `out`. [`MatmulProblem::gated`] sizes the workspace.
 ///
@@ -83,7 +83,7 @@ pub fn grouped_gated_mm<'a>(
     matmul.check()?.allocate_and_run()
 }
 
-/// [`grouped_gated_mm`] on `stream`, into 16 bits or straight into FP8. It can be captured in a
+/// [`grouped_gated_mm`] on `stream`, into a tensor or straight into FP8. It can be captured in a
 /// graph. Rows of `out` that belong to no group are left as they were, and so are their scales.
 ///
 /// # Errors
@@ -105,9 +105,9 @@ pub fn grouped_gated_mm_into<'a>(
     matmul.check()?.run_gated(stream, out.into(), workspace)
 }
 
-/// Where a gated GEMM writes. Each row starts at a multiple of 16 bytes.
+/// Where a gated GEMM writes.
 ///
-/// A tensor of f16 or bf16 converts into it. So does a scaled tensor of E4M3 with 1×128 blocks,
+/// A tensor of f32, f16 or bf16 converts into it. So does a scaled tensor with 1×128 blocks,
 /// whose scales are found as [`quantize`](crate::quantize) finds them, or a pair of such a tensor
 /// and a [`ScaleRule`].
 #[derive(Debug)]
@@ -207,11 +207,6 @@ impl MatmulProblem {
         ensure!(
             self.blocks.is_none() || h.is_multiple_of(128),
             op, "b" => "is scaled per 128×128 block, so H must be a multiple of 128, but it is {h}"
-        );
-        let out = settings.out_dtype;
-        ensure!(
-            matches!(out, DType::F16 | DType::BF16 | DType::E4M3),
-            op, "out" => "must be f16, bf16 or E4M3, but it is {out}"
         );
         ensure!(!settings.add_to_output, op, "add_to_output" => "is not for a gated GEMM");
         Ok(())

@@ -57,7 +57,6 @@ impl Call<'_> {
         }
         if self.problem.gated {
             ensure!(self.multiplier.is_none(), op, "result_multiplier" => "is not for a gated GEMM");
-            check_alignment(op, "out", &outputs.out)?;
         }
         if let Some(multiplier) = self.multiplier {
             let out_dtype = self.problem.settings.out_dtype;
@@ -74,7 +73,8 @@ impl Call<'_> {
     #[inline]
     fn check_layout(&self, op: &str) -> Result<()> {
         let [_, _, k] = self.sizes();
-        if !k.is_multiple_of(OPERAND_ALIGNMENT) && !self.problem.settings.pad_k {
+        let is_padded = self.problem.settings.pad_k || self.problem.batching.is_along_k();
+        if !k.is_multiple_of(OPERAND_ALIGNMENT) && !is_padded {
             let error = error!(
                 InvalidArgument,
                 op, "a" => "is {}, but K must be a multiple of 16; pad both operands with zeros",

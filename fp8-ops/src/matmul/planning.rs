@@ -105,12 +105,12 @@ impl MatmulProblem {
         }
         self.check_tensor_core_dtypes()?;
         let settings = &self.settings;
-        let [m, n, k] = self.sizes.map(|size| size as i64);
+        let [m, _, k] = self.sizes.map(|size| size as i64);
         let [a_dtype, b_dtype] = self.dtypes.map(raw_dtype);
         Ok(Some(sys::fp8_gemm_problem {
             struct_size: size_of::<sys::fp8_gemm_problem>(),
             m,
-            n,
+            n: self.b_rows().try_into().unwrap_or(i64::MAX),
             k,
             a_dtype,
             b_dtype,

@@ -92,6 +92,12 @@ impl MatmulProblem {
         self.kind.op(self.batching, self.gated)
     }
 
+    /// N, or twice that if `b` has both a gate and an up projection.
+    #[inline]
+    pub(super) fn b_rows(&self) -> usize {
+        self.sizes[1] << u8::from(self.gated)
+    }
+
     /// Whether no vendor's library and no reference kernel can compute it.
     #[inline]
     pub(crate) fn needs_our_kernels(&self) -> bool {

@@ -24,6 +24,7 @@ constexpr size_t first_size(const fp8_sparse_prune_args*) { return 128; }
 constexpr size_t first_size(const fp8_sparse_check_args*) { return 64; }
 constexpr size_t first_size(const fp8_sparse_packing_args*) { return 80; }
 constexpr size_t first_size(const fp8_sparse_portable_args*) { return 112; }
+constexpr size_t first_size(const fp8_quantize_backward_args*) { return 760; }
 constexpr size_t first_size(const fp8_route_args*) { return 88; }
 constexpr size_t first_size(const fp8_quantize_scatter_args*) { return 160; }
 constexpr size_t first_size(const fp8_quantize_grouped_args*) { return 272; }
