@@ -1,3 +1,7 @@
-"""Calibration: better codes, static scales and 2:4 pruning from real activations."""
+"""Calibration: static scales, compensated rounding, 2:4 pruning, and training that keeps it."""
 
-__all__: list[str] = []
+from .convert import calibrate
+from .report import CalibrationReport
+from .training import SparseFloat8Linear, convert_to_sparse_training
+
+__all__ = ["CalibrationReport", "SparseFloat8Linear", "calibrate", "convert_to_sparse_training"]

@@ -1,0 +1,111 @@
+"""Times the calibration of blocks of Llama-8B's shape, and measures the GPU's peak memory.
+
+The model has random bf16 weights and stays in the host's memory. The times are those of the whole
+call, with its copies and its report. With `--plot`, it only draws reports that `calibrate` wrote.
+"""
+
+import argparse
+import json
+import re
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+import transformers
+
+import fp8_torch
+from fp8_torch._serving._schemes import SchemeName
+from options import positive
+from report import Goal, goal_table, table
+
+SHAPE = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    # The embedding and the head stay on the GPU, and are no part of a block.
+    "vocab_size": 1024,
+}
+TOKENS = (4, 2048)
+MOST_SECONDS = 60
+MOST_GROWTH = 1.02
+
+
+def random_model(blocks: int, device: torch.device) -> Any:
+    """It is drawn on the device, where that is fast."""
+    config = transformers.LlamaConfig(**SHAPE, num_hidden_layers=blocks)
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).cpu()
+
+
+def measure(scheme: SchemeName, blocks: int, device: torch.device) -> tuple[float, float]:
+    """The seconds for each block, and the peak in GiB."""
+    model, batches = (
+        random_model(blocks, device),
+        torch.randint(SHAPE["vocab_size"], TOKENS).split(1),
+    )
+    torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    fp8_torch.calibrate(model, batches, scheme, device=device, progress=False)
+    return (time.perf_counter() - start) / blocks, torch.cuda.max_memory_allocated() / 2**30
+
+
+def run(schemes: list[SchemeName], depths: list[int], device: torch.device) -> str:
+    """Memory is compared between depths under the first scheme alone."""
+    rows, goals, peaks = [], [], []
+    for scheme, blocks in [(schemes[0], it) for it in depths] + [(it, 1) for it in schemes[1:]]:
+        seconds, peak = measure(scheme, blocks, device)
+        rows.append([scheme, str(blocks), f"{seconds:.1f}", f"{peak:.2f}"])
+        print(*rows[-1], flush=True)
+        goals.append(Goal(f"{scheme}, {blocks} deep, seconds a block", seconds, MOST_SECONDS, True))
+        peaks.append(peak)
+    if len(depths) > 1:
+        growth = max(peaks[: len(depths)]) / peaks[0]
+        goals.append(Goal("peak memory, against the first depth's", growth, MOST_GROWTH, True))
+    return f"{table(['scheme', 'blocks', 's a block', 'peak, GiB'], rows)}\n\n{goal_table(goals)}"
+
+
+def plot(reports: list[Path], output: Path) -> None:
+    """A column for each report, and in it a line for each kind of layer through the blocks."""
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+
+    mpl.rcParams.update({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "fp8"})
+    figure = Figure(figsize=(3.4 * len(reports), 5), layout="constrained")
+    panels = figure.subplots(2, len(reports), sharex=True, sharey="row", squeeze=False)
+    for path, column in zip(reports, panels.T, strict=True):
+        kinds = defaultdict(list)
+        for layer in json.loads(path.read_text())["layers"]:
+            if match := re.search(r"(\d+)\.(.+)", layer["name"]):
+                kinds[match[2]].append((int(match[1]), layer))
+        for axes, field, label in zip(
+            column, ("sqnr", "total_sqnr"), ("own", "total"), strict=True
+        ):
+            for kind, layers in kinds.items():
+                blocks, values = zip(*((block, it[field]) for block, it in layers), strict=True)
+                axes.plot(blocks, values, label=kind, linewidth=1)
+            axes.set(ylabel=f"{label} SQNR, dB")
+            axes.grid(color="#e6e6e6")
+            axes.label_outer()
+        column[0].set(title=path.stem)
+        column[1].set(xlabel="block")
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.savefig(output, metadata={"Date": None})
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="bench calibration", description=__doc__)
+    add = parser.add_argument
+    add("--schemes", nargs="+", choices=get_args(SchemeName), default=["row", "sparse"])
+    add("--blocks", nargs="+", type=positive, default=[1, 4], help="default: %(default)s")
+    add("--plot", nargs="+", type=Path, metavar="JSON", help="needs no GPU")
+    add("--output", type=Path, default=Path("calibration.svg"), help="default: %(default)s")
+    args = parser.parse_args(argv)
+    if args.plot:
+        return plot(args.plot, args.output)
+    if not torch.cuda.is_available():
+        parser.error("this PyTorch finds no GPU")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}.")
+    print(run(args.schemes, args.blocks, torch.device("cuda")))
