@@ -19,6 +19,7 @@ mod gemm;
 mod linear;
 mod matmul;
 mod quantize;
+mod recompute;
 mod rows;
 mod sparse;
 mod tensor;
@@ -38,6 +39,7 @@ mod _native {
         },
         matmul::{list_plans, scaled_mm, weight_only_mm},
         quantize::{amax, cast, count_codes, dequantize, quantize, quantize_both},
+        recompute::quantize_backward,
         rows::combine_rows,
         sparse::{
             list_sparse_plans, sparse_compress, sparse_decompress, sparse_linear,

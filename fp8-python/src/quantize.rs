@@ -21,7 +21,7 @@ pub const GRANULARITIES: [(&str, Granularity); 6] = [
     ("128x128", Granularity::Block128x128),
 ];
 
-fn parse_granularity(Op(op): Op, name: &str) -> Result<Granularity> {
+pub fn parse_granularity(Op(op): Op, name: &str) -> Result<Granularity> {
     choose(op, "granularity", &GRANULARITIES, name)
 }
 

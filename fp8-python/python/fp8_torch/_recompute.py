@@ -4,12 +4,16 @@ The forward pass fuses those values with a cast and never stores them, so the we
 needs them again. Where the GPU's kernel does not apply, PyTorch's ops give the values.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from . import _native
 from ._operands import CASTS, Cast, quantize_as, quantize_matrix
 from ._ops import Op
-from ._quantize import new_quantized
+from ._quantize import Quantized, new_quantized
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -53,25 +57,45 @@ def _new_gated(gradient: Tensor, gate: Tensor, _up: Tensor, recipe: str) -> tupl
     return tuple(tensor for side in sides for tensor in _new(gate, *side))
 
 
+def _suits_kernel(x: Tensor, *others: Tensor | None) -> bool:
+    return (
+        x.is_cuda
+        and x.itemsize == 2
+        and x.numel() > 0
+        and x.shape[1] % 8 == 0
+        and all(t is None or (t.is_contiguous() and t.data_ptr() % 16 == 0) for t in (x, *others))
+    )
+
+
+def _copy(outputs: Sequence[Tensor], made: Sequence[Quantized | None]) -> None:
+    parts = [tensor for pair in made for tensor in pair or ()]
+    for out, tensor in zip(outputs, parts, strict=True):
+        out.copy_(tensor)
+
+
 def _quantize_normalized(
     codes: Tensor, scales: Tensor, x: Tensor, inverse: Tensor, gain: Tensor | None, recipe: str
 ) -> None:
     cast = CASTS[recipe].input_t
     assert cast is not None
-    made = quantize_as(normalize(x, inverse, gain), cast, True)
-    codes.copy_(made[0])
-    scales.copy_(made[1])
+    if _suits_kernel(x, gain):
+        _native.quantize_backward([codes, scales], x, inverse, gain, *cast[1:])
+    else:
+        _copy([codes, scales], [quantize_as(normalize(x, inverse, gain), cast, True)])
 
 
-def _quantize_gated(*args: object) -> None:
+def _quantize_gated(*args: Any) -> None:
     *outputs, gradient, gate, up, recipe = args
     casts = CASTS[recipe]
+    if _suits_kernel(gate, up, gradient):
+        # In each recipe, these casts differ only in their formats.
+        _native.quantize_backward(outputs, gate, up, gradient, *casts.gradient[1:])
+        return
     hidden, *gradients = gated_values(gradient.float(), gate.float(), up.float())
     made = [quantize_matrix(hidden, None, casts.input_t)[1]]
     for x in gradients:
         made += quantize_matrix(x, casts.gradient, casts.gradient_t)
-    for out, tensor in zip(outputs, (tensor for pair in made for tensor in pair), strict=True):
-        out.copy_(tensor)
+    _copy(outputs, made)
 
 
 NORMALIZED = Op(
