@@ -16,7 +16,8 @@ from operands import BF16, normal, quantize_rows
 from options import positive
 from report import Goal, goal_table, table
 
-CEILING = 1.25
+STEP = "Float8Linear's two passes, against bf16"
+CEILINGS = {"scaled_mm, tensorwise": 1.25, "scaled_mm, rowwise": 1.25, STEP: 1.8}
 # Too few to fill the driver's queue, which would make a launch wait for the GPU.
 CALLS = 100
 M, N, K = 16, 256, 256
@@ -50,7 +51,7 @@ def pairs(device: torch.device) -> dict[str, tuple[Call, Call]]:
             lambda: fp8_torch.quantize(plain, granularity="row"),
             lambda: plain.to(a.dtype),
         ),
-        "Float8Linear's two passes, against bf16": (step(fp8), step(bf16)),
+        STEP: (step(fp8), step(bf16)),
     }
 
 
@@ -73,8 +74,8 @@ def run(candidates: Mapping[str, tuple[Call, Call]], rounds: int) -> str:
     for name, pair in candidates.items():
         ours, theirs = (statistics.median(samples[call]) for call in pair)
         rows.append([name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"])
-        if name.startswith("scaled_mm"):
-            goals.append(Goal(f"{name}, cost against PyTorch's", ours / theirs, CEILING, True))
+        if name in CEILINGS:
+            goals.append(Goal(f"{name}: ratio of costs", ours / theirs, CEILINGS[name], True))
     return f"{table(['µs a call', 'ours', 'PyTorch', 'ratio'], rows)}\n\n{goal_table(goals)}"
 
 
