@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import fp8_torch
 from fp8_torch import FrozenLinear
@@ -154,10 +155,19 @@ def test_results_and_gradients_in_each_mode(device, scheme, mode):
 def test_a_gradient_that_cannot_be_given_is_an_error():
     layer = frozen("row", "cpu")
     x = tokens(layer, 4)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
         layer(forward_ad.make_dual(x, x))
+    with pytest.raises(RuntimeError, match=r"FrozenLinear: `torch.func`"):
+        torch.vmap(layer)(x)
     with pytest.raises(RuntimeError, match="they are frozen"):
         layer.requires_grad_()(x).sum().backward()
+
+
+def test_flops_are_counted():
+    layer = frozen("row", "cpu")
+    with FlopCounterMode(display=False) as counter:
+        layer(tokens(layer, 2, 3))
+    assert counter.get_total_flops() == 2 * 6 * 24 * 50
 
 
 @pytest.mark.gpu
@@ -199,7 +209,7 @@ def test_an_input_that_does_not_fit(scheme):
     layer = frozen(scheme, "cpu")
     with pytest.raises(ValueError, match=r"FrozenLinear: `input` must have 50 columns"):
         layer(torch.ones(2, 64))
-    with pytest.raises(ValueError, match=r"FrozenLinear: `(input|x)` .*f32, f16 or bf16"):
+    with pytest.raises(ValueError, match=r"FrozenLinear: `input` .*f32, f16 or bf16"):
         layer(torch.ones(2, 50, dtype=torch.int32))
     with pytest.raises(TypeError, match=r"`input` must be a tensor"):
         layer([1.0] * 50)

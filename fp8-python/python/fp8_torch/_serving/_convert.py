@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from .._fast_paths import disable_fast_paths
 from .._stored import StoredModule
 from .._transformers import adopt
 from ._find import EXPECTED, Filter, find_layers
@@ -113,14 +114,7 @@ def replace_(model: nn.Module, name: str, frozen: FrozenLinear) -> None:
     if "_old_forward" in vars(layer):
         # Accelerate wraps the `forward` of a model that is spread over devices.
         vars(layer)["_old_forward"] = FrozenLinear.forward.__get__(layer)
-    parts = name.split(".")
-    for depth in range(len(parts)):
-        # In `eval()`, these would hand the weights to a fused kernel of PyTorch's.
-        ancestor = model.get_submodule(".".join(parts[:depth]))
-        if isinstance(ancestor, nn.TransformerEncoderLayer):
-            ancestor.activation_relu_or_gelu = 0
-        elif isinstance(ancestor, nn.TransformerEncoder):
-            ancestor.use_nested_tensor = False
+    disable_fast_paths(model, [layer])
 
 
 def _summarize(left: dict[str, str]) -> list[str]:

@@ -116,7 +116,7 @@ class _FusedLayer(nn.Module):
         return result
 
     def join(self) -> None:
-        """Puts the layers that share an input side by side in memory, so that one GEMM runs them."""
+        """Puts the layers that share an input side by side in memory, for one GEMM to run."""
         qkv = _frozen_parts(self.self_attn, _QKV)
         for position, part in enumerate(qkv):
             part.__class__ = FusedProjection

@@ -1,13 +1,17 @@
 """The ops of frozen layers: one layer with its gradient, and three that are fused."""
 
 import itertools
+import math
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.utils.flop_counter import register_flop_formula
 
 from .. import _autotune, _native
+from .._autograd import refuse_transforms
+from .._errors import OutOfMemoryError
 from .._ops import Op, check_tensor, is_plain_eager, needs_gradient
 from .._quantize import dequantize
 from .._sources import Granularity
@@ -45,13 +49,12 @@ def unpack(weight: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
 
 def linear(input: Tensor, fields: Fields) -> Tensor:
     """The layer's output, in the dtype of autocast or else of the input."""
-    check_tensor("FrozenLinear", "input", input)
-    if forward_ad._current_level >= 0:
-        raise NotImplementedError("FrozenLinear: there is no forward-mode gradient")
-    dtype = _output_dtype(input)
     if is_plain_eager(input, fields[0]) and not needs_gradient(input, *fields[:4]):
-        return _compute(input, dtype, *fields)
-    result: Tensor = _OP(input, dtype, *fields)
+        return _compute(input, _output_dtype(input), *fields)
+    check_tensor("FrozenLinear", "input", input)
+    if not is_dynamo_compiling():
+        refuse_transforms("FrozenLinear", (input, *fields))
+    result: Tensor = _OP(input, _output_dtype(input), *fields)
     return result
 
 
@@ -87,7 +90,10 @@ def _allocate(input: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:
     shape, (n, k) = input.shape, fields[-2:]
     if not shape or shape[-1] != k:
         raise ValueError(f"FrozenLinear: `input` must have {k} columns, but it is {tuple(shape)}")
-    return input.new_empty((*shape[:-1], n), dtype=dtype)
+    try:
+        return input.new_empty((*shape[:-1], n), dtype=dtype)
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemoryError(*error.args) from None
 
 
 def _compute(input: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:
@@ -144,6 +150,10 @@ def _write_fused(
     _native.frozen_forward(out, input, _split(fields), _autotune.current(), norm, residual)
 
 
+def _flops(input: Tensor, layers: list[Any]) -> int:
+    return 2 * math.prod(input.shape[:-1]) * sum(n * k for *_, n, k in layers)  # type: ignore[no-any-return]
+
+
 def _schema(suffix: object = "") -> str:
     return ", ".join(f"{field}{suffix}" for field in _FIELDS)
 
@@ -156,6 +166,9 @@ _OP = torch.library.custom_op(
 )
 _OP.register_fake(_allocate)
 _OP.register_autograd(_backward, setup_context=_save)
+register_flop_formula(torch.ops.fp8.frozen_linear, get_raw=True)(
+    lambda input, _, *fields, out_val: _flops(input, [fields])
+)
 
 _FUSED = Op(
     "frozen_fused",
@@ -163,4 +176,6 @@ _FUSED = Op(
     f"{_schema(0)}, {_schema(1)}, {_schema(2)}",
     _write_fused,
     _allocate_fused,
+    gradient="refuse",
+    flops=lambda input, _weight, _eps, _residual, *fields: _flops(input, _split(fields)),
 )
