@@ -625,7 +625,7 @@ enum {
   FP8_GEMM_BATCH_INVARIANT = 4,
   /** Turn programmatic dependent launch (PDL) off. Results are the same. */
   FP8_GEMM_NO_OVERLAP = 8,
-  /** Marks the fp8_gemm_problem of an fp8_gated_gemm(), whose `n` is then the width of `out`. */
+  /** Marks the fp8_gemm_problem of an fp8_gated_gemm(), whose `n` is still the rows of `b`. */
   FP8_GEMM_GATED = 16,
   /** The `offsets` of the batch divide K, as in the weight gradient of experts. */
   FP8_GEMM_GROUPS_ALONG_K = 32
@@ -741,9 +741,8 @@ typedef struct fp8_gate {
  *
  * So `b`, its scales and `bias` hold the H rows of a gate projection, then those of an up
  * projection. With blocks of {128, 128}, H is a multiple of 128. Both operands are E4M3, and `b` is
- * not in blocks of {1, 128}. `out` is f16, bf16 or E4M3, and each of its rows starts at a multiple
- * of 16 bytes. There is no `out_multiplier`, no `out_amax` and no adding to the output. A batch is
- * allowed, unless its groups lie along K.
+ * not in blocks of {1, 128}. There is no `out_multiplier`, no `out_amax` and no adding to the
+ * output. A batch is allowed, unless its groups lie along K.
  *
  * Its tiles are large. With few rows and a narrow `b`, fp8_gemm() and fp8_quantize() are faster.
  */

@@ -19,6 +19,7 @@ constexpr size_t first_size(const fp8_copy_args*) { return 88; }
 constexpr size_t first_size(const fp8_write_rows_args*) { return 104; }
 constexpr size_t first_size(const fp8_gemm_batch*) { return 88; }
 constexpr size_t first_size(const fp8_gemm_args*) { return 312; }
+constexpr size_t first_size(const fp8_gate*) { return 80; }
 constexpr size_t first_size(const fp8_gemm_problem*) { return 80; }
 constexpr size_t first_size(const fp8_sparse_prune_args*) { return 128; }
 constexpr size_t first_size(const fp8_sparse_check_args*) { return 64; }

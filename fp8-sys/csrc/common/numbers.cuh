@@ -11,6 +11,13 @@ namespace fp8 {
 // The bits of |value|. As integers they order as the magnitudes do, with NaN above infinity.
 FP8_DEVICE uint32_t magnitude_bits(float value) { return __float_as_uint(value) & 0x7FFFFFFF; }
 
+// max(amax, |value|). Unlike fmaxf, it propagates NaN.
+FP8_DEVICE float abs_max(float amax, float value) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(amax), "f"(fabsf(value)));
+  return result;
+}
+
 // Rounds two values to f16 or bf16.
 FP8_DEVICE uint32_t pack_halves(float first, float second, fp8_dtype dtype) {
   uint32_t pair;

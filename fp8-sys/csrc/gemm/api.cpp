@@ -31,7 +31,7 @@ DeviceScope enter(const fp8_context* context, const Call& call, cudaStream_t str
   return {context,
           stream,
           {call.a, call.b, call.a_scales, call.b_scales, call.bias, call.multiplier, call.out,
-           call.amax, call.ends}};
+           call.out_scales, call.amax, call.ends}};
 }
 
 void clear_amax(const Call& call, cudaStream_t stream) {
@@ -83,6 +83,12 @@ fp8_status fp8_gemm(fp8_context* context, const fp8_gemm_args* args, void* strea
   return guard("fp8_gemm", [&] { run(context, read_request(args, {}), cudaStream_t(stream)); });
 }
 
+fp8_status fp8_gated_gemm(fp8_context* context, const fp8_gemm_args* args, const fp8_gate* gate,
+                          void* stream) {
+  return guard("fp8_gated_gemm",
+               [&] { run(context, read_gated_request(args, gate), cudaStream_t(stream)); });
+}
+
 fp8_status fp8_gemm_check_groups(fp8_context* context, const fp8_gemm_args* args,
                                  void* raw_stream) {
   return guard("fp8_gemm_check_groups", [&] {
@@ -93,7 +99,7 @@ fp8_status fp8_gemm_check_groups(fp8_context* context, const fp8_gemm_args* args
     refuse_capture(stream);
     std::vector<int32_t> ends(call.batch.count);
     if (ends.empty()) return;
-    check_cuda(cudaMemcpyAsync(ends.data(), Batch::of(call.batch).ends, call.ends.span(),
+    check_cuda(cudaMemcpyAsync(ends.data(), Batch::of(call.args, call.batch).ends, call.ends.span(),
                                cudaMemcpyDefault, stream),
                "read the groups");
     check_cuda(cudaStreamSynchronize(stream), "read the groups");

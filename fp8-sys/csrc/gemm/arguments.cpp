@@ -6,8 +6,9 @@
 namespace fp8::gemm {
 namespace {
 
-constexpr uint32_t kKnownFlags =
-    FP8_GEMM_PAD_K | FP8_GEMM_ADD_TO_OUTPUT | FP8_GEMM_BATCH_INVARIANT | FP8_GEMM_NO_OVERLAP;
+constexpr uint32_t kKnownFlags = FP8_GEMM_PAD_K | FP8_GEMM_ADD_TO_OUTPUT |
+                                 FP8_GEMM_BATCH_INVARIANT | FP8_GEMM_NO_OVERLAP | FP8_GEMM_GATED |
+                                 FP8_GEMM_GROUPS_ALONG_K;
 
 void check_size(const char* name, int64_t size) {
   require(size >= 0 && size <= kMaxSize, name, " must be from 0 to ", kMaxSize, ", but it is ",
@@ -86,6 +87,43 @@ void check_gemm_scales(Call& call) {
   call.problem.scaling = find_scaling(a, args.b_scales, !is_fp8(args.a.dtype));
 }
 
+void check_gate(Call& call) {
+  const fp8_gemm_args& args = call.args;
+  const fp8_gate& gate = *call.gate;
+  require(gate.activation >= FP8_ACTIVATION_SILU && gate.activation <= FP8_ACTIVATION_GELU_TANH,
+          "`activation` is ", gate.activation, ", which is no FP8_ACTIVATION_* value");
+  require(!args.out_multiplier && !args.out_amax,
+          "a gated GEMM takes neither `out_multiplier` nor `out_amax`");
+  const fp8_scales& scales = gate.out_scales;
+  call.gating = {gate.activation, scales.data, scales.cols, gate.out_scales_stride,
+                 ScaleRule::read("rule", gate.rule, args.out.dtype)};
+  if (is_fp8(args.out.dtype)) {
+    require(has_block(scales, 1, kBlockK), "the block of `out_scales` must be 1×128, but it is ",
+            Shape{scales.block_rows, scales.block_cols});
+    call.out_scales = check_scales("out_scales", scales, "out", shape_of(args.out));
+  } else {
+    require(!scales.data, "`out_scales` is for FP8 output, but `out` is ", name_of(args.out.dtype));
+  }
+}
+
+void check_gated_kind(const Problem& problem) {
+  require(problem.n % 2 == 0,
+          "`b` holds a gate and an up projection, so N must be even, but it is ", problem.n);
+  require(problem.scaling != FP8_GEMM_SCALING_BLOCKS || problem.n / 2 % kBlockK == 0,
+          "with `b` in 128×128 blocks, its gate must have a multiple of 128 rows, but it has ",
+          problem.n / 2);
+  if (problem.a_dtype != FP8_DTYPE_E4M3 || problem.b_dtype != FP8_DTYPE_E4M3 || problem.sparse ||
+      problem.scaling == FP8_GEMM_SCALING_GROUPS) {
+    fail(FP8_ERROR_UNSUPPORTED,
+         "a gated GEMM needs `a` and a dense `b` in e4m3, with `b` scaled per tensor, per row or "
+         "in 128×128 blocks");
+  }
+  if (problem.flags & (FP8_GEMM_ADD_TO_OUTPUT | FP8_GEMM_GROUPS_ALONG_K)) {
+    fail(FP8_ERROR_UNSUPPORTED,
+         "a gated GEMM can neither add to its output nor have groups along K");
+  }
+}
+
 // Not every kind of GEMM combines with every other.
 void check_kind(const Problem& problem, Engine engine) {
   require(problem.scaling >= FP8_GEMM_SCALING_ROWS && problem.scaling <= FP8_GEMM_SCALING_GROUPS,
@@ -99,6 +137,15 @@ void check_kind(const Problem& problem, Engine engine) {
   if (weight_only && problem.scaling == FP8_GEMM_SCALING_GROUPS) {
     fail(FP8_ERROR_UNSUPPORTED,
          "a weight-only GEMM takes scales per tensor, per row or in 128×128 blocks");
+  }
+  if (problem.flags & FP8_GEMM_GATED) check_gated_kind(problem);
+  if (problem.flags & FP8_GEMM_GROUPS_ALONG_K) {
+    require(problem.grouped, "groups along K need a `batch` with `offsets`");
+    if (weight_only || problem.scaling == FP8_GEMM_SCALING_BLOCKS) {
+      fail(FP8_ERROR_UNSUPPORTED,
+           "with groups along K, both sides must be FP8, scaled per tensor, per row or in 1×128 "
+           "blocks");
+    }
   }
   if (problem.a_dtype == FP8_DTYPE_F32 && engine == Engine::kTensorCores) {
     fail(FP8_ERROR_UNSUPPORTED, "a weight-only GEMM needs an `a` of f16 or bf16, but it is f32");
@@ -116,9 +163,16 @@ Region check_packed(const fp8_matrix& b, size_t bytes) {
 }  // namespace
 
 Request read_request(const fp8_gemm_args* args, std::optional<size_t> packed_bytes) {
-  Request request{read_struct("args", args), {}, packed_bytes};
+  Request request{read_struct("args", args), {}, packed_bytes, {}};
   request.batch.count = 1;
   if (request.args.batch) request.batch = read_struct("batch", request.args.batch);
+  return request;
+}
+
+Request read_gated_request(const fp8_gemm_args* args, const fp8_gate* gate) {
+  Request request = read_request(args, {});
+  request.args.flags |= FP8_GEMM_GATED;
+  request.gate = read_struct("gate", gate);
   return request;
 }
 
@@ -149,11 +203,14 @@ Call check_call(const Request& request, Engine engine) {
 
   require(args.a.cols == args.b.cols, "`a` is ", shape_of(args.a), " and `b` is ", shape_of(args.b),
           ", but both must have K columns");
-  require(args.out.rows == problem.m && args.out.cols == problem.n, "`out` must be ",
-          Shape{problem.m, problem.n}, ", but it is ", shape_of(args.out));
+  require(call.gate || !(args.flags & FP8_GEMM_GATED),
+          "`flags` has FP8_GEMM_GATED, which needs the `gate` of fp8_gated_gemm()");
+  const Shape out{problem.m, call.gate ? problem.n / 2 : problem.n};
+  require(args.out.rows == out.rows && args.out.cols == out.cols, "`out` must be ", out,
+          ", but it is ", shape_of(args.out));
   if (packed_bytes) call.b = check_packed(args.b, *packed_bytes);
   if (engine == Engine::kTensorCores) {
-    require(problem.k % 16 == 0 || args.flags & FP8_GEMM_PAD_K,
+    require(problem.k % 16 == 0 || args.flags & (FP8_GEMM_PAD_K | FP8_GEMM_GROUPS_ALONG_K),
             "K must be a multiple of 16, but `a` is ", shape_of(args.a),
             "; set FP8_GEMM_PAD_K (`pad_k`) to pad it with zeros");
     check_tma_layout(call.a, args.a);
@@ -166,10 +223,12 @@ Call check_call(const Request& request, Engine engine) {
           "`out_multiplier` is for FP8 output, but `out` is ", name_of(args.out.dtype));
   call.multiplier = check_optional("out_multiplier", args.out_multiplier);
   call.amax = check_optional("out_amax", args.out_amax);
+  if (call.gate) check_gate(call);
   if (args.batch) check_batch(call, engine);
   check_kind(problem, engine);
-  check_disjoint({call.out, call.amax}, {call.a, call.b, call.a_scales, call.b_scales, call.bias,
-                                         call.multiplier, call.ends});
+  check_disjoint(
+      {call.out, call.out_scales, call.amax},
+      {call.a, call.b, call.a_scales, call.b_scales, call.bias, call.multiplier, call.ends});
   return call;
 }
 

@@ -19,13 +19,16 @@ struct Request {
   fp8_gemm_batch batch;
   // Given for a sparse B.
   std::optional<size_t> packed_bytes;
+  // Given for a gated GEMM.
+  std::optional<fp8_gate> gate;
 };
 
 // A call whose arguments obey every rule.
 struct Call : Request {
   Problem problem;
   // The memory of each argument, over the whole batch.
-  Region a, b, a_scales, b_scales, bias, multiplier, out, amax, ends;
+  Region a, b, a_scales, b_scales, bias, multiplier, out, out_scales, amax, ends;
+  Gate gating;
 
   Operand a_operand() const {
     return Operand::of(args.a, args.a_scales, batch, batch.a_stride, batch.a_scales_stride);
@@ -36,6 +39,7 @@ struct Call : Request {
 };
 
 Request read_request(const fp8_gemm_args* args, std::optional<size_t> packed_bytes);
+Request read_gated_request(const fp8_gemm_args* args, const fp8_gate* gate);
 Call check_call(const Request& request, Engine engine);
 
 // These return copies of what they checked.

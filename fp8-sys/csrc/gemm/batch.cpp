@@ -49,18 +49,35 @@ bool can_count_group_tiles(int64_t rows, int64_t n, int64_t groups) {
 void describe_groups(Call& call) {
   const fp8_gemm_batch& batch = call.batch;
   Problem& problem = call.problem;
-  const int64_t count = std::max<int64_t>(batch.count, 1), capacity = problem.m;
+  const Batch groups = Batch::of(call.args, batch);
+  const int64_t count = std::max<int64_t>(batch.count, 1), capacity = groups.limit;
   const int32_t* ends = batch.offsets ? batch.offsets : batch.counts;
   call.ends = check_buffer(batch.offsets ? "offsets" : "counts", ends, batch.count * sizeof *ends,
                            alignof(int32_t));
-  if (!can_count_group_tiles(batch.offsets ? capacity : capacity * count, problem.n, count)) {
+  if (!can_count_group_tiles(groups.contiguous && !groups.along_k ? problem.m : problem.m * count,
+                             problem.n, count)) {
     fail(FP8_ERROR_UNSUPPORTED, "the grouped GEMM has too many tiles: `out` is ",
          shape_of(call.args.out), ", with ", count, " groups");
   }
   problem.grouped = true;
-  problem.m = batch.expected_rows ? std::min(batch.expected_rows, capacity)
-              : batch.offsets     ? ceil_div(capacity, count)
-                                  : capacity;
+  (groups.along_k ? problem.k : problem.m) = batch.expected_rows
+                                                 ? std::min(batch.expected_rows, capacity)
+                                             : batch.offsets ? ceil_div(capacity, count)
+                                                             : capacity;
+}
+
+void check_strides_along_k(const Call& call) {
+  const fp8_gemm_batch& batch = call.batch;
+  const int64_t k = call.args.a.cols;
+  require(k >= batch.count * kBlockK, "with ", batch.count, " groups along K, `a` needs ",
+          batch.count * kBlockK, " columns of padding, but it has only ", k);
+  require(batch.a_stride == 0 && batch.b_stride == 0,
+          "with groups along K, the batch strides of `a` and `b` must be 0, but they are ",
+          batch.a_stride, " and ", batch.b_stride);
+  require(call.args.a_scales.block_cols == FP8_WHOLE_AXIS ||
+              (batch.a_scales_stride == 0 && batch.b_scales_stride == 0),
+          "with groups along K, the batch strides of block scales must be 0, but they are ",
+          batch.a_scales_stride, " and ", batch.b_scales_stride);
 }
 
 }  // namespace
@@ -72,10 +89,17 @@ void check_batch_fields(Call& call) {
           kMaxSize, ", but it is ", batch.count);
   require(!batch.offsets || !batch.counts, "`batch` has both `offsets` and `counts`; give one");
   require(batch.expected_rows >= 0, "`expected_rows` is negative: ", batch.expected_rows);
-  require(!batch.offsets ||
-              (batch.a_stride == 0 && batch.a_scales_stride == 0 && batch.out_stride == 0),
-          "with `offsets`, the batch strides of `a`, `a_scales` and `out` must be 0, but they are ",
-          batch.a_stride, ", ", batch.a_scales_stride, " and ", batch.out_stride);
+  if (args.flags & FP8_GEMM_GROUPS_ALONG_K) {
+    require(batch.offsets || batch.count == 0, "groups along K need a `batch` with `offsets`");
+    check_strides_along_k(call);
+  } else if (batch.offsets) {
+    require(
+        batch.a_stride == 0 && batch.a_scales_stride == 0 && batch.out_stride == 0,
+        "with `offsets`, the batch strides of `a`, `a_scales` and `out` must be 0, but they are ",
+        batch.a_stride, ", ", batch.a_scales_stride, " and ", batch.out_stride);
+    require(!call.gate || call.gate->out_scales_stride == 0,
+            "with `offsets`, `out_scales_stride` must be 0");
+  }
   if (batch.count > 0) return;
 
   // There is no first GEMM, so its matrices need no memory. They only pass through the checks.
@@ -83,14 +107,16 @@ void check_batch_fields(Call& call) {
   args.a.data = args.b.data = args.out.data = args.b_scales.data = &nothing;
   if (is_fp8(args.a.dtype)) args.a_scales.data = &nothing;
   if (args.bias.cols > 0) args.bias.data = &nothing;
+  if (call.gate && is_fp8(args.out.dtype)) call.gate->out_scales.data = &nothing;
 }
 
 void check_ends(const Call& call, const std::vector<int32_t>& ends) {
-  const int64_t m = call.args.a.rows;
+  const Batch batch = Batch::of(call.args, call.batch);
   for (size_t i = 0; i < ends.size(); ++i) {
     const int32_t begin = call.batch.offsets && i > 0 ? ends[i - 1] : 0;
-    require(ends[i] >= begin && ends[i] <= m, "`", call.ends.name, "[", i, "]` must be from ",
-            begin, " to M = ", m, ", but it is ", ends[i]);
+    require(ends[i] >= begin && ends[i] <= batch.limit, "`", call.ends.name, "[", i,
+            "]` must be from ", begin, batch.along_k ? " to T = " : " to M = ", batch.limit,
+            ", but it is ", ends[i]);
   }
 }
 
@@ -108,8 +134,16 @@ void check_batch(Call& call, Engine engine) {
     check_tma_stride(call.a, batch.a_stride, args.a.dtype);
     check_tma_stride(call.b, batch.b_stride, args.b.dtype);
   }
-  if (count > 1 && !batch.offsets && !call.out.empty()) check_outputs_apart(args.out, batch);
-  if (batch.offsets || batch.counts) describe_groups(call);
+  const bool along_k = args.flags & FP8_GEMM_GROUPS_ALONG_K;
+  if (count > 1 && (!batch.offsets || along_k) && !call.out.empty()) {
+    check_outputs_apart(args.out, batch);
+    require(call.out_scales.empty() ||
+                call.gating.scales_batch_stride >= int64_t(call.out_scales.span() / sizeof(float)),
+            "the batches of `out_scales` overlap: their stride is ",
+            call.gating.scales_batch_stride);
+  }
+  call.out_scales = repeat(call.out_scales, count, call.gating.scales_batch_stride, sizeof(float));
+  if (batch.offsets || batch.counts || along_k) describe_groups(call);
 }
 
 }  // namespace fp8::gemm

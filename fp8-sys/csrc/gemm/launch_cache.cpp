@@ -1,5 +1,6 @@
 #include "gemm/launch_cache.h"
 
+#include <cstring>
 #include <utility>
 
 namespace fp8::gemm {
@@ -17,6 +18,11 @@ class KeyWriter {
  private:
   void add(const fp8_matrix& m) { add_all(m.data, m.rows, m.cols, m.stride, m.dtype); }
   void add(const fp8_scales& s) { add_all(s.data, s.rows, s.cols, s.block_rows, s.block_cols); }
+  void add(const fp8_scale_rule& r) {
+    int32_t limits[2];
+    std::memcpy(limits, &r, sizeof limits);
+    add_all(limits[0], limits[1], r.margin, r.power_of_two);
+  }
   void add(const void* pointer) { add(int64_t(pointer)); }
   void add(int64_t number) { words.at(size_++) = number; }
 
@@ -32,7 +38,9 @@ class KeyWriter {
 
 LaunchCache::Key::Key(const Request& request) {
   // These bindings stop compiling when a struct gains a field.
-  const auto& [args, batch, packed_bytes] = request;
+  const auto& [args, batch, packed_bytes, gate] = request;
+  const auto& [gate_size, activation, out_scales, out_scales_stride, rule] =
+      gate.value_or(fp8_gate{});
   const auto& [size, a, b, a_scales, b_scales, bias, out, multiplier, amax, accumulation, flags,
                sm_limit, plan, workspace, workspace_bytes, given_batch] = args;
   const auto& [batch_size, count, a_stride, b_stride, a_scales_stride, b_scales_stride, bias_stride,
@@ -40,7 +48,8 @@ LaunchCache::Key::Key(const Request& request) {
   words = KeyWriter(a, b, a_scales, b_scales, bias, out, multiplier, amax, accumulation, flags,
                     sm_limit, plan, given_batch != nullptr, count, a_stride, b_stride,
                     a_scales_stride, b_scales_stride, bias_stride, out_stride, offsets, counts,
-                    expected_rows, packed_bytes.has_value(), packed_bytes.value_or(0))
+                    expected_rows, packed_bytes.has_value(), packed_bytes.value_or(0),
+                    gate.has_value(), activation, out_scales, out_scales_stride, rule)
               .words;
 
   // Each word is mixed with a constant of its own, so the products do not wait for each other.

@@ -15,7 +15,7 @@ class LaunchCache {
  public:
   struct Key {
     // Every argument of a call, without the padding of their structs.
-    std::array<int64_t, 49> words;
+    std::array<int64_t, 61> words;
     uint64_t hash;
 
     explicit Key(const Request& request);

@@ -1,7 +1,7 @@
 // A GEMM's arguments in the form that every kernel takes.
 #pragma once
 
-#include "common/basics.h"
+#include "common/scale_rule.h"
 
 namespace fp8::gemm {
 
@@ -37,17 +37,24 @@ struct Operand {
 // The GEMMs of one launch. A plain GEMM is a batch of one.
 struct Batch {
   int count;
-  // The contiguous layout of a grouped GEMM: the groups' rows follow each other in one matrix.
+  // The contiguous layout of a grouped GEMM: each group starts where the one before it ends.
   bool contiguous;
-  // For a grouped GEMM, the row at which each group ends. The kernel clamps the values.
+  // The groups divide K, and not M.
+  bool along_k;
+  // For a grouped GEMM, where each group ends. The kernel clamps the values to `limit`.
   const int32_t* ends;
+  int limit;
 
-  static Batch of(const fp8_gemm_batch& batch) {
-    return {int(batch.count), batch.offsets != nullptr,
-            batch.offsets ? batch.offsets : batch.counts};
+  static Batch of(const fp8_gemm_args& args, const fp8_gemm_batch& batch) {
+    const bool along_k = args.flags & FP8_GEMM_GROUPS_ALONG_K;
+    return {int(batch.count), batch.offsets != nullptr, along_k,
+            batch.offsets ? batch.offsets : batch.counts,
+            int(along_k ? args.a.cols - batch.count * kBlockK : args.a.rows)};
   }
 
   FP8_HOST_DEVICE bool grouped() const { return ends != nullptr; }
+  // Along K, the block at which a group's values lie, if they start at offset `begin`.
+  FP8_HOST_DEVICE static int first_block(int index, int begin) { return begin / kBlockK + index; }
 };
 
 // The output, and what the epilogue applies after the scales.
@@ -73,6 +80,19 @@ struct Output {
             args.bias.data,
             batch.bias_stride,
             args.bias.dtype};
+  }
+};
+
+// The gated epilogue. B has the rows of the gate, and then as many of the up projection.
+struct Gate {
+  fp8_activation activation;  // Zero if there is none.
+  // For FP8 output, its scales in 1×128 blocks.
+  float* scales;
+  int64_t scales_stride, scales_batch_stride;
+  ScaleRule rule;
+
+  FP8_HOST_DEVICE float& scale_at(int batch, int m, int n) const {
+    return scales[batch * scales_batch_stride + m * scales_stride + n / kBlockK];
   }
 };
 

@@ -50,7 +50,7 @@ std::vector<Call> realign(const Call& call) {
   const bool aligned =
       is_aligned(args.out.data, kTmaAlignment) && args.out.stride * bytes % kTmaAlignment == 0;
   // Some columns are computed twice, and B must be able to start at any row.
-  const bool possible = !args.plan && !args.batch && !problem.sparse &&
+  const bool possible = !args.plan && !args.batch && !call.gate && !problem.sparse &&
                         problem.scaling == FP8_GEMM_SCALING_ROWS &&
                         !(args.flags & FP8_GEMM_ADD_TO_OUTPUT) && !args.out_amax;
   if (aligned || !possible || problem.m < kMinRows * period || problem.n < kMinCols ||

@@ -26,16 +26,29 @@ struct BatchedMatrix {
   }
 };
 
+// One axis of a tensor map, beyond the innermost. The step is in elements.
+struct Axis {
+  int64_t size, step, box;
+};
+
+// The stride of a single row or matrix means nothing, but TMA still wants it aligned.
+int64_t row_step(const fp8_matrix& matrix) {
+  return matrix.rows == 1 ? round_up(matrix.cols, 16) : matrix.stride;
+}
+
 // A map from which TMA moves boxes of a matrix. It reads zeros past the edges, and writes nothing.
-CUtensorMap make_map(const BatchedMatrix& batched, uint32_t box_rows, uint32_t box_cols) {
+// Its axes are the columns, `axes` and the batch, and it starts at `first_row`.
+CUtensorMap make_map(const BatchedMatrix& batched, std::vector<Axis> axes, uint32_t box_cols,
+                     int first_row = 0) {
   const fp8_matrix& matrix = batched.matrix;
   const int bytes = size_of(matrix.dtype);
-  const cuuint64_t size[] = {cuuint64_t(matrix.cols), cuuint64_t(matrix.rows),
-                             cuuint64_t(batched.count)};
-  // The stride of a single row or matrix means nothing, but TMA still wants it aligned.
-  const cuuint64_t pitch = (matrix.rows == 1 ? round_up(matrix.cols, 16) : matrix.stride) * bytes;
-  const cuuint64_t pitches[] = {pitch, batched.count == 1 ? pitch : batched.stride * bytes};
-  const cuuint32_t box[] = {box_cols, box_rows, 1}, steps[] = {1, 1, 1};
+  axes.push_back({batched.count, batched.count == 1 ? row_step(matrix) : batched.stride, 1});
+  cuuint64_t size[4] = {cuuint64_t(matrix.cols)}, pitches[3];
+  cuuint32_t box[4] = {box_cols}, steps[] = {1, 1, 1, 1};
+  for (size_t i = 0; i < axes.size(); ++i)
+    size[i + 1] = axes[i].size, pitches[i] = axes[i].step * bytes, box[i + 1] = axes[i].box;
+  void* const start = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(matrix.data) +
+                                              first_row * row_step(matrix) * bytes);
   const CUtensorMapDataType type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
@@ -45,12 +58,16 @@ CUtensorMap make_map(const BatchedMatrix& batched, uint32_t box_rows, uint32_t b
                                      : box_pitch == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                        : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
-  check_driver(driver().encode_tensor_map(&map, type, 3, matrix.data, size, pitches, box, steps,
-                                          CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+  check_driver(driver().encode_tensor_map(&map, type, axes.size() + 1, start, size, pitches, box,
+                                          steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
                "describe a matrix to TMA");
   return map;
+}
+
+CUtensorMap make_map(const BatchedMatrix& batched, int box_rows, uint32_t box_cols) {
+  return make_map(batched, {{batched.matrix.rows, row_step(batched.matrix), box_rows}}, box_cols);
 }
 
 // TMA is slower to fill a row with zeros than to load it. So where M is less than a tile, the box
@@ -68,13 +85,20 @@ void map_operands(const Call& call, const Plan& plan, Params& params) {
   if (shape.sparse) {
     params.panels = static_cast<const uint8_t*>(b.matrix.data);
     params.panels_per_row = ceil_div(b.matrix.cols, sparse::kPanelCols);
+  } else if (shape.gated) {
+    const int half = params.cols.size, rows = plan.tile_n() / plan.b_sharers();
+    params.col_map = make_map(b,
+                              {{half, b.matrix.stride, std::min(rows, shape.out_cols())},
+                               {2, half * b.matrix.stride, ceil_div(rows, shape.out_cols())}},
+                              shape.stage_k());
   } else {
     (plan.swap_ab ? params.row_map : params.col_map) =
         make_map(b, plan.tile_n() / plan.b_sharers(), shape.stage_k());
   }
 }
 
-// TMA needs each row of scales to be whole chunks. It cannot repeat a 128×128 block's for each row.
+// TMA needs each row of scales to be whole chunks. It cannot repeat a 128×128 block's for each row,
+// and groups along K start anywhere within a chunk.
 void map_scales(const Call& call, const Plan& plan, Params& params) {
   const auto map = [&](const fp8_scales& scales, int64_t batch_stride, bool is_row_operand) {
     const KernelShape& shape = plan.shape();
@@ -86,7 +110,8 @@ void map_scales(const Call& call, const Plan& plan, Params& params) {
         make_map(batched, is_row_operand ? shape.rows : shape.cols, kScaleChunk);
     return scales.block_rows == 1;
   };
-  params.tma_scales = map(call.args.b_scales, call.batch.b_scales_stride, plan.swap_ab) &&
+  params.tma_scales = !params.batch.along_k &&
+                      map(call.args.b_scales, call.batch.b_scales_stride, plan.swap_ab) &&
                       (plan.shape().is_weight_only() ||
                        map(call.args.a_scales, call.batch.a_scales_stride, !plan.swap_ab));
 }
@@ -96,7 +121,9 @@ void map_scales(const Call& call, const Plan& plan, Params& params) {
 // they are added to.
 void move_last_tiles(const Call& call, const Plan& plan, TiledOperand& a, TiledOperand& b) {
   if (call.args.flags & FP8_GEMM_ADD_TO_OUTPUT) return;
-  if (a.size >= plan.tile_m() && !call.problem.grouped) a.last_origin = a.size - plan.tile_m();
+  if (a.size >= plan.tile_m() &&
+      (!call.problem.grouped || call.args.flags & FP8_GEMM_GROUPS_ALONG_K))
+    a.last_origin = a.size - plan.tile_m();
   if (plan.can_end_tile_at(b.size)) b.last_origin = b.size - plan.tile_n();
 }
 
@@ -105,18 +132,33 @@ void map_output(const BatchedMatrix& out, const KernelShape& shape, Params& para
   const int bytes = size_of(params.out.dtype), vector = kTmaAlignment / bytes,
             line = kLineBytes / bytes;
   const bool by_tma = out.has_vectors_of(vector) && (params.swap_ab || shape.cols % vector == 0);
+  params.out_batch_step = out.count > 1;
+  params.ragged_out = params.batch.grouped() && !params.batch.along_k;
   params.out_kind = {bytes | params.swap_ab * OutputKind::kSwapAB |
                      params.out.add * OutputKind::kAdd | by_tma * OutputKind::kTma |
                      (params.out.amax != nullptr) * OutputKind::kAmax};
   if (!by_tma) return;
-  if (params.out.dtype == FP8_DTYPE_BF16 && params.tiling.splits == 1 &&
-      params.tiling.buffers == shape.subtiles() && !(shape.is_block_scaled() && params.out.bias)) {
+  // Split-K has another use for the stages. A ragged map starts before the output, and a load
+  // through it can fault there.
+  const int old_subtiles = shape.stage_bytes() / params.buffer_bytes;
+  if (params.out.add && params.tiling.splits == 1 && !params.ragged_out && old_subtiles > 0) {
+    params.out_kind.bits |= OutputKind::kOldInStages;
+    params.by.old_subtiles = Divisor::of(old_subtiles);
+    params.old_stages = ceil_div(shape.warpgroups() * shape.subtiles(), old_subtiles);
+  }
+  if ((params.out.dtype == FP8_DTYPE_BF16 || params.out.dtype == FP8_DTYPE_E4M3) &&
+      params.tiling.splits == 1 && params.tiling.buffers == shape.subtiles() &&
+      (shape.gated || !(shape.is_block_scaled() && params.out.bias))) {
     params.out_kind.bits |= OutputKind::kStraight;
   }
   const int whole = params.swap_ab ? shape.subtile_cols() : std::min(shape.subtile_cols(), line);
   const auto map = [&](int cols) {
-    return params.swap_ab ? make_map(out, cols, std::min(kAtomRows, line))
-                          : make_map(out, kAtomRows, cols);
+    const int64_t rows = out.matrix.rows, step = row_step(out.matrix);
+    const int box_rows = params.swap_ab ? cols : kAtomRows,
+              box_cols = params.swap_ab ? std::min(kAtomRows, line) : cols;
+    if (!params.ragged_out) return make_map(out, {{rows, step, box_rows}, {1, step, 1}}, box_cols);
+    return make_map(out, {{kAtomRows, step, box_rows}, {rows + kAtomRows, step, 1}}, box_cols,
+                    -kAtomRows);
   };
   params.out_map = map(whole);
   if (const int edge = shape.cols % whole) params.out_edge_map = map(edge);
@@ -130,6 +172,7 @@ Divisors make_divisors(const Plan& plan, const Tiling& tiling) {
           Divisor::of((tiling.m_tiles - 1) % tiling.band + 1),
           Divisor::of(tiling.splits),
           Divisor::of(tiling.stages),
+          {},
           Divisor::of(plan.cluster_m())};
 }
 
@@ -148,6 +191,8 @@ PreparedLaunch Plan::prepare(const Call& call, const fp8_device_info& device,
                              CUfunction loaded) const {
   const fp8_gemm_args& args = call.args;
   Tiling tiling = make_tiling(*this, call.problem, device);
+  // The problem of groups along K has the K of an average one.
+  tiling.k_blocks = ceil_div(args.a.cols, kernel->shape.block_k());
   tiling.interleaved = tiling.batches > 1 && !call.problem.grouped &&
                        call.batch.b_stride < args.b.cols * args.b.rows / 2 &&
                        call.batch.b_stride % std::max<int64_t>(args.b.stride, 1) == 0;
@@ -158,6 +203,7 @@ PreparedLaunch Plan::prepare(const Call& call, const fp8_device_info& device,
   const BatchedMatrix out(args.out, call.batch.count, call.batch.out_stride);
   TiledOperand a{call.a_operand(), INT_MAX, kEvictNormal},
       b{call.b_operand(), INT_MAX, kEvictNormal};
+  b.size = args.out.cols;
   move_last_tiles(call, *this, a, b);
   // Weights that are swept once should not push the activations out of L2. But a larger output
   // would push such weights out before all of their readers had them.
@@ -171,10 +217,11 @@ PreparedLaunch Plan::prepare(const Call& call, const fp8_device_info& device,
   params.rows = swap_ab ? b : a;
   params.cols = swap_ab ? a : b;
   params.out = Output::of(args, call.batch);
-  params.batch = Batch::of(call.batch);
+  params.batch = Batch::of(args, call.batch);
+  params.gate = call.gating;
   params.tiling = tiling;
   params.by = make_divisors(*this, tiling);
-  params.cluster_n = cluster_n();
+  params.cluster_n = shape.gated ? cluster_n() / 2 : cluster_n();
   for (int col = 0; col < cluster_cols; ++col) params.row_receivers |= 1 << col * cluster_rows;
   params.col_receivers = (1 << cluster_rows) - 1;
   params.staging_offset = kernel->fixed_shared_bytes + tiling.stages * shape.stage_bytes();

@@ -11,7 +11,7 @@ namespace fp8::gemm::sm90 {
 // TMA's encodings of L2 eviction policies.
 constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000;
 
-// The row operand or the column operand.
+// The row operand or the column operand. The size of a gated B is that of one half.
 struct TiledOperand : Operand {
   int last_origin;  // No tile starts at a later row.
   uint64_t cache_hint;
@@ -20,8 +20,11 @@ struct TiledOperand : Operand {
 // What decides the epilogue's policy. It is one word, so that the choice takes one comparison.
 struct OutputKind {
   static constexpr uint32_t kSwapAB = 8, kAdd = 16, kTma = 32, kAmax = 64;
-  // The commonest case: bf16, a buffer for each subtile, no split, and no bias beside block scales.
+  // The commonest case: bf16 or E4M3, a buffer for each subtile, no split, and no bias beside block
+  // scales.
   static constexpr uint32_t kStraight = 128;
+  // The values to add to come through the pipeline's stages.
+  static constexpr uint32_t kOldInStages = 256;
   uint32_t bits;  // The bytes of an element, and those flags. kTma means that TMA can move it.
 
   FP8_HOST_DEVICE constexpr int bytes() const { return bits % kSwapAB; }
@@ -67,7 +70,8 @@ struct Divisor {
 // The divisions that a Tiling calls for.
 struct Divisors {
   Divisor gemm_tiles, batches, band_tiles, band, last_band, splits, stages;
-  Divisor cluster_m;  // The rows of A in a cluster tile.
+  Divisor old_subtiles;  // The subtiles of old values in a stage.
+  Divisor cluster_m;     // The rows of A in a cluster tile.
 };
 
 struct Params {
@@ -87,6 +91,15 @@ struct Params {
   bool tma_scales;
   OutputKind out_kind;
   Output out;
+  Gate gate;
+  // 1 if each GEMM of a batch has an output of its own.
+  int out_batch_step;
+  // TMA stops at a matrix's edge, but knows nothing of the end of a group. So the maps of a ragged
+  // output have two axes that both step by one row, and start one atom early. The first axis is one
+  // atom long, and a box is placed on it so that the rows beyond its group fall off the end.
+  bool ragged_out;
+  // To add to the output, each tile has this many more stages, which bring its old values.
+  int old_stages;
   // Where the staging buffers start in shared memory, and the bytes of one, and of a warpgroup's.
   int staging_offset, buffer_bytes, warpgroup_staging_bytes;
   Batch batch;

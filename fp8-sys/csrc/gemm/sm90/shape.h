@@ -60,6 +60,8 @@ struct KernelShape {
   bool sparse;  // The row operand is 2:4 sparse.
   Scales scales;
   fp8_dtype row_format, col_format;
+  // Half of the tile's columns are a gate's, and half are the up projection's that they multiply.
+  bool gated;
 
   FP8_HOST_DEVICE constexpr bool is_block_scaled() const { return scales != Scales::kOuter; }
   // The column operand is f16 or bf16, and the row operand is decoded to match it.
@@ -71,12 +73,29 @@ struct KernelShape {
   // The atoms of one warpgroup.
   FP8_HOST_DEVICE constexpr int atoms() const { return rows / kAtomRows / team_warpgroups(); }
 
+  // The columns of one wgmma. The widest tile has no registers for a whole partial accumulator, so
+  // it promotes each half of its atom in turn.
+  FP8_HOST_DEVICE constexpr int mma_cols() const {
+    return accumulation != Accumulation::kFast && cols == 256 ? cols / 2 : cols;
+  }
+  // The parts of a warpgroup's accumulators that are promoted one by one: its atoms, or those
+  // halves.
+  FP8_HOST_DEVICE constexpr int parts() const { return atoms() * cols / mma_cols(); }
+  // The columns that the epilogue stores.
+  FP8_HOST_DEVICE constexpr int out_cols() const { return gated ? cols / 2 : cols; }
+
   // Only the row operand can be sparse or decoded, only B has blocks of 128 rows, and a tile with
   // few columns is for a small M.
   FP8_HOST_DEVICE constexpr bool always_swaps_ab() const {
     return sparse || is_weight_only() || scales == Scales::k2D1D || cols < 32;
   }
-  FP8_HOST_DEVICE constexpr bool never_swaps_ab() const { return scales == Scales::k1D2D; }
+  FP8_HOST_DEVICE constexpr bool never_swaps_ab() const { return scales == Scales::k1D2D || gated; }
+  // Split-K deals out the subtiles of one tile, which would part a gate from its up projection.
+  FP8_HOST_DEVICE constexpr bool can_split() const { return teams() == 1 && !gated; }
+  // Whether a warpgroup sits out a tile whose group of rows ends before its own atoms begin.
+  FP8_HOST_DEVICE constexpr bool skips_empty_atoms() const {
+    return schedule == Schedule::kCooperative && !always_swaps_ab();
+  }
 
   // The rows of each operand that share a block scale in the kernel. Counted from a tile's edge, a
   // number that divides both the tile and 128 never straddles a block.
@@ -92,7 +111,7 @@ struct KernelShape {
     const int partials = accumulation == Accumulation::kFast        ? 0
                          : accumulation == Accumulation::kPipelined ? 2
                                                                     : 1;
-    return (atoms() + partials) * cols / 2 + (is_weight_only() ? kBlockK / 4 : 0);
+    return (atoms() * cols + partials * mma_cols()) / 2 + (is_weight_only() ? kBlockK / 4 : 0);
   }
   // Whether two blocks fit in the registers of an SM, so that one can start while another runs.
   FP8_HOST_DEVICE constexpr bool fits_twice() const {
@@ -147,7 +166,7 @@ struct KernelShape {
   }
   // The subtiles of one warpgroup.
   FP8_HOST_DEVICE constexpr int subtiles() const {
-    return atoms() * ceil_div(cols, subtile_cols());
+    return atoms() * ceil_div(out_cols(), subtile_cols());
   }
   // A ping-pong kernel hides its epilogue, and one subtile has few branches to save.
   FP8_HOST_DEVICE constexpr bool has_straight_epilogue() const {
@@ -155,7 +174,14 @@ struct KernelShape {
   }
   // Whether the epilogue has a fixed policy for every type of output, unless under swap-AB.
   FP8_HOST_DEVICE constexpr bool has_every_policy() const {
-    return atoms() * cols >= 192 && atoms() * cols <= 256 && cols % 32 == 0 && !always_swaps_ab();
+    const bool common =
+        !is_block_scaled() && row_format == col_format && row_format == FP8_DTYPE_E4M3;
+    const int least = common && schedule != Schedule::kSolo ? 64 : 192;
+    return atoms() * cols >= least && atoms() * cols <= 256 && cols % 32 == 0 &&
+           !always_swaps_ab() && !gated;
+  }
+  FP8_HOST_DEVICE constexpr bool has_unaligned_policy() const {
+    return has_every_policy() && atoms() * cols == 256 && !is_block_scaled();
   }
   // A staging buffer holds one subtile.
   constexpr int buffer_bytes(fp8_dtype out) const {

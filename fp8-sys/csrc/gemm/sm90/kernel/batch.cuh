@@ -10,7 +10,8 @@ namespace fp8::gemm::sm90 {
 // The GEMM that holds a cluster tile. Past the last one, `index` is the batch's count or more.
 struct BatchEntry {
   int index;
-  int m_begin, m_end, m_tiles;
+  int begin, end;  // Its rows of A, or for groups along K its offsets.
+  int m_tiles;
   uint32_t tile;  // Counted from this GEMM's first.
 };
 
@@ -38,14 +39,16 @@ class GroupScanner {
     for (; first_ < batch.count; first_ += kWarpSize) {
       int begin = 0, end = 0;
       if (first_ + lane() < batch.count)
-        end = min(max(batch.ends[first_ + lane()], 0), params_.m());
+        end = min(max(batch.ends[first_ + lane()], 0), batch.limit);
       if (batch.contiguous) {
         end = scan(max(end, rows_before_), [](int a, int b) { return max(a, b); });
         begin = __shfl_up_sync(~0u, end, 1);
         if (lane() == 0) begin = rows_before_;
       }
-      const int m_tiles =
-          params_.by.cluster_m.quotient(end - begin + params_.by.cluster_m.value - 1);
+      const int rows = !batch.along_k                  ? end - begin
+                       : first_ + lane() < batch.count ? params_.m()
+                                                       : 0;
+      const int m_tiles = params_.by.cluster_m.quotient(rows + params_.by.cluster_m.value - 1);
       const int tiles = m_tiles * params_.tiling.n_tiles;
       const int through = tiles_before_ + scan(tiles, [](int a, int b) { return a + b; });
 
@@ -58,11 +61,6 @@ class GroupScanner {
       tiles_before_ = from(kWarpSize - 1, through);
     }
     return {batch.count};
-  }
-
-  FP8_DEVICE int count_cluster_tiles() {
-    find(UINT32_MAX);
-    return tiles_before_;
   }
 
  private:

@@ -42,10 +42,8 @@ class Promoter {
 
   FP8_DEVICE Promoter(const ScaleRing<Config>&, Warpgroup<Config>, KRange) {}
   FP8_DEVICE Factors fetch() { return {}; }
-  FP8_DEVICE static void add(Fragment<Config::kCols>& accum, const Fragment<Config::kCols>& partial,
-                             int, Factors) {
-    accum.add(partial);
-  }
+  FP8_DEVICE void skip() {}
+  FP8_DEVICE static void add(float& accum, float partial, int, int, Factors) { accum += partial; }
 };
 
 template <class Config>
@@ -80,19 +78,18 @@ class Promoter<Config, true> {
         factors.cols[i] =
             chunk.cols[kEachColumn ? i / 2 * 8 + warpgroup_.left_col() + i % 2 : i][block];
     }
-    entry_ = Ring::next_entry(entry_);
+    skip();
     return factors;
   }
 
-  FP8_DEVICE static void add(Fragment<Config::kCols>& accum, const Fragment<Config::kCols>& partial,
-                             int atom, const Factors& factors) {
-#pragma unroll
-    for (int i = 0; i < accum.kSize; ++i) {
-      float scale = factors.rows[atom][i / 2 % 2];
-      if constexpr (Ring::kColScales > 0)
-        scale *= factors.cols[kEachColumn ? i / 4 * 2 + i % 2 : i / 4 * 8 / Ring::kColUnit];
-      accum.values[i] = fmaf(partial.values[i], scale, accum.values[i]);
-    }
+  FP8_DEVICE void skip() { entry_ = Ring::next_entry(entry_); }
+
+  // For register `i` of an atom.
+  FP8_DEVICE static void add(float& accum, float partial, int atom, int i, const Factors& factors) {
+    float scale = factors.rows[atom][i / 2 % 2];
+    if constexpr (Ring::kColScales > 0)
+      scale *= factors.cols[kEachColumn ? i / 4 * 2 + i % 2 : i / 4 * 8 / Ring::kColUnit];
+    accum = fmaf(partial, scale, accum);
   }
 
  private:

@@ -8,38 +8,65 @@
 
 namespace fp8::gemm::sm90 {
 
+// What a warpgroup must know of a tile before its mainloop.
+struct Assignment {
+  int blocks;  // Of K. Zero past the last tile.
+  bool empty;  // None of the warpgroup's rows belongs to the tile's group.
+};
+
+template <class Config>
+FP8_DEVICE Assignment find_assignment(const Params& params, const WorkQueue& queue,
+                                      Warpgroup<Config> warpgroup, uint32_t turn,
+                                      int launch_blocks) {
+  if (!is_grouped<Config>(params))
+    return {cluster_tile_at(params, turn) < params.tiling.cluster_tiles() ? launch_blocks : 0,
+            false};
+  const auto [tile, k] = next_work<Config>(params, queue, turn);
+  const int m = params.swap_ab ? tile.col : tile.row + warpgroup.first_atom() * kAtomRows;
+  return {k.size(), m >= tile.m_end};
+}
+
 template <class Config>
 FP8_DEVICE void consume(const Params& params, SharedStorage<Config>& shared,
                         Warpgroup<Config> warpgroup) {
   constexpr bool kPingPong = Config::kTeams == 2;
-  const Tiling& tiling = params.tiling;
-  const int team = warpgroup.team(), blocks = KRange(params).size();
+  const int team = warpgroup.team(), launch_blocks = KRange::of_launch(params).size();
   Mainloop<Config> mainloop(params, shared, warpgroup);
-  if (team == 1) mainloop.skip(blocks);
   wait_for_previous_kernel();
-  const int tiles =
-      params.batch.grouped() ? GroupScanner(params).count_cluster_tiles() : tiling.cluster_tiles();
 
-  uint32_t phase = 0, buffer_phases = 0;
-  for (int left = tiles - first_cluster_tile() - team * tiling.clusters; left > 0;
-       left -= Config::kTeams * tiling.clusters, phase ^= 1) {
-    // Team 0 has the first turn without being given it.
-    if constexpr (kPingPong) shared.mainloop_turn[team].wait(phase ^ (team == 0));
-    Accumulators<Config> accum;
-    Destination destination{};
-    mainloop.run(accum, blocks, [&] {
-      if (kPingPong && warpgroup.lane() == 0) shared.mainloop_turn[team ^ 1].arrive();
-      destination = prepare_epilogue(params, shared, warpgroup, phase);
-    });
-    SubtileRange subtiles;
+  for (uint32_t turn = 0;; ++turn) {
+    const auto [blocks, empty] =
+        find_assignment(params, shared.queue, warpgroup, turn, launch_blocks);
+    if (blocks == 0) break;
+    const uint32_t phase = turn / Config::kTeams % 2;
     if constexpr (kPingPong) {
-      mainloop.skip(blocks);
-    } else if (tiling.splits > 1) {
-      subtiles = reduce_splits(params, shared, warpgroup, accum);
-      if (subtiles.first >= Config::kSubtiles) return;
+      if (turn % 2 != team) {
+        mainloop.skip(blocks);
+        continue;
+      }
+      // Team 0 has the first turn without being given it.
+      shared.mainloop_turn[team].wait(phase ^ (team == 0));
     }
 
-    run_epilogue(params, shared, warpgroup, accum, destination, subtiles, buffer_phases);
+    OldValues<Config> old(params, mainloop);
+    if (Config::shape().skips_empty_atoms() && empty) {
+      mainloop.sit_out(blocks);
+      shared.inputs_full[team].wait(phase);
+    } else {
+      Accumulators<Config> accum;
+      Tile tile{};
+      mainloop.run(accum, blocks, [&] {
+        if (kPingPong && warpgroup.lane() == 0) shared.mainloop_turn[team ^ 1].arrive();
+        tile = prepare_epilogue(shared, warpgroup, phase);
+      });
+      SubtileRange subtiles;
+      if constexpr (Config::shape().can_split()) {
+        if (params.tiling.splits > 1) subtiles = reduce_splits(params, shared, warpgroup, accum);
+        if (subtiles.first >= Config::kSubtiles) return;
+      }
+      run_epilogue(params, shared, warpgroup, accum, tile, subtiles, old);
+    }
+    old.release_all();
     __syncwarp();
     if (warpgroup.lane() == 0) shared.inputs_empty[team].arrive();
   }

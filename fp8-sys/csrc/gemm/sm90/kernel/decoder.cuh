@@ -7,19 +7,6 @@
 
 namespace fp8::gemm::sm90 {
 
-template <fp8_dtype Format, fp8_dtype Target>
-FP8_DEVICE uint32_t decode_pair(uint16_t codes) {
-  uint32_t halves;
-  if constexpr (Format == FP8_DTYPE_E4M3) {
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
-  } else {
-    asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(codes));
-  }
-  if constexpr (Target == FP8_DTYPE_F16) return halves;
-  const float2 values = unpack_halves(halves, FP8_DTYPE_F16);
-  return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
-}
-
 // One thread's share of an atom × 16 values of K. Register i of lane l in warp w holds
 // row 16w + l/4 + 8(i % 2), and the two values from 2(l % 4) + 8(i/2) on.
 template <class Config>
@@ -31,7 +18,7 @@ FP8_DEVICE void decode_rows(const uint8_t* atom, int k16, Warpgroup<Config> warp
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const auto* codes = reinterpret_cast<const uint16_t*>(first + i % 2 * 8 * kPitch + i / 2 * 8);
-    registers[i] = decode_pair<Config::shape().row_format, Config::shape().col_format>(*codes);
+    registers[i] = unpack_codes<Config::shape().row_format, Config::shape().col_format>(*codes);
     cute::warpgroup_fence_operand(registers[i]);
   }
 }

@@ -4,8 +4,8 @@
 // copies of buffer i. With a buffer for each, the next mainloop starts while TMA is still storing.
 #pragma once
 
-#include "gemm/output.cuh"
-#include "gemm/sm90/kernel/shared.cuh"
+#include "gemm/sm90/kernel/gate.cuh"
+#include "gemm/sm90/kernel/old_values.cuh"
 #include "gemm/sm90/kernel/staging.cuh"
 
 namespace fp8::gemm::sm90 {
@@ -21,16 +21,15 @@ class Epilogue {
   using Values = Fragment<Config::kSubtileCols>;
 
  public:
-  // `phases` has a bit for the barrier of each buffer, and lasts from tile to tile.
   FP8_DEVICE Epilogue(const Params& params, Policy policy, SharedStorage<Config>& shared,
-                      Warpgroup<Config> warpgroup, const Tile& tile, uint32_t& phases)
+                      Warpgroup<Config> warpgroup, const Tile& tile, OldValues<Config>& old)
       : params_(params),
         policy_(policy),
         shared_(shared),
         inputs_(shared.inputs[warpgroup.team()]),
         warpgroup_(warpgroup),
         tile_(tile),
-        phases_(phases) {}
+        old_(old) {}
 
   FP8_DEVICE void store(const Accumulators<Config>& accum, SubtileRange range) {
     if constexpr (Policy::kFixed) {
@@ -44,7 +43,7 @@ class Epilogue {
         Values values{};
         policy_.swap_ab ? scale_any<true>(accum, range.first, values)
                         : scale_any<false>(accum, range.first, values);
-        store_subtile(values, range);
+        store_subtile(values, range.first);
         if (Config::kSubtiles == 1) break;
       }
     }
@@ -59,7 +58,7 @@ class Epilogue {
       if (Config::kSubtiles > 1 && !Policy::kStraight && range.first != index()) return;
       Values values;
       scale<Policy::swap_ab, index()>(accum, values);
-      store_subtile(values, {index(), range.step});
+      store_subtile(values, index());
       range.first += range.step;
     };
     (store_if_due(std::integral_constant<int, Index>{}), ...);
@@ -79,90 +78,67 @@ class Epilogue {
     constexpr int kAtom = Index / Config::kAtomSubtiles;
     constexpr int kFirstCol = Index % Config::kAtomSubtiles * Config::kSubtileCols;
     constexpr int kEndCol = std::min(kFirstCol + Config::kSubtileCols, int(Config::kCols));
-    const int row = (warpgroup_.first_atom() + kAtom) * kAtomRows + warpgroup_.upper_row();
-    const auto of_rows = [&](const float* array) { return float2{array[row], array[row + 8]}; };
     // Block scales were applied in the promotion, which leaves only the bias, if there is one.
-    if (Config::kBlockScaled && Policy::kStraight) {
-#pragma unroll
-      for (int i = 0; i < (kEndCol - kFirstCol) / 2; ++i)
-        values.values[i] = accum[kAtom].values[kFirstCol / 2 + i];
-      return;
-    }
-    const float2 ones{1, 1}, rows = Config::kBlockScaled ? ones : of_rows(inputs_.row_scales);
+    constexpr bool kDone = Config::kGated || (Config::kBlockScaled && Policy::kStraight);
+    const Scaler<Config, SwapAB> scaler(inputs_, warpgroup_, kAtom);
 #pragma unroll
     for (int col = kFirstCol; col < kEndCol; col += 8) {
-      const auto of_cols = [&](const float* array) {
-        return *reinterpret_cast<const float2*>(array + col + warpgroup_.left_col());
-      };
-      const float2 cols =
-          Config::kBlockScaled || Config::kWeightOnly ? ones : of_cols(inputs_.col_scales);
-      const float2 bias = SwapAB ? of_rows(inputs_.bias) : of_cols(inputs_.bias);
       const float* from = accum[kAtom].values + col / 2;
       float* to = values.values + (col - kFirstCol) / 2;
-      to[0] = scale_and_bias(from[0], rows.x, cols.x, bias.x);
-      to[1] = scale_and_bias(from[1], rows.x, cols.y, SwapAB ? bias.x : bias.y);
-      to[2] = scale_and_bias(from[2], rows.y, cols.x, SwapAB ? bias.y : bias.x);
-      to[3] = scale_and_bias(from[3], rows.y, cols.y, bias.y);
+      if constexpr (kDone) {
+        to[0] = from[0], to[1] = from[1], to[2] = from[2], to[3] = from[3];
+      } else {
+        scaler.apply(col, from, to);
+      }
     }
   }
 
-  // Stores the first subtile of `rest`.
-  FP8_DEVICE void store_subtile(Values& values, SubtileRange rest) {
-    const Part subtile = subtile_at(rest.first);
-    acquire_buffer(rest);
+  FP8_DEVICE void store_subtile(Values& values, int index) {
+    const Part subtile = subtile_at(index);
+    acquire_buffer();
     if constexpr (Policy::may_add) {
-      if (policy_.add) {
-        wait_for_old_values(subtile);
-        with_buffer<2>(subtile, [&](auto buffer) { buffer.add_to(values); });
-      }
+      if (policy_.add)
+        with_buffer<2>(subtile, find_old_values(subtile, index),
+                       [&](auto buffer) { buffer.add_to(values); });
     }
     if (tracks_amax()) amax_ = max(amax_, find_amax(subtile, values));
-    with_buffer<1>(subtile, [&](auto buffer) { buffer.write(values, inputs_.multiplier); });
+    with_buffer<1>(subtile, buffer_at(slot_),
+                   [&](auto buffer) { buffer.write(values, inputs_.multiplier); });
     send(subtile);
     if (++slot_ == params_.tiling.buffers && !Policy::kStraight) slot_ = 0, reusing_ = true;
   }
 
-  // Waits until TMA has read what the next buffer held. To add to the output, each round waits for
-  // all the buffers, and then loads them all from there.
-  FP8_DEVICE void acquire_buffer(SubtileRange rest) const {
-    if (Policy::kStraight || (policy_.add && slot_ > 0)) return;
-    if (Config::kSubtiles > 1 && reusing_) {
-      if (warpgroup_.leads(policy_.add ? warpgroup_.warp_index : slot_)) cute::tma_store_wait<0>();
-      warpgroup_.sync();
-    }
-    if constexpr (Policy::may_add) {
-      if (!policy_.add || !policy_.by_tma) return;
-      const int slot = warpgroup_.warp_index, index = rest.first + slot * rest.step;
-      if (slot >= params_.tiling.buffers || index >= Config::kSubtiles || !warpgroup_.leads(slot))
-        return;
-      const Part subtile = subtile_at(index);
-      TransactionBarrier& full = shared_.buffer_full[warpgroup_.index][slot];
-      full.arrive_and_expect_tx(subtile.bytes());
-      subtile.for_each_box([&](const CUtensorMap* map, int offset, int n, int m, int batch) {
-        cute::SM90_TMA_LOAD_3D::copy(map, reinterpret_cast<uint64_t*>(&full), kEvictNormal,
-                                     buffer_at(slot) + offset, n, m, batch);
-      });
-    }
+  // Waits until TMA has read what the next buffer held.
+  FP8_DEVICE void acquire_buffer() const {
+    if (Policy::kStraight || Config::kSubtiles == 1 || !reusing_) return;
+    if (warpgroup_.leads(slot_)) cute::tma_store_wait<0>();
+    warpgroup_.sync();
   }
 
-  FP8_DEVICE void wait_for_old_values(const Part& subtile) {
+  FP8_DEVICE uint8_t* find_old_values(const Part& subtile, int index) {
     if constexpr (!Policy::kFixed) {
-      if (!policy_.by_tma) {
+      if (params_.old_stages == 0) {
         subtile.template copy_by_threads<false>(warpgroup_, buffer_at(slot_));
-        return warpgroup_.sync();
+        warpgroup_.sync();
+        return buffer_at(slot_);
       }
     }
-    shared_.buffer_full[warpgroup_.index][slot_].wait(phases_ >> slot_ & 1);
-    phases_ ^= 1 << slot_;
+    return old_.wait_for(warpgroup_.index, index);
   }
 
-  // Calls `use` with the current buffer, whose elements are known to have at least `MinBytes`.
+  FP8_DEVICE fp8_dtype dtype() const {
+    if constexpr (Policy::kStraight)
+      return Policy::dtype;
+    else
+      return params_.out.dtype;
+  }
+
+  // Calls `use` with the buffer at `start`, whose elements are known to have at least `MinBytes`.
   template <int MinBytes, class Use>
-  FP8_DEVICE void with_buffer(const Part& subtile, Use use) const {
+  FP8_DEVICE void with_buffer(const Part& subtile, uint8_t* start, Use use) const {
     const auto use_as = [&](auto fixed) {
-      use(StagingBuffer<Config, fixed.bytes, fixed.swap_ab>(
-          subtile.width, warpgroup_, buffer_at(slot_),
-          Policy::kStraight ? FP8_DTYPE_BF16 : params_.out.dtype));
+      use(StagingBuffer<Config, fixed.bytes, fixed.swap_ab>(subtile.width, warpgroup_, start,
+                                                            dtype()));
     };
     const auto of_size = [&](auto bytes) {
       policy_.swap_ab ? use_as(FixedOutput<bytes(), true>{})
@@ -201,20 +177,22 @@ class Epilogue {
       if (!policy_.by_tma) return subtile.template copy_by_threads<true>(warpgroup_, buffer);
     }
     if (!warpgroup_.leads(slot_)) return;
-    subtile.for_each_box([&](const CUtensorMap* map, int offset, int n, int m, int batch) {
-      cute::SM90_TMA_STORE_3D::copy(map, buffer + offset, n, m, batch);
+    subtile.for_each_box([&](const CUtensorMap* map, int offset, OutputCorner at) {
+      cute::SM90_TMA_STORE_4D::copy(map, buffer + offset, at.n, at.row, at.more_rows, at.batch);
     });
     cute::tma_store_arrive();
   }
 
-  FP8_DEVICE bool tracks_amax() const { return Policy::may_track_amax && params_.out.amax; }
+  FP8_DEVICE bool tracks_amax() const {
+    return Policy::may_track_amax && !Config::kGated && params_.out.amax;
+  }
   FP8_DEVICE Part subtile_at(int index) const {
     return Part(params_, policy_, tile_, warpgroup_.first_atom(), index);
   }
   FP8_DEVICE uint8_t* buffer_at(int slot) const {
     const int index = Config::kWarpgroups == 1 ? 0 : warpgroup_.index;
     const int bytes =
-        Policy::kStraight ? kAtomRows * Config::kSubtileCols * 2 : params_.buffer_bytes;
+        Policy::kStraight ? kAtomRows * Config::kSubtileCols * policy_.bytes : params_.buffer_bytes;
     return reinterpret_cast<uint8_t*>(&shared_) + params_.staging_offset +
            index * params_.warpgroup_staging_bytes + slot * bytes;
   }
@@ -225,42 +203,30 @@ class Epilogue {
   const EpilogueInputs<Config>& inputs_;
   Warpgroup<Config> warpgroup_;
   const Tile tile_;
-  uint32_t& phases_;
+  OldValues<Config>& old_;
   bool reusing_ = false;  // This tile has been through all the buffers.
   int slot_ = 0;          // The buffer of the next subtile.
   uint32_t amax_ = 0;
 };
 
-// Where a tile goes, and how.
-struct Destination {
-  Tile tile;
-  OutputKind kind;
-};
-
 // The start of the epilogue, which runs under the tile's last wgmma. It frees all the buffers.
 template <class Config>
-FP8_DEVICE Destination prepare_epilogue(const Params& params, SharedStorage<Config>& shared,
-                                        Warpgroup<Config> warpgroup, uint32_t phase) {
+FP8_DEVICE Tile prepare_epilogue(SharedStorage<Config>& shared, Warpgroup<Config> warpgroup,
+                                 uint32_t phase) {
   shared.inputs_full[warpgroup.team()].wait(phase);
   if (cute::elect_one_sync()) cute::tma_store_wait<0>();
   warpgroup.sync();
-  Destination to{shared.inputs[warpgroup.team()].tile, params.out_kind};
-  // TMA stops at the output's edge, but knows nothing of the end of a group.
-  const int m_end = params.swap_ab
-                        ? to.tile.col + Config::kCols
-                        : to.tile.row + (warpgroup.first_atom() + Config::kAtoms) * kAtomRows;
-  if (params.batch.grouped() && __any_sync(~0u, m_end > to.tile.m_end))
-    to.kind.bits &= ~OutputKind::kTma;
-  return to;
+  return shared.inputs[warpgroup.team()].tile;
 }
 
 template <class Config>
 FP8_DEVICE void run_epilogue(const Params& params, SharedStorage<Config>& shared,
-                             Warpgroup<Config> warpgroup, const Accumulators<Config>& accum,
-                             const Destination& to, SubtileRange range, uint32_t& phases) {
+                             Warpgroup<Config> warpgroup, Accumulators<Config>& accum,
+                             const Tile& tile, SubtileRange range, OldValues<Config>& old) {
   warpgroup.forget_addresses();
-  with_output_policy<Config>(to.kind, [&](auto policy) {
-    Epilogue<Config, decltype(policy)>(params, policy, shared, warpgroup, to.tile, phases)
+  if constexpr (Config::kGated) apply_gate(params, shared.inputs[0], warpgroup, tile, accum[0]);
+  with_output_policy<Config>(params.out_kind, [&](auto policy) {
+    Epilogue<Config, decltype(policy)>(params, policy, shared, warpgroup, tile, old)
         .store(accum, range);
   });
 }

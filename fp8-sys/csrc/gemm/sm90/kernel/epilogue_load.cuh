@@ -1,5 +1,5 @@
 // The epilogue-load warp, which fetches each tile's scales and bias while the tile is being
-// multiplied.
+// multiplied. In a grouped GEMM it also schedules the tiles, one ahead.
 #pragma once
 
 #include "common/numbers.cuh"
@@ -11,17 +11,17 @@
 namespace fp8::gemm::sm90 {
 
 // Up to `Capacity` values on their way from global to shared memory, spread over a warp.
-template <int Capacity>
+template <int Capacity, int Run>
 struct WarpBuffer {
   static constexpr int kRounds = ceil_div(Capacity, kWarpSize);
   float values[kRounds];
 
-  // Value i is `load(origin + i)`. Past `size`, the last one repeats.
+  // Value i is `load` of the operand's row that the tile has at i.
   template <class Load>
   FP8_DEVICE WarpBuffer(int origin, int size, Load load) {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round)
-      values[round] = load(min(origin + index(round), size - 1));
+      values[round] = load(operand_row<Run>(origin, min(index(round), Capacity - 1), size));
   }
 
   FP8_DEVICE void store(float (&target)[Capacity]) const {
@@ -35,16 +35,16 @@ struct WarpBuffer {
 };
 
 // The first argument gives the count, which is 1 if the epilogue is not to apply these scales.
-template <int Count>
-FP8_DEVICE WarpBuffer<Count> gather_scales(const float (&)[Count], const Operand& operand,
-                                           int batch, int origin) {
+template <int Run, int Count>
+FP8_DEVICE WarpBuffer<Count, Run> gather_scales(const float (&)[Count], const Operand& operand,
+                                                int batch, int origin, bool ignored) {
   const float* scales = operand.scales_of(batch);
   return {origin, operand.size,
-          [&](int row) { return Count > 1 ? scales[row * operand.scale_step] : 1.0f; }};
+          [&](int row) { return Count > 1 && !ignored ? scales[row * operand.scale_step] : 1.0f; }};
 }
 
-template <int Count>
-FP8_DEVICE WarpBuffer<Count> gather_bias(const Output& out, int batch, int origin, int size) {
+template <int Count, int Run>
+FP8_DEVICE WarpBuffer<Count, Run> gather_bias(const Output& out, int batch, int origin, int size) {
   if (!out.bias) return {origin, size, [](int) { return -0.0f; }};
   if (out.bias_dtype == FP8_DTYPE_F32) {
     const float* bias = static_cast<const float*>(out.bias) + batch * out.bias_stride;
@@ -54,20 +54,24 @@ FP8_DEVICE WarpBuffer<Count> gather_bias(const Output& out, int batch, int origi
   return {origin, size, [&](int n) { return unpack_halves(bias[n], out.bias_dtype).x; }};
 }
 
-// `count` is the number of tiles that this block had before `tile`.
 template <class Config>
 FP8_DEVICE void load_epilogue_inputs(const Params& params, SharedStorage<Config>& shared,
-                                     const Tile& tile, uint32_t count) {
-  const uint32_t team = count % Config::kTeams, phase = count / Config::kTeams % 2;
+                                     const Work& work, uint32_t turn) {
+  const Tile& tile = work.tile;
+  const bool zeros = work.is_all_zeros(params);
+  const uint32_t team = turn % Config::kTeams, phase = turn / Config::kTeams % 2;
   EpilogueInputs<Config>& inputs = shared.inputs[team];
   // The loads start before the wait, since they take longer than the mainloop of a short K.
-  const auto row_scales = gather_scales(inputs.row_scales, params.rows, tile.batch, tile.row);
-  const auto col_scales = gather_scales(inputs.col_scales, params.cols, tile.batch, tile.col);
+  const auto row_scales =
+      gather_scales<Config::kRows>(inputs.row_scales, params.rows, tile.batch, tile.row, zeros);
+  const auto col_scales =
+      gather_scales<Config::kOutCols>(inputs.col_scales, params.cols, tile.batch, tile.col, zeros);
   const float multiplier = params.out.multiplier ? *params.out.multiplier : 1.0f;
   shared.inputs_empty[team].wait(phase ^ 1);
   row_scales.store(inputs.row_scales);
   col_scales.store(inputs.col_scales);
-  gather_bias<EpilogueInputs<Config>::kLongerSide>(
+  constexpr int kBiases = EpilogueInputs<Config>::kLongerSide;
+  gather_bias<kBiases, Config::kGated ? Config::kOutCols : kBiases>(
       params.out, tile.batch, params.swap_ab ? tile.row : tile.col,
       params.swap_ab ? params.rows.size : params.cols.size)
       .store(inputs.bias);
@@ -75,15 +79,15 @@ FP8_DEVICE void load_epilogue_inputs(const Params& params, SharedStorage<Config>
   shared.inputs_full[team].arrive();
 }
 
-// Pulls a tile of the output into L2, so that an epilogue which adds to it finds it there.
+// Pulls a tile of the output into L2, from where the producer will load it.
 template <class Config>
 FP8_DEVICE void prefetch_output(const Params& params, const Tile& tile) {
   const AnyOutput output{params.out_kind.bytes(), params.swap_ab};
 #pragma unroll 1
   for (int index = 0; index < Config::kTeamWarpgroups * Config::kSubtiles; ++index) {
     Subtile<Config, AnyOutput>(params, output, tile, 0, index)
-        .for_each_box([](const CUtensorMap* map, int, int n, int m, int batch) {
-          cute::SM90_TMA_LOAD_3D::PREFETCH::copy(map, n, m, batch);
+        .for_each_box([](const CUtensorMap* map, int, OutputCorner at) {
+          cute::SM90_TMA_LOAD_4D::PREFETCH::copy(map, at.n, at.row, at.more_rows, at.batch);
         });
   }
 }
@@ -91,17 +95,24 @@ FP8_DEVICE void prefetch_output(const Params& params, const Tile& tile) {
 template <class Config>
 FP8_DEVICE void run_epilogue_load_warp(const Params& params, SharedStorage<Config>& shared) {
   [[maybe_unused]] ScaleCopier<Config> block_scales(params, shared);
-  uint32_t count = 0;
-  for_each_tile<Config>(params, [&](const Tile& tile) {
+  GroupScheduler<Config> scheduler(params, shared.queue);
+#pragma unroll 1
+  for (uint32_t turn = 0;; ++turn) {
+    scheduler.push_through(turn + 1);
+    const Work work = next_work<Config>(params, shared.queue, turn);
+    if (!work.exists()) break;
     wait_for_previous_kernel();
     if constexpr (Config::kBlockScaled) {
-      if (!params.tma_scales) block_scales.copy(tile);
+      if (!params.tma_scales) block_scales.copy(work);
     }
-    load_epilogue_inputs(params, shared, tile, count++);
-    if (params.out_kind.has(OutputKind::kAdd | OutputKind::kTma) && cute::elect_one_sync())
-      prefetch_output<Config>(params, tile);
+    load_epilogue_inputs(params, shared, work, turn);
+    if (params.old_stages > 0 && cute::elect_one_sync()) prefetch_output<Config>(params, work.tile);
     __syncwarp();
-  });
+    if constexpr (Config::kBlockScaled) {
+      if (!params.tma_scales) block_scales.pass_old_stages();
+    }
+  }
+  scheduler.drain();
 }
 
 }  // namespace fp8::gemm::sm90

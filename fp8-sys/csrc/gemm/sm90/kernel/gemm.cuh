@@ -3,7 +3,8 @@
 // Warp roles
 //   consumers       One or two warpgroups, in teams that share a tile. Mainloop, then epilogue.
 //   producer        The next warp. One thread loads A and B into the pipeline's stages.
-//   epilogue load   The warp after that. It loads each tile's scales and bias.
+//   epilogue load   The warp after that. It loads each tile's scales and bias, and schedules
+//   groups.
 //
 // The roles meet only at these mbarriers in shared memory (`SharedStorage`):
 //
@@ -15,7 +16,9 @@
 //   inputs_empty     epilogue load      each warp of the consumer team, after its epilogue
 //   mainloop_turn    a ping-pong team   each warp of the other team, after its last wgmma
 //   reduction_full   a warpgroup        its first thread, and the bytes from the other splits of K
-//   buffer_full      a warpgroup        one thread, and TMA's load of an output to add to
+//
+// A grouped GEMM's tiles reach all the warps of a cluster through a `WorkQueue`, which has two
+// more.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -28,15 +31,16 @@ namespace fp8::gemm::sm90 {
 
 // A KernelShape as a type.
 template <Schedule Sched, int Rows, int Cols, Accumulation Mode, bool Sparse, Scales Scaling,
-          fp8_dtype RowFormat, fp8_dtype ColFormat>
+          fp8_dtype RowFormat, fp8_dtype ColFormat, bool Gated>
 struct KernelConfig {
   FP8_HOST_DEVICE static constexpr KernelShape shape() {
-    return {Sched, Rows, Cols, Mode, Sparse, Scaling, RowFormat, ColFormat};
+    return {Sched, Rows, Cols, Mode, Sparse, Scaling, RowFormat, ColFormat, Gated};
   }
   static constexpr int kRows = Rows, kCols = Cols;
+  static constexpr int kMmaCols = shape().mma_cols(), kOutCols = shape().out_cols();
   static constexpr Accumulation kAccumulation = Mode;
   static constexpr bool kSparse = Sparse, kBlockScaled = shape().is_block_scaled();
-  static constexpr bool kWeightOnly = shape().is_weight_only();
+  static constexpr bool kWeightOnly = shape().is_weight_only(), kGated = Gated;
   static constexpr int kWarpgroups = shape().warpgroups(), kTeams = shape().teams();
   static constexpr int kTeamWarpgroups = shape().team_warpgroups(), kAtoms = shape().atoms();
   static constexpr int kSubtileCols = shape().subtile_cols(), kSubtiles = shape().subtiles();
@@ -75,7 +79,7 @@ __global__ __launch_bounds__(Config::shape().threads(), Config::shape().fits_twi
     if constexpr (!Config::shape().fits_twice())
       cutlass::arch::warpgroup_reg_dealloc<Config::shape().producer_registers()>();
     if (warp == kProducerWarp) {
-      Producer<Config>(params, shared).run();
+      if (cute::elect_one_sync()) Producer<Config>(params, shared).run();
     } else if (warp == kEpilogueLoadWarp) {
       run_epilogue_load_warp(params, shared);
     }
@@ -87,12 +91,12 @@ __global__ __launch_bounds__(Config::shape().threads(), Config::shape().fits_twi
 }
 
 // Compiles kernels: one for each of `Cols`.
-template <bool Sparse, Scales Scaling, fp8_dtype RowFormat, fp8_dtype ColFormat>
+template <bool Sparse, Scales Scaling, fp8_dtype RowFormat, fp8_dtype ColFormat, bool Gated = false>
 struct Kernels {
   template <Accumulation Mode, Schedule Sched, int Rows, int... Cols>
   static void add(KernelList& list) {
-    (list.push_back(
-         compile<KernelConfig<Sched, Rows, Cols, Mode, Sparse, Scaling, RowFormat, ColFormat>>()),
+    (list.push_back(compile<KernelConfig<Sched, Rows, Cols, Mode, Sparse, Scaling, RowFormat,
+                                         ColFormat, Gated>>()),
      ...);
   }
 
@@ -111,5 +115,7 @@ using Sparse = Kernels<true, Scales::kOuter, RowFormat, ColFormat>;
 template <Scales Scaling, fp8_dtype RowFormat = FP8_DTYPE_E4M3,
           fp8_dtype ColFormat = FP8_DTYPE_E4M3>
 using BlockScaled = Kernels<false, Scaling, RowFormat, ColFormat>;
+template <Scales Scaling>
+using Gated = Kernels<false, Scaling, FP8_DTYPE_E4M3, FP8_DTYPE_E4M3, true>;
 
 }  // namespace fp8::gemm::sm90

@@ -1,11 +1,16 @@
 // Hopper's tensor-core instructions, chosen by a kernel's shape.
 #pragma once
 
+// CuTe's tables of instructions take seconds to parse, and the host's pass needs none of them.
+#ifdef __CUDA_ARCH__
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include <cute/arch/mma_sm90_gmma_sparse.hpp>
+#endif
+
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/arch/mma_sm90_desc.hpp>
-#include <cute/arch/mma_sm90_gmma_sparse.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
 #include <tuple>
 #include <utility>
 
@@ -19,6 +24,7 @@ namespace gmma = cute::SM90::GMMA;
 template <int Cols>
 struct Instructions;
 
+#ifdef __CUDA_ARCH__
 #define FP8_FORMAT_PAIRS(name)                                                        \
   name##_F32E4M3E4M3_SS_TN<>, name##_F32E4M3E5M2_SS_TN<>, name##_F32E5M2E4M3_SS_TN<>, \
       name##_F32E5M2E5M2_SS_TN<>
@@ -35,10 +41,11 @@ FP8_WIDTH(8) FP8_WIDTH(16) FP8_WIDTH(32) FP8_WIDTH(48) FP8_WIDTH(64) FP8_WIDTH(8
 FP8_WIDTH(104) FP8_WIDTH(112) FP8_WIDTH(120) FP8_WIDTH(128) FP8_WIDTH(144) FP8_WIDTH(160) FP8_WIDTH(176)
 FP8_WIDTH(192) FP8_WIDTH(208) FP8_WIDTH(232) FP8_WIDTH(256)
 #undef FP8_WIDTH
+// clang-format on
 #undef FP8_FORMAT_PAIRS
+#endif
 
-FP8_HOST_DEVICE constexpr int instruction_index(KernelShape shape) {
-  // clang-format on
+            FP8_HOST_DEVICE constexpr int instruction_index(KernelShape shape) {
   return 4 * shape.sparse + 2 * (shape.row_format == FP8_DTYPE_E5M2) +
          (shape.col_format == FP8_DTYPE_E5M2);
 }
@@ -51,14 +58,9 @@ struct Fragment {
   float values[kSize];
 
   // Keeps the compiler from moving an access across an asynchronous instruction or its wait.
-  FP8_DEVICE void fence_registers() {
+  FP8_DEVICE void fence_registers(int first = 0, int count = kSize) {
 #pragma unroll
-    for (float& value : values) cute::warpgroup_fence_operand(value);
-  }
-
-  FP8_DEVICE void add(const Fragment& other) {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) values[i] += other.values[i];
+    for (int i = 0; i < count; ++i) cute::warpgroup_fence_operand(values[first + i]);
   }
 };
 
@@ -84,26 +86,30 @@ struct MatrixDescriptor {
 // Starts accum (+)= rows × cols, over 32 values of K, or 64 of a sparse operand.
 template <class Config, size_t... I>
 FP8_DEVICE void start_mma(uint64_t rows, uint64_t cols, uint32_t metadata, bool add,
-                          Fragment<Config::kCols>& accum, std::index_sequence<I...>) {
+                          Fragment<Config::kMmaCols>& accum, std::index_sequence<I...>) {
+#ifdef __CUDA_ARCH__
   using Instruction = std::tuple_element_t<instruction_index(Config::shape()),
-                                           typename Instructions<Config::kCols>::List>;
+                                           typename Instructions<Config::kMmaCols>::List>;
   const auto mode = add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero;
   if constexpr (Config::kSparse) {
     Instruction::fma(rows, cols, accum.values[I]..., metadata, mode);
   } else {
     Instruction::fma(rows, cols, accum.values[I]..., mode);
   }
+#endif
 }
 
 // The same for 16-bit operands, over 16 values of K, with the rows in registers.
 template <class Config, size_t... I>
 FP8_DEVICE void start_16bit_mma(const uint32_t (&rows)[4], uint64_t cols, bool add,
                                 Fragment<Config::kCols>& accum, std::index_sequence<I...>) {
+#ifdef __CUDA_ARCH__
   using Width = Instructions<Config::kCols>;
   using Instruction = std::conditional_t<Config::shape().col_format == FP8_DTYPE_F16,
                                          typename Width::F16, typename Width::BF16>;
   Instruction::fma(rows[0], rows[1], rows[2], rows[3], cols, accum.values[I]...,
                    add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+#endif
 }
 
 }  // namespace fp8::gemm::sm90

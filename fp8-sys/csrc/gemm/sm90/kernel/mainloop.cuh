@@ -1,8 +1,8 @@
 // The mainloop: a consumer warpgroup accumulates its atoms of one tile over K.
 //
 // It advances in steps, each of which is one wgmma group. With fast accumulation a step is a block
-// of K. With promotion it is one atom of a block, which goes to a partial accumulator and is then
-// added in f32. With weights that are decoded it is half of a block.
+// of K. With promotion it is one part of a block, an atom or half of one, which goes to a partial
+// accumulator and is then added in f32. With weights that are decoded it is half of a block.
 //
 // Shared memory answers slowly while wgmma reads it. So what a step needs from there, metadata and
 // scales, is loaded a step before it is used wherever the registers allow.
@@ -24,7 +24,7 @@ class Mainloop {
         tiling_(params.tiling),
         shared_(shared),
         warpgroup_(warpgroup),
-        promoter_(shared.scales, warpgroup, KRange(params)) {
+        promoter_(shared.scales, warpgroup, KRange::of_launch(params)) {
     // Lane i of each warp releases a stage to block i of the cluster. Split-K shares no stages.
     releases_ = warpgroup.lane() < tiling_.multicast_blocks();
     const uint32_t peer =
@@ -34,6 +34,26 @@ class Mainloop {
 
   // Passes over the stages of the other team's tile.
   FP8_DEVICE void skip(int blocks) { next_.skip(blocks * kBlockStages, params_.by.stages); }
+
+  // Waits for the next stage, and returns its memory.
+  FP8_DEVICE uint8_t* wait_for_stage() {
+    wait_for(next_);
+    return shared_.stage(next_.stage);
+  }
+
+  // Releases the next stage without multiplying it.
+  FP8_DEVICE void pass_stage() {
+    wait_for(next_);
+    __syncwarp();
+    oldest_empty_ = first_empty_ + next_.stage * kBarrierBytes;
+    release_stage();
+    next_.advance(tiling_.stages);
+  }
+
+  FP8_DEVICE void sit_out(int blocks) {
+#pragma unroll 1
+    for (; blocks > 0; --blocks) pass_stage(), promoter_.skip();
+  }
 
   // Calls `all_started` once the tensor cores have been given the last step.
   template <class Callback>
@@ -56,10 +76,12 @@ class Mainloop {
 
  private:
   using Atom = Fragment<Config::kCols>;
+  using Partial = Fragment<Config::kMmaCols>;
   using Factors = typename Promoter<Config>::Factors;
   // The row operand of half a block of K, decoded: the registers of four instructions.
   using DecodedHalf = uint32_t[kBlockK / 2 / 16][4];
   static constexpr int kAtoms = Config::kAtoms, kAtomBytes = Config::shape().atom_bytes();
+  static constexpr int kParts = Config::shape().parts(), kAtomParts = kParts / kAtoms;
   static constexpr uint32_t kBarrierBytes = sizeof(Barrier);
   static constexpr int kBlockStages = Config::shape().block_stages();
   static constexpr int kRowBytes = Config::kSparse ? sparse::kValueRowBytes : kLineBytes;
@@ -130,8 +152,8 @@ class Mainloop {
 
   template <class Callback>
   FP8_DEVICE void run_pipelined(Accumulators<Config>& accum, int blocks, Callback all_started) {
-    static_assert(kAtoms <= 2, "a slot stands for one atom");
-    Atom partials[2];
+    static_assert(kParts == kAtoms && kAtoms <= 2, "a slot stands for one atom");
+    Partial partials[2];
     Factors factors;
     const auto start = [&](int slot, bool) {
       const int atom = slot % kAtoms;
@@ -147,32 +169,32 @@ class Mainloop {
   }
 
   // While this warpgroup promotes, the other keeps the tensor cores busy, but only for the length
-  // of one step. Steps are short with two atoms, so that loop waits for the next stage early, which
-  // leaves no branch between a promotion and the next wgmma. With one atom the same wait would come
+  // of one step. Steps are short with two parts, so that loop waits for the next stage early, which
+  // leaves no branch between a promotion and the next wgmma. With one part the same wait would come
   // a whole block of K early, and the loads could not keep up.
   template <class Callback>
   FP8_DEVICE void run_promoted(Accumulators<Config>& accum, int blocks, Callback all_started) {
-    Atom partial;
+    Partial partial;
     // With a scale for each column, there are no registers for a second block's.
     constexpr bool kFetchEarly = sizeof(Factors) <= 12 * sizeof(float);
     Factors factors, fetched;
     uint2 metadata;
-    const auto prepare = [&](int atom) {
-      if (atom == 0) wait_for(next_);
-      metadata = load_metadata(next_, atom);
-      if (atom == 0 && kFetchEarly) fetched = promoter_.fetch();
+    const auto prepare = [&](int part) {
+      if (part == 0) wait_for(next_);
+      metadata = load_metadata(next_, part / kAtomParts);
+      if (part == 0 && kFetchEarly) fetched = promoter_.fetch();
     };
-    const auto start = [&](int atom) {
-      start_partial(partial, atom, metadata);
-      if (atom == 0 && kFetchEarly) factors = fetched;
+    const auto start = [&](int part) {
+      start_partial(partial, part, metadata);
+      if (part == 0 && kFetchEarly) factors = fetched;
     };
-    const auto finish = [&](int atom) {
-      if (atom == 0 && !kFetchEarly) factors = promoter_.fetch();
+    const auto finish = [&](int part) {
+      if (part == 0 && !kFetchEarly) factors = promoter_.fetch();
       cute::warpgroup_wait<0>();
-      promote(partial, accum, atom, factors);
+      promote(partial, accum, part, factors);
     };
 
-    if constexpr (kAtoms == 1) {
+    if constexpr (kParts == 1) {
 #pragma unroll 1
       for (; blocks > 0; --blocks) {
         prepare(0);
@@ -181,7 +203,7 @@ class Mainloop {
         finish(0);
       }
     } else {
-      static_assert(kAtoms == 2);
+      static_assert(kParts == 2);
       prepare(0);
       start(0);
 #pragma unroll(Config::kBlockScaled&& kFetchEarly ? 2 : 1)
@@ -202,16 +224,18 @@ class Mainloop {
     }
   }
 
-  // Starts the product of one atom over the next block of K, whose first stage is full.
-  FP8_DEVICE void start_partial(Atom& partial, int atom, uint2 metadata) {
+  // Starts the product of one part over the next block of K, whose first stage is full.
+  FP8_DEVICE void start_partial(Partial& partial, int part, uint2 metadata) {
+    const int atom = part / kAtomParts;
     PipelineState state = next_;
     if constexpr (Config::kWeightOnly) {
       DecodedHalf rows[2];
       multiply_decoded(partial, 0, rows[0], false);
       multiply_decoded(partial, 1, rows[1], true);
     } else if constexpr (kBlockStages == 1) {
-      multiply<1>(state, &partial, atom, &metadata, false);
+      multiply<1>(state, &partial, part, &metadata, false);
     } else {
+      static_assert(kAtomParts == 1);
       // The first atom waits for the second stage as late as it can.
       state.advance(tiling_.stages);
       uint2 second;
@@ -224,17 +248,20 @@ class Mainloop {
       multiply<1>(state, &partial, atom, &second, true);
     }
     cute::warpgroup_commit_batch();
-    if (atom < kAtoms - 1) return;
+    if (part < kParts - 1) return;
     next_ = state;
     next_.advance(tiling_.stages);
   }
 
-  FP8_DEVICE void promote(Atom& partial, Accumulators<Config>& accum, int atom,
+  FP8_DEVICE void promote(Partial& partial, Accumulators<Config>& accum, int part,
                           const Factors& factors) {
-    if (atom == kAtoms - 1) release_block();
+    if (part == kParts - 1) release_block();
+    const int atom = part / kAtomParts, first = part % kAtomParts * Partial::kSize;
     partial.fence_registers();
-    promoter_.add(accum[atom], partial, atom, factors);
-    accum[atom].fence_registers();
+#pragma unroll
+    for (int i = 0; i < Partial::kSize; ++i)
+      promoter_.add(accum[atom].values[first + i], partial.values[i], atom, first + i, factors);
+    accum[atom].fence_registers(first, Partial::kSize);
   }
 
   FP8_DEVICE const uint8_t* atom_in(PipelineState state, int atom) const {
@@ -253,11 +280,12 @@ class Mainloop {
                                             sparse::kValueBytes)[warpgroup_.thread()];
   }
 
-  // Issues the products of `Count` of this warpgroup's atoms, from `first` on, over one stage.
+  // Issues the products of `Count` of this warpgroup's parts, from `first` on, over one stage.
   template <int Count>
-  FP8_DEVICE void multiply(PipelineState state, Atom* targets, int first, const uint2* metadata,
+  FP8_DEVICE void multiply(PipelineState state, Partial* targets, int first, const uint2* metadata,
                            bool add) const {
-    const MatrixDescriptor<kRowBytes> rows(atom_in(state, first));
+    const MatrixDescriptor<kRowBytes> rows(atom_in(state, first / kAtomParts));
+    const int first_line = first % kAtomParts * Config::kMmaCols;
     const MatrixDescriptor<kLineBytes> cols = cols_in(state);
     cute::warpgroup_arrive();
 #pragma unroll
@@ -265,9 +293,9 @@ class Mainloop {
 #pragma unroll
       for (int atom = 0; atom < Count; ++atom) {
         start_mma<Config>(rows.at(atom * kAtomBytes + i * 32),
-                          cols.at(i * kLineBytes / kInstructions),
+                          cols.at(first_line * kLineBytes + i * kLineBytes / kInstructions),
                           i == 0 ? metadata[atom].x : metadata[atom].y, add || i > 0, targets[atom],
-                          std::make_index_sequence<Atom::kSize>{});
+                          std::make_index_sequence<Partial::kSize>{});
       }
     }
   }

@@ -12,15 +12,17 @@ struct FixedOutput {
   static constexpr int bytes = Bytes;
   static constexpr bool swap_ab = SwapAB, add = Add, by_tma = Tma;
   static constexpr bool may_add = Add, may_lack_tma = !Tma, may_track_amax = Bytes == 1;
-  static constexpr uint32_t bits =
-      Bytes | SwapAB * OutputKind::kSwapAB | Add * OutputKind::kAdd | Tma * OutputKind::kTma;
+  static constexpr uint32_t bits = Bytes | SwapAB * OutputKind::kSwapAB |
+                                   Add * (OutputKind::kAdd | OutputKind::kOldInStages) |
+                                   Tma * OutputKind::kTma;
 };
 
 // The commonest case, as straight-line code. Branches would take a third of its time.
-template <bool SwapAB>
-struct StraightOutput : FixedOutput<2, SwapAB> {
+template <int Bytes, bool SwapAB>
+struct StraightOutput : FixedOutput<Bytes, SwapAB> {
+  static constexpr fp8_dtype dtype = Bytes == 1 ? FP8_DTYPE_E4M3 : FP8_DTYPE_BF16;
   static constexpr bool kStraight = true;
-  static constexpr uint32_t bits = FixedOutput<2, SwapAB>::bits | OutputKind::kStraight;
+  static constexpr uint32_t bits = FixedOutput<Bytes, SwapAB>::bits | OutputKind::kStraight;
 };
 
 // Any output. Its epilogue is one loop that decides everything at run time, which is slower.
@@ -31,8 +33,8 @@ struct AnyOutput {
   bool swap_ab, add, by_tma;
 };
 
-// Calls `use` with the best policy that this kernel has. Each one costs compile time, so all but
-// the largest tiles have fixed policies only for the commonest output.
+// Calls `use` with the best policy that this kernel has. Each one costs compile time, so most
+// kernels have fixed policies only for the commonest output.
 template <class Config, class Use>
 FP8_DEVICE void with_output_policy(OutputKind kind, Use use) {
   constexpr KernelShape kShape = Config::shape();
@@ -45,7 +47,7 @@ FP8_DEVICE void with_output_policy(OutputKind kind, Use use) {
   };
   const auto use_16_bits = [&](auto swap_ab) {
     if constexpr (Config::shape().has_straight_epilogue()) {
-      if (use_if_fitting(StraightOutput<swap_ab()>{})) return true;
+      if (use_if_fitting(StraightOutput<2, swap_ab()>{})) return true;
     }
     return use_if_fitting(FixedOutput<2, swap_ab()>{});
   };
@@ -55,13 +57,19 @@ FP8_DEVICE void with_output_policy(OutputKind kind, Use use) {
   if constexpr (!kShape.never_swaps_ab()) {
     if (use_16_bits(std::true_type{})) return;
   }
+  if constexpr (kShape.has_every_policy() || kShape.gated) {
+    if (use_if_fitting(StraightOutput<1, false>{})) return;
+  }
   if constexpr (kShape.has_every_policy()) {
-    if (use_if_fitting(FixedOutput<1, false>{}) || use_if_fitting(FixedOutput<4, false>{}) ||
-        use_if_fitting(FixedOutput<2, false, true>{}) ||
-        use_if_fitting(FixedOutput<4, false, true>{}) ||
-        use_if_fitting(FixedOutput<2, false, false, false>{})) {
+    if (use_if_fitting(FixedOutput<4, false>{})) return;
+  }
+  if constexpr (kShape.has_every_policy() && kShape.teams() == 1) {
+    if (use_if_fitting(FixedOutput<2, false, true>{}) ||
+        use_if_fitting(FixedOutput<4, false, true>{}))
       return;
-    }
+  }
+  if constexpr (kShape.has_unaligned_policy()) {
+    if (use_if_fitting(FixedOutput<2, false, false, false>{})) return;
   }
   const bool swap_ab =
       kShape.always_swaps_ab() || (!kShape.never_swaps_ab() && kind.has(OutputKind::kSwapAB));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/pdl.cuh"
+#include "gemm/sm90/kernel/old_values.cuh"
 #include "gemm/sm90/kernel/scale_loader.cuh"
 #include "gemm/sm90/kernel/scheduler.cuh"
 
@@ -36,7 +37,6 @@ class Producer {
       : params_(params),
         shared_(shared),
         position_(params.tiling),
-        k_(params),
         rows_(Config::kRows, params.tiling.cluster_cols, position_.col,
               params.row_receivers << position_.row),
         cols_(Config::kCols, params.tiling.cluster_rows, position_.row,
@@ -58,21 +58,25 @@ class Producer {
     // The clusters of the first band that read these weights take turns along K. If one asked for
     // them all, its own loads would queue behind those requests, and hold up the whole launch.
     if (params_.prefetch_stages == 0) return;
-    const Tile tile =
-        locate_tile<Config>(params_, position_, find_in_batch(params_, first_cluster_tile()));
+    const auto [first, k] = find_regular_work(params_, 0);
+    const Tile tile = locate_tile<Config>(params_, position_, first);
     const int m = params_.swap_ab ? tile.col - position_.col * Config::kCols
                                   : tile.row - position_.row * Config::kRows;
     const int turn = params_.by.cluster_m.quotient(m + params_.by.cluster_m.value - 1);
     const int turns = min(params_.tiling.band, params_.tiling.m_tiles);
     if (turn >= turns) return;
     const int batch = tile.batch * (params_.swap_ab ? params_.rows : params_.cols).batch_step;
-    const int end = min(k_.end * kBlockStages, k_.begin * kBlockStages + params_.prefetch_stages);
+    const int end = min(k.end * kBlockStages, k.begin * kBlockStages + params_.prefetch_stages);
 #pragma unroll 1
-    for (int step = k_.begin * kBlockStages + turn; step < end; step += turns) {
+    for (int step = k.begin * kBlockStages + turn; step < end; step += turns) {
       if constexpr (Config::kSparse) {
         for_each_panel<true>(tile, step, [](const uint8_t* panel, int) {
           cute::SM90_BULK_COPY_G2S::PREFETCH::copy(panel, sparse::kPanelBytes);
         });
+      } else if constexpr (Config::kGated) {
+        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&params_.col_map, step * kStageK,
+                                               tile.col + cols_.first % Config::kOutCols,
+                                               cols_.first / Config::kOutCols, batch);
       } else {
         cute::SM90_TMA_LOAD_3D::PREFETCH::copy(
             params_.swap_ab ? &params_.row_map : &params_.col_map, step * kStageK,
@@ -81,11 +85,15 @@ class Producer {
     }
   }
 
-  // The whole warp finds the tiles, and one thread of it loads them.
   FP8_DEVICE void run() {
     const Tiling& tiling = params_.tiling;
     PipelineState state;
-    for_each_tile<Config>(params_, [&](const Tile& tile) { load(tile, state); });
+#pragma unroll 1
+    for (uint32_t turn = 0;; ++turn) {
+      const Work work = next_work<Config, Caller::kThread>(params_, shared_.queue, turn);
+      if (!work.exists()) break;
+      load(work, state);
+    }
     // Any sooner, and the next kernel's prefetch would compete with our loads for bandwidth.
     release_next_kernel();
 
@@ -102,38 +110,43 @@ class Producer {
   static constexpr int kStageK = Config::shape().stage_k(),
                        kBlockStages = Config::shape().block_stages();
 
-  FP8_DEVICE void load(const Tile& tile, PipelineState& state) {
+  FP8_DEVICE void load(const Work& work, PipelineState& state) {
     const bool rows = params_.tiling.cluster_cols > 1, cols = params_.tiling.cluster_rows > 1;
     wait_for_previous_kernel();
-    if (cute::elect_one_sync()) {
-      // Small tiles are bound by how fast this thread issues loads, so its loop has no branch.
-      if (rows) {
-        cols ? load_tile<true, true>(tile, state) : load_tile<true, false>(tile, state);
-      } else {
-        cols ? load_tile<false, true>(tile, state) : load_tile<false, false>(tile, state);
-      }
+    // Small tiles are bound by how fast this thread issues loads, so its loop has no branch.
+    if (rows) {
+      cols ? load_tile<true, true>(work, state) : load_tile<true, false>(work, state);
+    } else {
+      cols ? load_tile<false, true>(work, state) : load_tile<false, false>(work, state);
     }
-    __syncwarp();
-    state.skip(k_.size() * kBlockStages, params_.by.stages);
-    if constexpr (Config::kBlockScaled)
-      first_chunk_ = (first_chunk_ + k_.size() / kScaleChunk) % ScaleRing<Config>::kChunks;
+    load_old_stages(work.tile, state);
+  }
+
+  FP8_DEVICE void load_old_stages(const Tile& tile, PipelineState& state) const {
+#pragma unroll 1
+    for (int i = 0; i < params_.old_stages; ++i) {
+      wait_until_empty(state);
+      shared_.stage_full[state.stage].arrive_and_expect_tx(load_old_values<Config>(
+          params_, tile, i, shared_.stage(state.stage), full_barrier(state.stage)));
+      state.advance(params_.tiling.stages);
+    }
   }
 
   template <bool MulticastRows, bool MulticastCols>
-  FP8_DEVICE void load_tile(const Tile& tile, PipelineState state) const {
-    [[maybe_unused]] uint32_t chunk = first_chunk_;
+  FP8_DEVICE void load_tile(const Work& work, PipelineState& state) {
+    const auto& [tile, k] = work;
 #pragma unroll 1
-    for (int step = k_.begin * kBlockStages; step < k_.end * kBlockStages; ++step) {
+    for (int step = k.begin * kBlockStages; step < k.end * kBlockStages; ++step) {
       wait_until_empty(state);
       load_stage<MulticastRows, MulticastCols>(tile, step, state.stage);
       // The count includes what the peers send. Bytes may arrive before they are expected.
       int bytes = params_.stage_load_bytes;
       if constexpr (Config::kBlockScaled) {
-        if (params_.tma_scales && (step % kScaleChunk == 0 || step == k_.begin)) {
+        if (params_.tma_scales && (step % kScaleChunk == 0 || step == k.begin)) {
           bytes +=
               load_scale_chunk<Config>(params_, tile, step - step % kScaleChunk,
-                                       shared_.scales.chunks[chunk], full_barrier(state.stage));
-          if (++chunk == ScaleRing<Config>::kChunks) chunk = 0;
+                                       shared_.scales.chunks[chunk_], full_barrier(state.stage));
+          if (++chunk_ == ScaleRing<Config>::kChunks) chunk_ = 0;
         }
       }
       shared_.stage_full[state.stage].arrive_and_expect_tx(bytes);
@@ -162,12 +175,17 @@ class Producer {
       load_box<MulticastRows, kStageK>(params_.row_map, params_.rows, rows_,
                                        {step * kStageK, tile.row, tile.batch}, atoms, barrier);
     }
+    uint8_t* const lines = atoms + Config::shape().row_bytes();
+    if constexpr (Config::kGated) {
+      load_halves<MulticastCols>(tile, step, lines, barrier);
+    } else {
 #pragma unroll
-    for (int line = 0; line < Config::shape().col_lines(); ++line) {
-      const int k = step * kStageK + line * kStageK / Config::shape().col_lines();
-      load_box<MulticastCols, kLineBytes>(
-          params_.col_map, params_.cols, cols_, {k, tile.col, tile.batch},
-          atoms + Config::shape().row_bytes() + line * Config::kCols * kLineBytes, barrier);
+      for (int line = 0; line < Config::shape().col_lines(); ++line) {
+        const int k = step * kStageK + line * kStageK / Config::shape().col_lines();
+        load_box<MulticastCols, kLineBytes>(params_.col_map, params_.cols, cols_,
+                                            {k, tile.col, tile.batch},
+                                            lines + line * Config::kCols * kLineBytes, barrier);
+      }
     }
   }
 
@@ -185,6 +203,22 @@ class Producer {
                                              at.row + slice.first, batch);
     } else {
       cute::SM90_TMA_LOAD_3D::copy(&map, barrier, operand.cache_hint, lines, at.k, at.row, batch);
+    }
+  }
+
+  // The map of a gated B has an axis for its halves, so one box holds rows of both.
+  template <bool Multicast>
+  FP8_DEVICE void load_halves(const Tile& tile, int step, uint8_t* lines, uint64_t* barrier) const {
+    const TiledOperand& b = params_.cols;
+    const int k = step * kStageK, batch = tile.batch * b.batch_step;
+    if constexpr (Multicast) {
+      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&params_.col_map, barrier, cols_.receivers,
+                                             b.cache_hint, lines + cols_.first * kLineBytes, k,
+                                             tile.col + cols_.first % Config::kOutCols,
+                                             cols_.first / Config::kOutCols, batch);
+    } else {
+      cute::SM90_TMA_LOAD_4D::copy(&params_.col_map, barrier, b.cache_hint, lines, k, tile.col, 0,
+                                   batch);
     }
   }
 
@@ -229,9 +263,8 @@ class Producer {
   const Params& params_;
   SharedStorage<Config>& shared_;
   const ClusterPosition position_;
-  const KRange k_;
   const Slice rows_, cols_;
-  uint32_t first_chunk_ = 0;  // Where the next tile's block scales go in their ring.
+  uint32_t chunk_ = 0;  // Where the next block scales go in their ring.
 };
 
 }  // namespace fp8::gemm::sm90

@@ -10,7 +10,7 @@
 namespace fp8::gemm::sm90 {
 
 // Loads one side's part of the chunk that starts at `block`, through TMA.
-template <int Unit, int Count>
+template <int Unit, int Run, int Count>
 FP8_DEVICE void load_scales(const CUtensorMap& map, const Operand& operand, int batch, int origin,
                             int block, float (&target)[Count][kScaleChunk], uint64_t* barrier) {
   if constexpr (Unit == 1) {
@@ -19,7 +19,7 @@ FP8_DEVICE void load_scales(const CUtensorMap& map, const Operand& operand, int 
   } else {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      const int row = min(origin + i * Unit, operand.size - 1);
+      const int row = operand_row<Run>(origin, i * Unit, operand.size);
       cute::SM90_BULK_COPY_G2S::copy(operand.scales_of(batch) + operand.scale_index(row) + block,
                                      barrier, target[i], sizeof target[i]);
     }
@@ -31,11 +31,11 @@ template <class Config>
 FP8_DEVICE int load_scale_chunk(const Params& params, const Tile& tile, int block,
                                 typename ScaleRing<Config>::Chunk& chunk, uint64_t* barrier) {
   using Ring = ScaleRing<Config>;
-  load_scales<Ring::kRowUnit>(params.row_scales_map, params.rows, tile.batch, tile.row, block,
-                              chunk.rows, barrier);
+  load_scales<Ring::kRowUnit, Config::kRows>(params.row_scales_map, params.rows, tile.batch,
+                                             tile.row, block, chunk.rows, barrier);
   if constexpr (Ring::kColScales > 0)
-    load_scales<Ring::kColUnit>(params.col_scales_map, params.cols, tile.batch, tile.col, block,
-                                chunk.cols, barrier);
+    load_scales<Ring::kColUnit, Config::kOutCols>(params.col_scales_map, params.cols, tile.batch,
+                                                  tile.col, block, chunk.cols, barrier);
   return (Ring::kRowScales + Ring::kColScales) * kScaleChunk * sizeof(float);
 }
 
@@ -44,50 +44,67 @@ template <class Config>
 class ScaleCopier {
  public:
   FP8_DEVICE ScaleCopier(const Params& params, SharedStorage<Config>& shared)
-      : params_(params), shared_(shared), k_(params), entry_(k_.begin % kScaleChunk) {}
+      : params_(params), shared_(shared), entry_(KRange::of_launch(params).begin % kScaleChunk) {}
 
   // The whole warp follows the producer through the stages, and arrives on each.
-  FP8_DEVICE void copy(const Tile& tile) {
+  FP8_DEVICE void copy(const Work& work) {
+    const auto& [tile, k] = work;
     using Ring = ScaleRing<Config>;
 #pragma unroll 1
-    for (int block = k_.begin; block < k_.end; ++block) {
-      shared_.stage_empty[state_.stage].wait(state_.phase ^ 1);
-      if (block == k_.begin || entry_ % kScaleChunk == 0) {
+    for (int block = k.begin; block < k.end; ++block) {
+      wait_until_empty();
+      if (block == k.begin || entry_ % kScaleChunk == 0) {
         auto& chunk = shared_.scales.chunks[entry_ / kScaleChunk];
-        copy_side<Ring::kRowUnit>(params_.rows, tile.batch, tile.row, block, chunk.rows);
+        copy_side<Ring::kRowUnit, Config::kRows>(params_.rows, work, tile.row, block, chunk.rows);
         if constexpr (Ring::kColScales > 0)
-          copy_side<Ring::kColUnit>(params_.cols, tile.batch, tile.col, block, chunk.cols);
+          copy_side<Ring::kColUnit, Config::kOutCols>(params_.cols, work, tile.col, block,
+                                                      chunk.cols);
         asm volatile("cp.async.wait_all;" ::: "memory");
       }
-      __syncwarp();
-      if (threadIdx.x % kWarpSize == 0) shared_.stage_full[state_.stage].arrive();
       entry_ = Ring::next_entry(entry_);
-      state_.advance(params_.tiling.stages);
+      arrive();
     }
   }
 
+  // The stages of old values have no scales. They may only become free once the epilogue has
+  // started.
+  FP8_DEVICE void pass_old_stages() {
+#pragma unroll 1
+    for (int i = 0; i < params_.old_stages; ++i) wait_until_empty(), arrive();
+  }
+
  private:
-  // Neighbouring lanes take neighbouring blocks of K. Scales beyond the matrix's edge are left
-  // stale, and only reach values that are not stored.
-  template <int Unit, int Count>
-  FP8_DEVICE void copy_side(const Operand& operand, int batch, int origin, int first_block,
+  FP8_DEVICE void wait_until_empty() const {
+    shared_.stage_empty[state_.stage].wait(state_.phase ^ 1);
+  }
+
+  FP8_DEVICE void arrive() {
+    __syncwarp();
+    if (threadIdx.x % kWarpSize == 0) shared_.stage_full[state_.stage].arrive();
+    state_.advance(params_.tiling.stages);
+  }
+
+  // Neighbouring lanes take neighbouring blocks of K. A block of zeros gets scales of zero.
+  template <int Unit, int Run, int Count>
+  FP8_DEVICE void copy_side(const Operand& operand, const Work& work, int origin, int first_block,
                             float (&target)[Count][kScaleChunk]) const {
     const int lane = threadIdx.x % kWarpSize, ahead = lane % kScaleChunk;
     const int column = entry_ % kScaleChunk + ahead;
-    if (column >= kScaleChunk || first_block + ahead >= k_.end) return;
-    const float* scales = operand.scales_of(batch) + first_block + ahead;
-    const int count = min(Count, ceil_div(max(operand.size - origin, 0), Unit));
+    if (column >= kScaleChunk || first_block + ahead >= work.k.end) return;
+    const int bytes = work.is_all_zeros(params_) ? 0 : sizeof(float);
+    const float* scales = operand.scales_of(work.tile.batch) + (bytes ? first_block + ahead : 0);
 #pragma unroll 2
-    for (int i = lane / kScaleChunk; i < count; i += kWarpSize / kScaleChunk) {
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
-                       cute::cast_smem_ptr_to_uint(&target[i][column])),
-                   "l"(scales + operand.scale_index(origin + i * Unit)));
+    for (int i = lane / kScaleChunk; i < Count; i += kWarpSize / kScaleChunk) {
+      asm volatile(
+          "cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
+              cute::cast_smem_ptr_to_uint(&target[i][column])),
+          "l"(scales + operand.scale_index(operand_row<Run>(origin, i * Unit, operand.size))),
+          "r"(bytes));
     }
   }
 
   const Params& params_;
   SharedStorage<Config>& shared_;
-  const KRange k_;
   PipelineState state_;
   uint32_t entry_;
 };

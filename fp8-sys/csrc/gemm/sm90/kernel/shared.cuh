@@ -2,17 +2,9 @@
 #pragma once
 
 #include "gemm/sm90/kernel/block_scales.cuh"
+#include "gemm/sm90/kernel/work_queue.cuh"
 
 namespace fp8::gemm::sm90 {
-
-using Barrier = cutlass::arch::ClusterBarrier;
-using TransactionBarrier = cutlass::arch::ClusterTransactionBarrier;
-
-template <class AnyBarrier, int Count>
-FP8_DEVICE void init_all(AnyBarrier (&barriers)[Count], int arrivals) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) barriers[i].init(arrivals);
-}
 
 // All that the epilogue needs to know about a tile.
 template <class Config>
@@ -23,7 +15,7 @@ struct EpilogueInputs {
   alignas(16) float col_scales[Config::kBlockScaled || Config::kWeightOnly ? 1 : Config::kCols];
   // Along the side that B is on. Without a bias it is -0, which changes no value, not even a zero.
   alignas(16) float bias[kLongerSide];
-  alignas(16) Tile tile;
+  Tile tile;
   float multiplier;
 };
 
@@ -32,6 +24,7 @@ struct EpilogueInputs {
 template <class Config>
 struct alignas(kSwizzleBytes) SharedStorage {
   EpilogueInputs<Config> inputs[Config::kTeams];
+  WorkQueue queue;
   ScaleRing<Config> scales;
   TransactionBarrier stage_full[Config::shape().max_stages()];
   Barrier stage_empty[Config::shape().max_stages()];
@@ -41,8 +34,6 @@ struct alignas(kSwizzleBytes) SharedStorage {
   Barrier mainloop_turn[Config::kTeams];
   // The other blocks' accumulators have arrived, under split-K.
   TransactionBarrier reduction_full[Config::kWarpgroups];
-  // A staging buffer holds the values of the output that are to be added to.
-  TransactionBarrier buffer_full[Config::kWarpgroups][kMaxBuffers];
 
   FP8_DEVICE uint8_t* stage(int index) {
     return reinterpret_cast<uint8_t*>(this + 1) + index * Config::kStageBytes;
@@ -55,15 +46,13 @@ struct alignas(kSwizzleBytes) SharedStorage {
       // A block writes into its peers' stages too, so it waits for their consumers as well.
       init_all(stage_empty, kTeamWarps * params.tiling.multicast_blocks());
       init_all(reduction_full, 1);
-      if (params.out.add) {
-#pragma unroll
-        for (int i = 0; i < Config::kWarpgroups; ++i) init_all(buffer_full[i], 1);
-      }
     } else {
       init_all(stage_full, Config::kBlockScaled && !params.tma_scales ? 2 : 1);
       init_all(inputs_full, kWarpSize);
       init_all(inputs_empty, kTeamWarps);
       init_all(mainloop_turn, kTeamWarps);
+      if (params.batch.grouped())
+        queue.init((Config::kWarpgroups * kWarpgroupWarps + 2) * params.tiling.multicast_blocks());
     }
     cutlass::arch::fence_barrier_init();
   }

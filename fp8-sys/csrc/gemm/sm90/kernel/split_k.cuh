@@ -6,15 +6,6 @@
 
 namespace fp8::gemm::sm90 {
 
-// Writes four values into another block's shared memory, and counts their bytes on its barrier.
-FP8_DEVICE void send(uint32_t address, const float* values, uint32_t barrier) {
-  asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
-      "[%5];" ::"r"(address),
-      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
-      : "memory");
-}
-
 // Returns the subtiles for which this warpgroup then holds the totals.
 //
 // A split tile is its block's only one, so the pipeline's stages can receive the parts. These keep
@@ -56,13 +47,13 @@ FP8_DEVICE SubtileRange reduce_splits(const Params& params, SharedStorage<Config
       expected += (splits - 1) * vectors * kVectorBytes;
       return;
     }
-    const auto remote = [owner](const void* local) {
-      return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), owner);
-    };
-    const uint32_t first = remote(part(slot + rank - (rank > owner))), barrier = remote(&full);
+    const uint32_t first = in_block(owner, part(slot + rank - (rank > owner))),
+                   barrier = in_block(owner, &full);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      if (i < vectors) send(first + i * kVectorBytes, values + 4 * i, barrier);
+      const auto word = [&](int j) { return __float_as_uint(values[4 * i + j]); };
+      if (i < vectors)
+        send(first + i * kVectorBytes, {word(0), word(1), word(2), word(3)}, barrier);
     }
   });
   if (expected == 0) return {Config::kSubtiles};

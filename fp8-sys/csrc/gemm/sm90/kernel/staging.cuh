@@ -23,11 +23,14 @@ class StagingBuffer {
 
   // Adds what the buffer holds.
   FP8_DEVICE void add_to(Values& values) const {
-    for_each_pair(values, [&](float* pair, uint32_t row, uint32_t col) {
-      const float2 old = decode(load(row, col));
-      pair[0] += old.x;
-      pair[1] += old.y;
-    });
+    const auto add_as = [&](fp8_dtype dtype) {
+      for_each_pair(values, [&](float* pair, uint32_t row, uint32_t col) {
+        const float2 old = decode(load(row, col), dtype);
+        pair[0] += old.x;
+        pair[1] += old.y;
+      });
+    };
+    Bytes == 4 || dtype_ == FP8_DTYPE_BF16 ? add_as(FP8_DTYPE_BF16) : add_as(FP8_DTYPE_F16);
     __syncwarp();
   }
 
@@ -36,14 +39,12 @@ class StagingBuffer {
     if constexpr (Bytes == 2) {
       dtype_ == FP8_DTYPE_BF16 ? write_matrices(values, FP8_DTYPE_BF16)
                                : write_matrices(values, FP8_DTYPE_F16);
+    } else if constexpr (Bytes == 1) {
+      dtype_ == FP8_DTYPE_E4M3 ? write_codes(values, multiplier, FP8_DTYPE_E4M3)
+                               : write_codes(values, multiplier, FP8_DTYPE_E5M2);
     } else {
-      const float factor = Bytes == 1 ? multiplier : 1.0f;
       for_each_pair(values, [&](const float* pair, uint32_t row, uint32_t col) {
-        if constexpr (Bytes == 4) {
-          store(row, col, {pair[0], pair[1]});
-        } else {
-          store(row, col, pack_codes(pair[0] * factor, pair[1] * factor, dtype_));
-        }
+        store(row, col, {pair[0], pair[1]});
       });
     }
   }
@@ -88,8 +89,18 @@ class StagingBuffer {
     }
   }
 
-  FP8_DEVICE float2 decode(float2 pair) const { return pair; }
-  FP8_DEVICE float2 decode(uint32_t pair) const { return unpack_halves(pair, dtype_); }
+  FP8_DEVICE static float2 decode(float2 pair, fp8_dtype) { return pair; }
+  FP8_DEVICE static float2 decode(uint32_t pair, fp8_dtype dtype) {
+    return unpack_halves(pair, dtype);
+  }
+
+  // The gate has applied multipliers of its own.
+  FP8_DEVICE void write_codes(Values& values, float multiplier, fp8_dtype format) const {
+    const float factor = Config::kGated ? 1.0f : multiplier;
+    for_each_pair(values, [&](const float* pair, uint32_t row, uint32_t col) {
+      store(row, col, pack_codes(pair[0] * factor, pair[1] * factor, format));
+    });
+  }
 
   // stmatrix writes 8×8 matrices of 16-bit values, four at a time, and can transpose them. Lane l
   // gives the address of line l % 8 of matrix l / 8.

@@ -24,6 +24,11 @@ struct Box {
   }
 };
 
+// The coordinates of a box in the output's maps.
+struct OutputCorner {
+  int n, row, more_rows, batch;
+};
+
 template <class Config, class Policy>
 class Subtile {
   static constexpr int kCols = Config::kSubtileCols;
@@ -50,18 +55,20 @@ class Subtile {
 
   FP8_DEVICE int bytes() const { return kAtomRows * width * policy_.bytes; }
 
-  // Calls `visit(map, offset in the buffer, n, m, batch)` for each box.
+  // Calls `visit(map, offset in the buffer, corner)` for each box.
   template <class Visit>
   FP8_DEVICE void for_each_box(Visit visit) const {
     constexpr int kF32Cols = kLineBytes / sizeof(float);
     const int bytes = policy_.bytes;
     const int count = bytes == sizeof(float) && n_extent() > kF32Cols ? 2 : 1;
+    const int row = params_.ragged_out ? max(m() + kAtomRows - tile_.m_end, 0) : m();
+    const int more_rows = params_.ragged_out ? m() + kAtomRows - row : 0;
 #pragma unroll(Policy::kFixed ? 2 : 1)
     for (int i = 0; i < count; ++i) {
       const Box box = Box::of(width, swapped(), bytes, i);
       const bool edge = swapped() ? width < kCols : box.pitch < min(kCols * bytes, kLineBytes);
-      visit(edge ? &params_.out_edge_map : &params_.out_map, box.start, n() + i * kF32Cols, m(),
-            params_.batch.contiguous ? 0 : tile_.batch);
+      visit(edge ? &params_.out_edge_map : &params_.out_map, box.start,
+            OutputCorner{n() + i * kF32Cols, row, more_rows, tile_.batch * params_.out_batch_step});
     }
   }
 

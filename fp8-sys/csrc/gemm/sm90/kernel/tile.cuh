@@ -8,24 +8,54 @@
 
 namespace fp8::gemm::sm90 {
 
-struct Tile {
-  int row, col;  // Its first row of each operand.
-  int batch;     // The index of its GEMM in the batch.
-  int m_end;     // Where that GEMM's rows of A end.
-};
+using Barrier = cutlass::arch::ClusterBarrier;
+using TransactionBarrier = cutlass::arch::ClusterTransactionBarrier;
+
+template <class AnyBarrier, int Count>
+FP8_DEVICE void init_all(AnyBarrier (&barriers)[Count], int arrivals) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) barriers[i].init(arrivals);
+}
 
 // The blocks of K that this thread block accumulates.
 struct KRange {
   int begin, end;
 
-  FP8_DEVICE explicit KRange(const Params& params) {
+  // Unless groups lie along K, every tile of a launch has this range.
+  FP8_DEVICE static KRange of_launch(const Params& params) {
     const uint32_t part = params.tiling.splits == 1 ? 0 : cute::block_rank_in_cluster();
-    begin = params.by.splits.quotient(part * params.tiling.k_blocks);
-    end = params.by.splits.quotient((part + 1) * params.tiling.k_blocks);
+    return {int(params.by.splits.quotient(part * params.tiling.k_blocks)),
+            int(params.by.splits.quotient((part + 1) * params.tiling.k_blocks))};
   }
 
   FP8_DEVICE int size() const { return end - begin; }
 };
+
+struct alignas(16) Tile {
+  int row, col;  // Its first row of each operand.
+  int batch;     // The index of its GEMM in the batch.
+  int m_end;     // Where that GEMM's rows of A end.
+};
+
+// What a block, or a cluster of them, computes next.
+struct Work {
+  Tile tile;
+  KRange k;
+
+  // Past the last tile there is none.
+  FP8_DEVICE bool exists() const { return k.size() > 0; }
+  // An empty group along K gets one block from beyond the operands' edge, where TMA reads zeros.
+  FP8_DEVICE bool is_all_zeros(const Params& params) const {
+    return k.begin >= params.tiling.k_blocks;
+  }
+};
+
+// The row of an operand with `size` rows that a tile at `origin` has at `index`. Beyond the edge,
+// the last one repeats. A gated tile has `Run` rows from each half of B, and `size` is one half's.
+template <int Run>
+FP8_DEVICE int operand_row(int origin, uint32_t index, int size) {
+  return min(origin + int(index % Run), size - 1) + int(index / Run) * size;
+}
 
 // A consumer warpgroup, as one of its threads sees it.
 template <class Config>

@@ -11,7 +11,7 @@ void add_block_scaled_1d2d(KernelList& list) {
   Small::add<Accumulation::kPipelined, Schedule::kCooperative, 128, 16, 32, 64, 96>(list);
   Large::add<Accumulation::kPipelined, Schedule::kSolo, 64, 64>(list);
   Large::add<Accumulation::kPipelined, Schedule::kCooperative, 128, 64, 96, 128>(list);
-  Large::add<Accumulation::kPromoted, Schedule::kCooperative, 128, 192>(list);
+  Large::add<Accumulation::kPromoted, Schedule::kCooperative, 128, 192, 256>(list);
   Large::add<Accumulation::kPromoted, Schedule::kCooperative, 256, 112, 128>(list);
 }
 

@@ -13,6 +13,7 @@ void add_dense_e5m2(KernelList& list);
 void add_dense_training(KernelList& list);
 void add_block_scaled_1d2d(KernelList& list);
 void add_block_scaled_1d1d(KernelList& list);
+void add_gated(KernelList& list);
 void add_weight_only(KernelList& list);
 void add_sparse_fast(KernelList& list);
 void add_sparse_precise(KernelList& list);

@@ -86,7 +86,7 @@ class Model {
 
   double tiles() const { return double(tiling_.cluster_tiles()) * tiling_.multicast_blocks(); }
   double blocks() const { return tiles() * tiling_.splits; }
-  double atom_cols() const { return shape_.rows / kAtomRows * shape_.cols; }
+  double atom_cols() const { return shape_.rows / kAtomRows * shape_.out_cols(); }
   double a_bytes() const {
     return double(problem_.m) * problem_.k * size_of(problem_.a_dtype) * tiling_.batches;
   }
@@ -106,7 +106,8 @@ class Model {
                         : shape_.sparse
                             ? costs_.sparse_atom_cycles + shape_.cols
                             : std::max(2.0 * shape_.cols, costs_.dense_atom_cycles + shape_.cols);
-    return shape_.rows / kAtomRows * (atom + promotion_cycles() + scaling_cycles());
+    const int promotions = shape_.parts() / shape_.atoms();
+    return shape_.rows / kAtomRows * (atom + promotions * (promotion_cycles() + scaling_cycles()));
   }
 
   // Decoding is bound by latency, which more warpgroups on the SM hide better.
@@ -121,7 +122,7 @@ class Model {
     if (shape_.sparse)
       return pipelined ? costs_.sparse_pipelined_cycles : costs_.sparse_promoted_cycles;
     return pipelined             ? costs_.pipelined_cycles
-           : shape_.atoms() == 1 ? costs_.promoted_cycles
+           : shape_.parts() == 1 ? costs_.promoted_cycles
                                  : costs_.promoted_pair_cycles;
   }
 
@@ -130,7 +131,7 @@ class Model {
       case Scales::kOuter:
         return 0;
       case Scales::k1D2D:
-        return shape_.atoms() == 1 ? costs_.block_scale_cycles : costs_.block_scale_pair_cycles;
+        return shape_.parts() == 1 ? costs_.block_scale_cycles : costs_.block_scale_pair_cycles;
       case Scales::k2D:
         return costs_.weight_scale_cycles;
       default:
@@ -191,7 +192,8 @@ class Model {
         problem_.n * bytes % kTmaAlignment == 0 && plan_.tile_n() * bytes % kTmaAlignment == 0;
     if (bytes == 2 && !adds && by_tma)
       return tiling_.buffers == shape_.subtiles() ? 1 : 1 + costs_.branch_work;
-    const bool fixed = shape_.has_every_policy() && !plan_.swap_ab;
+    const bool fixed = (shape_.has_every_policy() || shape_.gated) && !plan_.swap_ab &&
+                       (bytes > 1 || tiling_.buffers == shape_.subtiles());
     return 1 + (fixed ? costs_.fixed_policy_work : costs_.any_policy_work) +
            adds * costs_.add_work + !by_tma * costs_.thread_store_work;
   }
@@ -218,7 +220,7 @@ class Model {
   double power_cycles() const {
     const double rows_read = costs_.a_power * plan_.tile_m() / plan_.a_sharers() +
                              costs_.b_power * plan_.tile_n() / plan_.b_sharers();
-    const double atom_reads = costs_.atom_power * shape_.rows;
+    const double atom_reads = costs_.atom_power * shape_.rows * shape_.cols / shape_.mma_cols();
     return costs_.power * tiles() * units(tiling_.k_blocks) *
            (mma_cycles(is_paired()) + rows_read + atom_reads) / device_.sm_count;
   }

@@ -15,7 +15,7 @@ constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {4, 1, 1}, {1,
 
 // A block's slice of a multicast operand must be a multiple of 8 swizzled rows, or whole panels.
 bool fits(const KernelShape& shape, Cluster cluster) {
-  if (cluster.splits > 1) return shape.teams() == 1;
+  if (cluster.splits > 1) return shape.can_split();
   return shape.cols % (8 * cluster.rows) == 0 &&
          shape.rows % ((shape.sparse ? kAtomRows : 8) * cluster.cols) == 0;
 }
@@ -26,6 +26,7 @@ std::string name_plan(const Strategy& plan) {
   const KernelShape& shape = plan.shape();
   constexpr const char* kScales[] = {"dense_", "blocks_", "blocks_", "groups_", "blocks_"};
   std::string name = shape.sparse ? "sparse_" : kScales[int(shape.scales)];
+  if (shape.gated) name += "gated_";
   name += std::string(name_of(plan.a_dtype())) + "_" + name_of(plan.b_dtype());
   name +=
       shape.accumulation == Accumulation::kFast && !shape.is_weight_only() ? "_fast_" : "_precise_";
@@ -79,8 +80,8 @@ const Plans& all_plans() {
     auto& kernels = *new KernelList;
     for (auto add : {add_dense_fast_small, add_dense_fast_large, add_dense_precise_small,
                      add_dense_precise_large, add_dense_e5m2, add_dense_training,
-                     add_block_scaled_1d2d, add_block_scaled_1d1d, add_weight_only, add_sparse_fast,
-                     add_sparse_precise, add_sparse_e5m2}) {
+                     add_block_scaled_1d2d, add_block_scaled_1d1d, add_gated, add_weight_only,
+                     add_sparse_fast, add_sparse_precise, add_sparse_e5m2}) {
       add(kernels);
     }
     auto& storage = *new std::vector<Plan>;

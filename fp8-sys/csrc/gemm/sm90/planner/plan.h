@@ -36,7 +36,7 @@ struct Strategy {
   // cannot move with it.
   bool can_end_tile_at(int64_t n) const {
     const int unit = shape().is_block_scaled() ? std::gcd(tile_n(), kBlockK) : 1;
-    return !shape().sparse && n >= tile_n() && n % unit == 0;
+    return !shape().sparse && !shape().gated && n >= tile_n() && n % unit == 0;
   }
   fp8_dtype a_dtype() const { return swap_ab ? shape().col_format : shape().row_format; }
   fp8_dtype b_dtype() const { return swap_ab ? shape().row_format : shape().col_format; }

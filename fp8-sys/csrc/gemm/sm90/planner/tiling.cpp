@@ -40,7 +40,8 @@ SharedMemoryUse divide_shared_memory(const Strategy& plan, fp8_dtype out,
 
 // As many rows of A as stay in L2 while B streams past, in bands of about equal width.
 int64_t choose_band(const Plan& plan, const Problem& problem, const fp8_device_info& device) {
-  if (problem.grouped) return ceil_div(kMinBandRows, plan.cluster_m());
+  if (problem.grouped && !(problem.flags & FP8_GEMM_GROUPS_ALONG_K))
+    return ceil_div(kMinBandRows, plan.cluster_m());
   const int64_t rows =
       std::max(kMinBandRows, device.l2_bytes / 3 / std::max<int64_t>(problem.k, 1));
   const int64_t bands = std::max<int64_t>((problem.m + rows / 2) / rows, 1);
@@ -90,6 +91,9 @@ const char* Plan::find_objection(const Problem& problem, const fp8_device_info& 
   if (shape.sparse != (problem.sparse != 0)) {
     return shape.sparse ? "it is for a sparse `b`" : "it is for a dense `b`";
   }
+  if (shape.gated != bool(problem.flags & FP8_GEMM_GATED)) {
+    return shape.gated ? "it is for a gated GEMM" : "it has no gate";
+  }
   if (a_dtype() != problem.a_dtype || b_dtype() != problem.b_dtype) {
     return "it is for other formats";
   }
@@ -102,6 +106,11 @@ const char* Plan::find_objection(const Problem& problem, const fp8_device_info& 
   }
   if (splits > 1 && problem.flags & FP8_GEMM_BATCH_INVARIANT) {
     return "it splits K, which is not batch-invariant";
+  }
+
+  // One team could wait on a stage while the other's old values were still on their way to it.
+  if (shape.teams() == 2 && problem.flags & FP8_GEMM_ADD_TO_OUTPUT) {
+    return "a ping-pong plan cannot add to the output";
   }
 
   const int stages = divide_shared_memory(*this, problem.out_dtype, device).stages;
@@ -148,8 +157,9 @@ Tiling make_tiling(const Plan& plan, const Problem& problem, const fp8_device_in
 std::optional<double> Plan::estimate(const Problem& problem, const fp8_device_info& device) const {
   const Tiling tiling = make_tiling(*this, problem, device);
   if (is_redundant(*this, tiling, problem, device)) return {};
-  return problem.grouped ? estimate_groups(*this, problem, device)
-                         : estimate_microseconds(*this, tiling, problem, device);
+  return problem.grouped && !(problem.flags & FP8_GEMM_GROUPS_ALONG_K)
+             ? estimate_groups(*this, problem, device)
+             : estimate_microseconds(*this, tiling, problem, device);
 }
 
 }  // namespace fp8::gemm::sm90
