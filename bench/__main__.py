@@ -9,6 +9,7 @@
   sparse       The 2:4 sparse GEMM against dense cuBLASLt, torchao and cuSPARSELt.
   linear       A layer's forward and backward passes against bf16 and torchao.
   model        transformers' Llama-8B in decode and prefill, against bf16 and torchao.
+  mlp          Llama-8B's MLP with the gated GEMM, against the same without it.
   experts      An expert layer, serving and training, against DeepGEMM and bf16.
   step         A training step of four Llama-8B blocks against bf16 and torchao.
   calibration  The time and the memory that calibrating takes.
@@ -36,6 +37,7 @@ BENCHMARKS = (
     "weight-only",
     "linear",
     "model",
+    "mlp",
     "experts",
     "step",
     "calibration",

@@ -31,7 +31,7 @@ constexpr double kDriftWeight = 4e-5;
 
 struct Timing {
   const Plan* plan;
-  Tiling tiling;
+  std::vector<Scenario> scenarios;
   double microseconds;
 };
 
@@ -62,10 +62,10 @@ std::vector<Case> read_cases(std::istream& input) {
     if (double time; word == "time" && input >> name >> time && plans.count(name)) {
       const Plan* plan = plans[name];
       cases.back().timings.push_back(
-          {plan, make_tiling(*plan, cases.back().problem, device), time});
+          {plan, list_scenarios(*plan, cases.back().problem, device), time});
     }
   }
-  const auto useless = [](const Case& c) { return c.timings.empty() || c.problem.grouped; };
+  const auto useless = [](const Case& c) { return c.timings.empty(); };
   cases.erase(std::remove_if(cases.begin(), cases.end(), useless), cases.end());
   return cases;
 }
@@ -84,7 +84,7 @@ Score score(const std::vector<Case>& cases, const Costs& costs) {
     double fastest = INFINITY;
     for (const Timing& timing : timings) {
       estimates.push_back(
-          std::log(estimate_microseconds(*timing.plan, timing.tiling, problem, device, costs)));
+          std::log(estimate_microseconds(*timing.plan, timing.scenarios, device, costs)));
       fastest = std::min(fastest, timing.microseconds);
     }
     const size_t chosen = std::min_element(estimates.begin(), estimates.end()) - estimates.begin();

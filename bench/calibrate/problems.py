@@ -6,7 +6,7 @@ import sys
 from typing import NamedTuple
 
 F32, BF16, E4M3, E5M2 = 1, 3, 4, 5
-ADD_TO_OUTPUT = 2
+ADD_TO_OUTPUT, GATED = 2, 16
 OTHER_OUTPUTS = ((E4M3, 0), (F32, 0), (BF16, ADD_TO_OUTPUT), (F32, ADD_TO_OUTPUT))
 Range = tuple[int, int]
 
@@ -18,6 +18,7 @@ class Kind(NamedTuple):
     k: Range = (1500, 20000)
     batches: Range | None = None
     a_dtype: int = E4M3
+    grouped: int = 0
     sparse: int = 0
     scaling: int = 0
     # Pairs of a dtype and flags.
@@ -29,6 +30,7 @@ class Kind(NamedTuple):
 LARGE = (2048, 16384)
 # The shards of tensor parallelism.
 NARROW = (256, 4096)
+EXPERT = (512, 8192)
 KINDS = [
     Kind(28),
     Kind(16, (32, 4096), NARROW),
@@ -44,7 +46,10 @@ KINDS = [
     Kind(7, (1, 2048), a_dtype=BF16, max_size=1e11),
     Kind(2, (1, 1024), a_dtype=BF16, scaling=1, max_size=5e10),
     Kind(4, (1, 1024), (64, 4096), (64, 4096), (2, 128)),
-    Kind(2, (4, 1024), (512, 8192), (512, 8192), (4, 128), scaling=1),
+    Kind(6, (2, 2048), EXPERT, EXPERT, (4, 128), grouped=1, scaling=1, max_size=3e11),
+    Kind(4, (2, 2048), EXPERT, EXPERT, (4, 128), grouped=1, max_size=3e11),
+    Kind(1, (256, 8192), outputs=((BF16, GATED),)),
+    Kind(1, (8, 2048), EXPERT, EXPERT, (4, 128), grouped=1, scaling=1, outputs=((BF16, GATED),)),
 ]
 
 
@@ -61,12 +66,12 @@ def problem(kind: Kind) -> str:
         k = -(-k // 512) * 512  # as in most models, and then the scales come through TMA
     batches = draw(kind.batches) if kind.batches else 0
     weights = n * k * max(batches, 1)
-    if m * weights > kind.max_size or weights > 4e8:
+    if m * weights > kind.max_size or weights > 1e9:
         return problem(kind)
     fast = random.randrange(2)
     out = random.choice(kind.outputs)
-    fields = (m, n, k, kind.a_dtype, E4M3, *out, fast, kind.sparse, kind.scaling, batches, 0)
-    return "problem " + " ".join(map(str, fields))
+    fields = (m, n, k, kind.a_dtype, E4M3, *out, fast, kind.sparse, kind.scaling)
+    return "problem " + " ".join(map(str, (*fields, batches, kind.grouped)))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
+#include <numeric>
 #include <random>
 #include <string>
 #include <vector>
@@ -17,6 +19,13 @@ constexpr size_t kPoolBytes = size_t{4} << 30, kPatternBytes = 8 << 20;
 constexpr size_t kFavourites = 30, kOthers = 14, kOthersFrom = 160;
 constexpr int kRounds = 3;
 constexpr double kGraphMicroseconds = 300;
+// The card lowers its clock over milliseconds, so problems that reach its power limit run for
+// longer. They get half as many plans.
+constexpr double kPowerLimitedProducts = 2.5e10, kPowerLimitedMicroseconds = 2000;
+// The calls of a grouped GEMM take turns among routings. These are the deviations of the logarithm
+// of a group's popularity.
+constexpr double kSkews[] = {0, 0.15, 1.2};
+constexpr int kRoutings = std::size(kSkews);
 
 void check(cudaError_t result) {
   if (result == cudaSuccess) return;
@@ -74,10 +83,13 @@ class Sweep {
   void run(const fp8_gemm_problem& problem) {
     print_line("problem", problem);
     prepare(problem);
-    const std::vector<const fp8_gemm_plan*> plans = choose_plans(problem);
-    const double guess = 3 + std::max<int64_t>(problem.batches, 1) * double(problem.n) * problem.k *
-                                 std::max(problem.m / 6e8, 1 / 3e6);
-    const int calls = std::clamp(int(kGraphMicroseconds / guess), 2, 32);
+    const double weights = std::max<int64_t>(problem.batches, 1) * double(problem.n) * problem.k;
+    const bool power_limited = weights * problem.m > kPowerLimitedProducts;
+    const std::vector<const fp8_gemm_plan*> plans = choose_plans(problem, power_limited ? 2 : 1);
+    const double guess = 3 + weights * std::max(problem.m / 6e8, 1 / 3e6);
+    int calls = std::clamp(
+        int((power_limited ? kPowerLimitedMicroseconds : kGraphMicroseconds) / guess), 2, 32);
+    if (problem.grouped) calls = (calls + kRoutings - 1) / kRoutings * kRoutings;
 
     std::vector<cudaGraphExec_t> graphs;
     for (const fp8_gemm_plan* plan : plans) graphs.push_back(capture(problem, plan, calls));
@@ -92,17 +104,17 @@ class Sweep {
   }
 
  private:
-  std::vector<const fp8_gemm_plan*> choose_plans(const fp8_gemm_problem& problem) {
+  std::vector<const fp8_gemm_plan*> choose_plans(const fp8_gemm_problem& problem, int fewer) {
     std::vector<const fp8_gemm_plan*> plans(kOthersFrom);
     size_t count = 0;
     check(fp8_gemm_list_plans(&device_, &problem, plans.data(), plans.size(), &count));
     plans.resize(std::min(count, kOthersFrom));
-    std::shuffle(plans.begin() + std::min(count, kFavourites), plans.end(), random_);
-    plans.resize(std::min(count, kFavourites + kOthers));
+    std::shuffle(plans.begin() + std::min(count, kFavourites / fewer), plans.end(), random_);
+    plans.resize(std::min(count, (kFavourites + kOthers) / fewer));
     return plans;
   }
 
-  // Fills the pool of weights with sparse ones, or the offsets with even ones.
+  // Fills the pool of weights with sparse ones, or the offsets with those of each routing.
   void prepare(const fp8_gemm_problem& problem) {
     weights_ = codes_;
     weight_bytes_ = std::max<int64_t>(problem.batches, 1) * problem.n * problem.k;
@@ -120,7 +132,13 @@ class Sweep {
       }
     } else if (problem.grouped) {
       std::vector<int32_t> offsets;
-      for (int group = 1; group <= problem.batches; ++group) offsets.push_back(group * problem.m);
+      for (const double skew : kSkews) {
+        std::vector<double> ends(problem.batches);
+        for (double& popularity : ends) popularity = std::exp(skew * normal_(random_));
+        std::partial_sum(ends.begin(), ends.end(), ends.begin());
+        for (const double end : ends)
+          offsets.push_back(std::lround(end / ends.back() * problem.m * problem.batches));
+      }
       check(cudaMemcpy(offsets_, offsets.data(), offsets.size() * sizeof(int32_t),
                        cudaMemcpyHostToDevice));
     }
@@ -152,13 +170,19 @@ class Sweep {
     batch.b_stride = n * k;
     batch.b_scales_stride = args.b_scales.rows * args.b_scales.cols;
     if (problem.grouped) {
-      batch.offsets = reinterpret_cast<int32_t*>(offsets_);
+      batch.offsets =
+          reinterpret_cast<int32_t*>(offsets_) + next_copy_ % kRoutings * problem.batches;
     } else {
       batch.a_stride = m * k;
       batch.a_scales_stride = args.a_scales.rows * args.a_scales.cols;
       batch.out_stride = m * n;
     }
     if (problem.batches) args.batch = &batch;
+    if (problem.flags & FP8_GEMM_GATED) {
+      args.out.cols = args.out.stride = n / 2;
+      const fp8_gate gate{sizeof gate, FP8_ACTIVATION_SILU, {}, 0, {}};
+      return check(fp8_gated_gemm(context_, &args, &gate, stream_));
+    }
     check(problem.sparse ? fp8_sparse_gemm(context_, &args, weight_bytes_, stream_)
                          : fp8_gemm(context_, &args, stream_));
   }
@@ -200,6 +224,7 @@ class Sweep {
   cudaStream_t stream_ = nullptr;
   std::vector<cudaEvent_t> events_;
   std::mt19937 random_;
+  std::normal_distribution<double> normal_;
 
   char* const codes_ = make_pool(normal_codes());
   char* const scales_ = make_pool(varied_scales());

@@ -138,10 +138,12 @@ void map_output(const BatchedMatrix& out, const KernelShape& shape, Params& para
                      params.out.add * OutputKind::kAdd | by_tma * OutputKind::kTma |
                      (params.out.amax != nullptr) * OutputKind::kAmax};
   if (!by_tma) return;
-  // Split-K has another use for the stages. A ragged map starts before the output, and a load
-  // through it can fault there.
+  // Split-K has another use for the stages, and a ping-pong team could wait on a stage while the
+  // other's old values were still on their way to it. A ragged map starts before the output, and a
+  // load through it can fault there. In these cases the threads load the old values themselves.
   const int old_subtiles = shape.stage_bytes() / params.buffer_bytes;
-  if (params.out.add && params.tiling.splits == 1 && !params.ragged_out && old_subtiles > 0) {
+  if (params.out.add && params.tiling.splits == 1 && shape.teams() == 1 && !params.ragged_out &&
+      old_subtiles > 0) {
     params.out_kind.bits |= OutputKind::kOldInStages;
     params.by.old_subtiles = Divisor::of(old_subtiles);
     params.old_stages = ceil_div(shape.warpgroups() * shape.subtiles(), old_subtiles);

@@ -53,7 +53,8 @@ class Model {
     const double crowding = !leaves_room() ? 0
                             : waves() > 1  ? costs_.long_crowding
                                            : costs_.crowding * busy;
-    const double l2_rate = costs_.l2_bytes_per_cycle * cycles_per_us();
+    const double l2_rate = costs_.l2_bytes_per_cycle * cycles_per_us() /
+                           (1 + costs_.straddle_reads * straddles_lines());
     const double a_reads = a_bytes() * tiling_.n_tiles / l2_rate;
     const double b_reads = b_bytes() * tiling_.m_tiles / l2_rate * costs_.cold_reads;
     return blend({sm_cycles * (1 + crowding) / cycles_per_us(),
@@ -107,7 +108,15 @@ class Model {
                             ? costs_.sparse_atom_cycles + shape_.cols
                             : std::max(2.0 * shape_.cols, costs_.dense_atom_cycles + shape_.cols);
     const int promotions = shape_.parts() / shape_.atoms();
-    return shape_.rows / kAtomRows * (atom + promotions * (promotion_cycles() + scaling_cycles()));
+    return shape_.rows / kAtomRows * (atom + promotions * (promotion_cycles() + scaling_cycles())) /
+           (1 + costs_.empty_warpgroup_gain * empty_warpgroups());
+  }
+
+  // The share of the warpgroups that lie beyond the end of their group, and sit the tile out.
+  double empty_warpgroups() const {
+    if (!problem_.grouped || !shape_.skips_empty_atoms()) return 0;
+    const int64_t rows = plan_.swap_ab ? plan_.tile_m() : plan_.tile_m() / 2;
+    return 1 - double(round_up(problem_.m, rows)) / (tiling_.m_tiles * plan_.cluster_m());
   }
 
   // Decoding is bound by latency, which more warpgroups on the SM hide better.
@@ -155,6 +164,9 @@ class Model {
     return double(std::min<int64_t>(plan_.tile_n(), beyond)) / std::min(tiling_.n_tiles, waves());
   }
 
+  // Whether the rows of the operands start within a line of L2, so that a load touches two.
+  bool straddles_lines() const { return problem_.k % kLineBytes != 0; }
+
   double load_cycles() const {
     const int64_t left_out = plan_.a_sharers() == 1 ? spare_a_lines() : 0;
     const int64_t a_share = plan_.tile_m() / plan_.a_sharers();
@@ -165,8 +177,11 @@ class Model {
         busy * busy * (is_multicast() ? costs_.multicast_contention : costs_.contention);
     const double rate =
         costs_.sm_bytes_per_cycle * (1 + (lone ? costs_.lone_sm_gain : 0)) / (1 + contention);
+    const double own_rows =
+        plan_.tile_m() / plan_.a_sharers() - left_out + plan_.tile_n() / plan_.b_sharers();
     return (shape_.stage_bytes() * stages_per_unit() - left_out * kBlockK) / rate +
-           costs_.edge_row_cycles * filled;
+           costs_.edge_row_cycles * filled +
+           (straddles_lines() ? costs_.straddle_cycles * own_rows : 0);
   }
 
   double mainloop_cycles(bool paired) const {
@@ -192,10 +207,11 @@ class Model {
         problem_.n * bytes % kTmaAlignment == 0 && plan_.tile_n() * bytes % kTmaAlignment == 0;
     if (bytes == 2 && !adds && by_tma)
       return tiling_.buffers == shape_.subtiles() ? 1 : 1 + costs_.branch_work;
-    const bool fixed = (shape_.has_every_policy() || shape_.gated) && !plan_.swap_ab &&
-                       (bytes > 1 || tiling_.buffers == shape_.subtiles());
+    const bool loads_by_threads = adds && (tiling_.splits > 1 || shape_.teams() == 2);
+    const bool fixed = !loads_by_threads && (shape_.has_every_policy() || shape_.gated) &&
+                       !plan_.swap_ab && (bytes > 1 || tiling_.buffers == shape_.subtiles());
     return 1 + (fixed ? costs_.fixed_policy_work : costs_.any_policy_work) +
-           adds * costs_.add_work + !by_tma * costs_.thread_store_work;
+           adds * costs_.add_work + (!by_tma + loads_by_threads) * costs_.thread_store_work;
   }
 
   // The wait for TMA to store the subtiles that have no staging buffer of their own.
@@ -221,7 +237,8 @@ class Model {
     const double rows_read = costs_.a_power * plan_.tile_m() / plan_.a_sharers() +
                              costs_.b_power * plan_.tile_n() / plan_.b_sharers();
     const double atom_reads = costs_.atom_power * shape_.rows * shape_.cols / shape_.mma_cols();
-    return costs_.power * tiles() * units(tiling_.k_blocks) *
+    const double ping_pong = shape_.teams() == 2 ? costs_.ping_pong_power : 1;
+    return costs_.power * ping_pong * tiles() * units(tiling_.k_blocks) *
            (mma_cycles(is_paired()) + rows_read + atom_reads) / device_.sm_count;
   }
 
@@ -233,8 +250,8 @@ class Model {
     const double rereads = std::max(waves() / bands / tiling_.batches - 1, 0.0) * misses;
     const double repeats =
         std::pow(1 - 1.0 / std::min(tiling_.band, tiling_.m_tiles), costs_.repeat_growth);
-    const double written =
-        double(problem_.m) * problem_.n * tiling_.batches * size_of(problem_.out_dtype);
+    const double written = double(problem_.m) * problem_.n * tiling_.batches *
+                           size_of(problem_.out_dtype) * shape_.out_cols() / shape_.cols;
     return a_bytes() * (1 + costs_.rereads * rereads) +
            b_bytes() * bands * (1 + costs_.repeated_reads * repeats) + written * costs_.writes;
   }
@@ -267,10 +284,14 @@ class Model {
 
 }  // namespace
 
-double estimate_microseconds(const Plan& plan, const Tiling& tiling, const Problem& problem,
+double estimate_microseconds(const Plan& plan, const std::vector<Scenario>& scenarios,
                              const fp8_device_info& device, const Costs& costs) {
-  if (tiling.cluster_tiles() == 0) return 0;
-  return Model(plan, tiling, problem, device, costs).microseconds();
+  double total = 0;
+  for (const auto& [problem, tiling, weight] : scenarios) {
+    if (tiling.cluster_tiles() > 0)
+      total += weight * Model(plan, tiling, problem, device, costs).microseconds();
+  }
+  return total;
 }
 
 }  // namespace fp8::gemm::sm90

@@ -37,6 +37,10 @@ struct Costs {
   double refill_cycles = 1680;
   // TMA is slow to fill a row that lies beyond a matrix's edge.
   double edge_row_cycles = 6.64;
+  // A row that straddles two lines of L2: its extra cycles, and its extra share of L2's time.
+  double straddle_cycles = 0.5, straddle_reads = 0.3;
+  // How much faster the tensor cores are for each share of the warpgroups that sits a tile out.
+  double empty_warpgroup_gain = 0.8;
 
   // Cycles that the tensor cores wait for an epilogue: for each column of each atom, and in any
   // case.
@@ -70,6 +74,8 @@ struct Costs {
   // The power limit, as a cost on each cycle of tensor-core work on whichever SM, and in such
   // cycles on each row that comes from L2, of A and of B, and on each row of an atom.
   double power = 0.648, a_power = 1.37, b_power = 0.182, atom_power = 0.514;
+  // The power of a ping-pong kernel, relative to a cooperative one.
+  double ping_pong_power = 1;
 
   // The last epilogue, which nothing hides, for each column of a warpgroup's atoms, and the share
   // of the usual wait for TMA that it has.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <cmath>
 
 #include "common/checks.h"
 #include "gemm/sm90/planner/cost.h"
@@ -38,10 +39,13 @@ SharedMemoryUse divide_shared_memory(const Strategy& plan, fp8_dtype out,
   return {buffers > 0 ? stages : 0, buffers};
 }
 
+bool has_groups_of_rows(const Problem& problem) {
+  return problem.grouped && !(problem.flags & FP8_GEMM_GROUPS_ALONG_K);
+}
+
 // As many rows of A as stay in L2 while B streams past, in bands of about equal width.
 int64_t choose_band(const Plan& plan, const Problem& problem, const fp8_device_info& device) {
-  if (problem.grouped && !(problem.flags & FP8_GEMM_GROUPS_ALONG_K))
-    return ceil_div(kMinBandRows, plan.cluster_m());
+  if (has_groups_of_rows(problem)) return ceil_div(kMinBandRows, plan.cluster_m());
   const int64_t rows =
       std::max(kMinBandRows, device.l2_bytes / 3 / std::max<int64_t>(problem.k, 1));
   const int64_t bands = std::max<int64_t>((problem.m + rows / 2) / rows, 1);
@@ -72,18 +76,6 @@ bool takes_scales(const KernelShape& shape, fp8_gemm_scaling scaling) {
 
 int64_t count_batches(const Problem& problem) { return std::max<int64_t>(problem.batches, 1); }
 
-// Only the device knows how a grouped GEMM's rows are spread. A plan should do well both if they
-// are even, and if a quarter of the groups have them all and end anywhere within a tile.
-double estimate_groups(const Plan& plan, const Problem& even, const fp8_device_info& device) {
-  Problem skewed = even;
-  skewed.batches = ceil_div(count_batches(even), 4);
-  skewed.m = even.m * count_batches(even) / skewed.batches;
-  if (skewed.m > plan.cluster_m()) skewed.m += plan.cluster_m() / 2;
-  return (estimate_microseconds(plan, make_tiling(plan, even, device), even, device) +
-          estimate_microseconds(plan, make_tiling(plan, skewed, device), skewed, device)) /
-         2;
-}
-
 }  // namespace
 
 const char* Plan::find_objection(const Problem& problem, const fp8_device_info& device) const {
@@ -106,11 +98,6 @@ const char* Plan::find_objection(const Problem& problem, const fp8_device_info& 
   }
   if (splits > 1 && problem.flags & FP8_GEMM_BATCH_INVARIANT) {
     return "it splits K, which is not batch-invariant";
-  }
-
-  // One team could wait on a stage while the other's old values were still on their way to it.
-  if (shape.teams() == 2 && problem.flags & FP8_GEMM_ADD_TO_OUTPUT) {
-    return "a ping-pong plan cannot add to the output";
   }
 
   const int stages = divide_shared_memory(*this, problem.out_dtype, device).stages;
@@ -154,12 +141,31 @@ Tiling make_tiling(const Plan& plan, const Problem& problem, const fp8_device_in
   return tiling;
 }
 
+// Only the device knows how a grouped GEMM's rows are spread. A plan should do well if the groups
+// are even, if they are a little uneven, and if a few are large while the others are small.
+std::vector<Scenario> list_scenarios(const Plan& plan, const Problem& problem,
+                                     const fp8_device_info& device) {
+  if (!has_groups_of_rows(problem)) return {{problem, make_tiling(plan, problem, device), 1}};
+  struct Spread {
+    double rows, groups, weight;
+  };
+  std::vector<Scenario> scenarios;
+  for (const Spread spread : {Spread{1, 1, 1. / 3},
+                              {0.85, 1, 1. / 6},
+                              {1.15, 1, 1. / 6},
+                              {3, 0.25, 1. / 3},
+                              {0.5, 0.5, 1. / 3}}) {
+    Problem part = problem;
+    part.m = std::ceil(problem.m * spread.rows);
+    part.batches = std::ceil(count_batches(problem) * spread.groups);
+    scenarios.push_back({part, make_tiling(plan, part, device), spread.weight});
+  }
+  return scenarios;
+}
+
 std::optional<double> Plan::estimate(const Problem& problem, const fp8_device_info& device) const {
-  const Tiling tiling = make_tiling(*this, problem, device);
-  if (is_redundant(*this, tiling, problem, device)) return {};
-  return problem.grouped && !(problem.flags & FP8_GEMM_GROUPS_ALONG_K)
-             ? estimate_groups(*this, problem, device)
-             : estimate_microseconds(*this, tiling, problem, device);
+  if (is_redundant(*this, make_tiling(*this, problem, device), problem, device)) return {};
+  return estimate_microseconds(*this, list_scenarios(*this, problem, device), device);
 }
 
 }  // namespace fp8::gemm::sm90

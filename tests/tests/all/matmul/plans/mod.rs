@@ -34,6 +34,7 @@ on_gpu!(
     large_batched_sweep,
     large_sweep_of_the_contiguous_layout,
     large_sweep_of_the_masked_layout,
+    large_sweep_of_grouped_output_policies,
     a_forced_plan_is_reported_or_refused,
 );
 
@@ -233,6 +234,16 @@ fn large_sweep_of_the_masked_layout(device: &Device) -> Result<()> {
     sweep_products(device, 141, &routing, OfEachKernel(11))
 }
 
+/// A group's last tile must leave the next group's rows alone, whatever the output.
+fn large_sweep_of_grouped_output_policies(device: &Device) -> Result<()> {
+    let routing = Routing::contiguous(&[0, 3, 270, 0, 1, 128, 77]);
+    let sweeps = OUTPUT_POLICIES.map(|(out, add)| Sweep {
+        routing: Some(routing.clone()),
+        ..Sweep::new([520, 272, SHALLOW], out, OfEachKernel(29)).adding(add)
+    });
+    run_all(device, sweeps, |sweep| sweep.on_sms(8))
+}
+
 fn a_sample_of_batched_and_grouped_plans(device: &Device) -> Result<()> {
     sweep_products(device, 21, &Routing::Batched(3), Sample(421))?;
     sweep_products(device, 150, &Routing::contiguous(&[3, 0, 140]), Sample(443))
@@ -248,12 +259,15 @@ fn a_forced_plan_is_reported_or_refused(device: &Device) -> Result<()> {
     assert_eq!(problem(options.plan(last))?.plan(device)?, Some(last));
     assert_eq!(Plan::from_name(last.name())?, last);
 
-    let other_mode = options.plan(last).accumulation(Accumulation::Fast);
-    assert_error(
-        scaled_mm(&case.a, &case.b, &other_mode),
-        ErrorKind::InvalidArgument,
-        &["scaled_mm: ", last.name(), "accumulation"],
-    );
+    // Outside Hopper's kernels, most plans serve both modes.
+    if last.name().contains("_precise_") {
+        let other_mode = options.plan(last).accumulation(Accumulation::Fast);
+        assert_error(
+            scaled_mm(&case.a, &case.b, &other_mode),
+            ErrorKind::InvalidArgument,
+            &["scaled_mm: ", last.name(), "accumulation"],
+        );
+    }
     case.check(&options.plan(last));
     Ok(())
 }
