@@ -7,7 +7,7 @@ use crate::Result;
 use crate::capture::refuse_during_capture;
 use crate::gpu::{DeviceInfo, Gpu, ffi};
 
-/// The CPU, or one GPU: an Ada, a Hopper or a Blackwell.
+/// The CPU, or one NVIDIA GPU: an Ampere or any later one.
 ///
 /// Clones are cheap, and any thread may use one. Two devices are equal if they are the same
 /// hardware. Data never moves between devices, and work never falls back to the CPU, unless asked.
@@ -61,6 +61,12 @@ impl Device {
     /// The GPU's product name, or "CPU".
     pub fn name(&self) -> &str {
         self.gpu().map_or("CPU", |gpu| gpu.name())
+    }
+
+    /// The GPU's compute capability as (major, minor), such as (8, 9) for Ada. The CPU has none.
+    pub fn compute_capability(&self) -> Option<(u32, u32)> {
+        let number = device_info(self)?.compute_capability.unsigned_abs();
+        Some((number / 10, number % 10))
     }
 
     /// Loads every kernel now, so that no later call or capture pays for it. May synchronize.

@@ -12,7 +12,7 @@ pub struct DeviceInfo {
 }
 
 impl DeviceInfo {
-    /// Whether the GPU runs our tensor-core kernels.
+    /// Whether the GPU is a Hopper, which has GEMM kernels of its own.
     #[inline]
     pub fn is_hopper(&self) -> bool {
         self.compute_capability / 10 == 9
