@@ -15,14 +15,7 @@ FP8_DEVICE unsigned lane_id() {
   return lane;
 }
 
-// max(amax, |value|). Unlike fmaxf, it propagates NaN.
-FP8_DEVICE float abs_max(float amax, float value) {
-  float result;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(amax), "f"(fabsf(value)));
-  return result;
-}
-
-// The same for packed pairs of f16 or bf16, except that the results have arbitrary signs.
+// `abs_max` for packed pairs of f16 or bf16, except that the results have arbitrary signs.
 template <fp8_dtype kDtype>
 FP8_DEVICE uint32_t abs_max_x2(uint32_t a, uint32_t b) {
   uint32_t result;
