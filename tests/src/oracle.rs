@@ -1,6 +1,8 @@
 //! Slow, plain arithmetic in f64. It shares no code with the product, only the names of formats.
 
-use fp8_core::Format;
+use std::f64::consts::{FRAC_2_SQRT_PI, PI, SQRT_2};
+
+use fp8_ops::{Activation, Format};
 use rayon::prelude::*;
 
 /// The value of a code, from the format's definition.
@@ -80,6 +82,30 @@ pub fn product(a: &[f32], b: &[f32], [m, n, k]: [usize; 3]) -> Vec<(f64, f64)> {
         .with_min_len(256)
         .map(element)
         .collect()
+}
+
+/// An activation, from its definition.
+pub fn activate(activation: Activation, x: f64) -> f64 {
+    match activation {
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Gelu => x * (1.0 + erf(x / SQRT_2)) / 2.0,
+        Activation::GeluTanh => {
+            x * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh()) / 2.0
+        }
+        _ => panic!("the oracle does not know {activation:?}"),
+    }
+}
+
+/// By a series whose terms share a sign. Beyond 6 it is ±1 in f64.
+fn erf(x: f64) -> f64 {
+    if x.abs() > 6.0 {
+        return x.signum();
+    }
+    let terms = (1..150).scan(x, |term, n| {
+        *term *= 2.0 * x * x / f64::from(2 * n + 1);
+        Some(*term)
+    });
+    FRAC_2_SQRT_PI * (-x * x).exp() * (x + terms.sum::<f64>())
 }
 
 /// The cosine of the angle between two vectors.

@@ -140,7 +140,7 @@ pub fn round_to(dtype: DType, values: &[f32]) -> Vec<f32> {
 }
 
 /// The most that rounding to f32, and then to `dtype`, can move `value`.
-fn rounding_error(dtype: DType, value: f64) -> f64 {
+pub fn rounding_error(dtype: DType, value: f64) -> f64 {
     let (precision, least_normal) = match dtype {
         DType::F32 => (24, -126),
         DType::F16 => (11, -14),

@@ -1,5 +1,7 @@
 //! Batched and grouped problems.
 
+use std::ops::Range;
+
 use fp8_ops::{
     BatchMut, DType, Device, Granularity, Groups, MatmulOptions, MatmulProblem, Result,
     ScaledBatch, Stream, Tensor, TensorMut, Workspace,
@@ -42,6 +44,16 @@ impl Routing {
             Self::Masked(counts) => is_before(row % m, counts[row / m]).then_some(row / m),
         }
     }
+}
+
+/// The groups that end at `offsets`, each clamped to between its start and `limit`.
+pub fn group_ranges(offsets: &[i32], limit: usize) -> Vec<Range<usize>> {
+    let end = |groups: usize| {
+        offsets[..groups]
+            .iter()
+            .fold(0, |end, &offset| offset.max(end)) as usize
+    };
+    Vec::from_iter((0..offsets.len()).map(|group| end(group).min(limit)..end(group + 1).min(limit)))
 }
 
 /// A description of a batched or a grouped problem.

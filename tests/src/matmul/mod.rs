@@ -13,8 +13,8 @@ use fp8_ops::{
 };
 use fp8_sparse::SparseWeight;
 
-pub use self::answers::{Answers, Values, round_to};
-pub use self::batch::{BatchCase, BatchSpec, Routing, Stack};
+pub use self::answers::{Answers, Values, round_to, rounding_error};
+pub use self::batch::{BatchCase, BatchSpec, Routing, Stack, group_ranges};
 pub use self::frame::Frame;
 pub use self::mismatch::{Mismatch, assert_same};
 use crate::{Random, download, upload};

@@ -1,10 +1,13 @@
 //! The dense GEMMs.
 
 mod accuracy;
+mod along_k;
 mod autotune;
 mod bad_input;
 mod batched;
 mod blocks;
+mod changing_offsets;
+mod gated;
 mod grouped;
 mod launch_cache;
 mod layout;

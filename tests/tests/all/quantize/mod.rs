@@ -8,6 +8,7 @@ mod bad_input;
 mod capture;
 mod casts;
 mod delayed;
+mod experts;
 mod fused;
 mod gather;
 mod index_overflow;

@@ -1,12 +1,14 @@
-//! The ops that convert, move and sum unquantized rows.
+//! The ops that convert, move, sort and sum unquantized rows.
 
 mod bad_input;
 #[cfg(feature = "cuda")]
 mod c_api;
 mod capture;
+mod combine_backward;
 mod convert;
 mod index_overflow;
 mod moves;
+mod route;
 mod sums;
 
 use fp8_ops::{DType, Device, Tensor};
