@@ -19,7 +19,7 @@ from report import Comparison, Floor, Goal, TimesFile, figure_table, floor_goals
 from shapes import Shape
 
 HEADLINE = Shape(16384, 8192, 8192)
-HEADLINE_FLOOR = 1.5
+HEADLINE_FLOORS = {"tensorwise": 1.5, "blockwise": 1.45}
 SHAPES = [HEADLINE, Shape(4096, 4096, 4096), *shapes.grid(shapes.LLAMA_8B, (8192,))]
 TORCHAO_RECIPES: Final = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
 # torchao's recipes accumulate fast in the forward pass, so ours do the same.
@@ -56,8 +56,9 @@ def against_torchao(recipe: str) -> Comparison:
 def goals(times: Figures, peaks: Figures, peers: Sequence[Comparison]) -> list[Goal]:
     found = []
     if HEADLINE in times:
-        speed = against_bf16("tensorwise").ratio(times[HEADLINE])
-        found.append(Goal(f"tensorwise at {HEADLINE}, against bf16", speed, HEADLINE_FLOOR))
+        for recipe, floor in HEADLINE_FLOORS.items():
+            speed = against_bf16(recipe).ratio(times[HEADLINE])
+            found.append(Goal(f"{recipe} at {HEADLINE}, against bf16", speed, floor))
     found += floor_goals(times, peers)
     for peer in peers:
         share = 1 / min(map(peer.ratio, peaks.values()), key=worst_first, default=math.nan)

@@ -34,7 +34,8 @@ def layers(fake_gpu, monkeypatch):
 @pytest.mark.usefixtures("layers")
 def test_goals_are_taken_against_the_right_peers(checker, rows):
     report = rows(linear.run(checker, [SMALL], ["tensorwise", "rowwise"]))
-    assert [row[1::2] for row in report[-5:]] == [
+    assert [row[1::2] for row in report[-6:]] == [
+        ["1.600", "met"],
         ["1.600", "met"],
         ["0.900", "MISSED"],
         ["1.200", "met"],

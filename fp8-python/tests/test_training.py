@@ -45,7 +45,7 @@ def train(model, batches, learning_rate):
     return torch.stack(losses[-10:]).mean().item()
 
 
-def test_each_recipe_ends_within_2_percent_of_bf16(device):
+def model_and_batches(device, steps):
     transformers = pytest.importorskip("transformers")
     size = SIZES[device.type]
     config = transformers.LlamaConfig(
@@ -58,9 +58,12 @@ def test_each_recipe_ends_within_2_percent_of_bf16(device):
     )
     model = transformers.LlamaForCausalLM(config).to(device)
     text = torch.tensor(list("".join(topics.values()).encode()), device=device)
-    starts = torch.randint(len(text) - size.context, (STEPS, size.batch))
-    batches = text.unfold(0, size.context, 1)[starts]
+    starts = torch.randint(len(text) - size.context, (steps, size.batch))
+    return model, text.unfold(0, size.context, 1)[starts]
 
+
+def test_each_recipe_ends_within_2_percent_of_bf16(device):
+    size, (model, batches) = SIZES[device.type], model_and_batches(device, STEPS)
     losses = {"bf16": train(copy.deepcopy(model), batches, size.learning_rate)}
     for recipe in RECIPES:
         converted = convert_to_float8_training(copy.deepcopy(model), recipe)
@@ -72,4 +75,54 @@ def test_each_recipe_ends_within_2_percent_of_bf16(device):
     assert losses["bf16"] < 2.8
     assert losses == pytest.approx(dict.fromkeys(losses, losses["bf16"]), rel=0.02)
     # Equal losses would mean that some recipe was not applied.
+    assert len(set(losses.values())) == len(losses)
+
+
+def train_in_a_graph(model, batches, peak_rate):
+    """The mean loss of the last fifty steps. Without a graph, the host would take most of the time."""
+    tokens, rate = batches[0].clone(), torch.zeros((), device="cuda")
+    optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True, capturable=True)
+    positions = model.model.rotary_emb(rate, torch.arange(tokens.shape[1], device="cuda")[None])
+
+    def step():
+        # The model's own `forward` looks at its positions on the host, to choose a mask.
+        with torch.autocast("cuda", BF16, cache_enabled=False):
+            x = model.model.embed_tokens(tokens)
+            for layer in model.model.layers:
+                x = layer(x, position_embeddings=positions)
+            logits = model.lm_head(model.model.norm(x))[:, :-1]
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    graph, losses = torch.cuda.CUDAGraph(), []
+    step()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        loss = step()
+    for index, batch in enumerate(batches):
+        tokens.copy_(batch)
+        rate.fill_(peak_rate * min((index + 1) / 50, 1 - index / len(batches)))
+        graph.replay()
+        losses.append(loss.clone())
+    return torch.stack(losses[-50:]).mean().item()
+
+
+@pytest.mark.gpu
+def test_with_the_fusions_each_recipe_ends_500_steps_within_1_percent_of_bf16():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        model, batches = model_and_batches(torch.device("cuda"), 500)
+        models = {"bf16": model}
+        for recipe in RECIPES:
+            models[recipe] = convert_to_float8_training(
+                copy.deepcopy(model), recipe, lambda _, name: name != "lm_head", fuse=True
+            )
+        rate = SIZES["cuda"].learning_rate
+        losses = {name: train_in_a_graph(one, batches, rate) for name, one in models.items()}
+
+    print(losses)
+    assert losses["bf16"] < 2
+    assert losses == pytest.approx(dict.fromkeys(losses, losses["bf16"]), rel=0.01)
     assert len(set(losses.values())) == len(losses)
