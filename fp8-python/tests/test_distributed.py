@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import runpy
 import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -198,11 +200,12 @@ def check_the_fp8_all_gather_gives_the_same_bits(device):
         assert_same(*(train(*run, dist.get_rank()) for run in runs))
         with keep_weight_codes():
             assert_same(*(train(*run, dist.get_rank()) for run in runs))
-        # No optimizer sees these writes.
+        # Neither an optimizer nor a load makes these writes.
         x = torch.ones(4, 24, device=device)
         for model, _ in runs:
             model(x).sum().backward()
-            model.load_state_dict({name: 3 * value for name, value in model.state_dict().items()})
+            for value in model.state_dict().values():
+                value.mul_(3)
         assert_same(*(model(x) for model, _ in runs))
 
 
@@ -282,27 +285,52 @@ def check_a_mesh_of_fsdp_and_tensor_parallelism(device):
         assert_same(*(train(*run, rank) for run in runs))
 
 
+@functools.cache
+def own_folder():
+    """It is deleted when the process ends."""
+    return tempfile.TemporaryDirectory()
+
+
+def shared_folder():
+    """A path that does not exist yet, and is the same on every rank."""
+    path = [Path(tempfile.mkdtemp(dir=own_folder().name)) / "checkpoint"]
+    dist.broadcast_object_list(path)
+    return path[0]
+
+
 def check_a_checkpoint_is_plain_and_resumes_on_other_ranks(device):
     mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("replicas", "shards"))
-    folder = [tempfile.TemporaryDirectory() if dist.get_rank() == 0 else None]
-    path = [folder[0] and folder[0].name]
-    dist.broadcast_object_list(path)
+    folder = shared_folder()
     # Every rank has the same batch, so the number of ranks changes no gradient.
     first = sharded(device, "blockwise", True, line(device))
     train(*first, rank=0)
     saved = dict(zip(("model", "optimizer"), get_state_dict(*first), strict=True))
     assert {type(value.to_local()) for value in saved["model"].values()} == {torch.Tensor}
-    dcp.save(saved, checkpoint_id=path[0])
+    dcp.save(saved, checkpoint_id=folder)
     expected = train(*first, rank=0)
     for in_fp8 in True, False:
         second = sharded(device, "blockwise", in_fp8, mesh["shards"])
         state = dict(zip(("model", "optimizer"), get_state_dict(*second), strict=True))
-        dcp.load(state, checkpoint_id=path[0])
+        dcp.load(state, checkpoint_id=folder)
         set_state_dict(
             *second, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
         torch.testing.assert_close(train(*second, rank=0), expected)
-    dist.barrier()
+
+
+def example(name):
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / name))
+
+
+def check_the_example_trains_and_resumes_on_another_mesh(device):
+    script, folder, losses = example("train_parallel.py"), shared_folder(), []
+    options = f"--hidden 64 --layers 1 --context 16 --steps 5 --checkpoint {folder}".split()
+    for tensor_parallel in "2", "1":
+        losses += script["train"](
+            script["parse"]([*options, "--tensor-parallel", tensor_parallel]), device
+        )
+    # Guessing gives 5.5, which a run that started afresh would begin with.
+    assert losses[0] > 5.4 > losses[5] > losses[-1]
 
 
 ON_ONE = [
@@ -322,9 +350,10 @@ ON_FOUR = [
     check_a_mesh_of_fsdp_and_tensor_parallelism,
     check_a_checkpoint_is_plain_and_resumes_on_other_ranks,
 ]
+EXAMPLES = [check_the_example_trains_and_resumes_on_another_mesh]
 # NCCL refuses two processes on one GPU, so those use gloo.
 GROUPS = {
-    "two-cpu": (2, "cpu", ON_TWO, "gloo"),
+    "two-cpu": (2, "cpu", ON_TWO + EXAMPLES, "gloo"),
     "four-cpu": (4, "cpu", ON_FOUR, "gloo"),
     "two-gpu": (2, "cuda", ON_TWO, "gloo"),
     "one-gpu": (1, "cuda", ON_ONE, "nccl"),

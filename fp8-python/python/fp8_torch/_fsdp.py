@@ -35,6 +35,7 @@ def gather_in_fp8(layers: Sequence[nn.Module]) -> None:
         if not isinstance(weight, _Shardable):
             layer.weight = nn.Parameter(_Shardable(weight.detach()), weight.requires_grad)
             layer.register_state_dict_post_hook(_save_plain)
+            layer.register_load_state_dict_post_hook(_count_write)
         vars(layer)["_amaxes"] = amaxes
 
 
@@ -95,21 +96,21 @@ def _own_amaxes(weight: DTensor, values: Tensor, cast: Cast) -> Tensor:
 class _Amaxes:
     """The amaxes of a model's weights, which are all found again when a forward pass begins.
 
-    That is when a layer is gathered for a forward pass a second time, or after an optimizer's step.
-    Every rank sees those events alike, which it would not if they were writes to its shards.
+    That is when a layer is gathered for a forward pass a second time, or after an optimizer's step or
+    a load. Every rank sees those events alike, which it would not if it watched its own shards.
     """
 
-    steps = 0
+    writes = 0
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         self.layers = list(layers)
         self.known: dict[nn.Module, Tensor] = {}
         self.used: set[nn.Module] = set()
-        self.step = _Amaxes.steps
+        self.write = _Amaxes.writes
 
     def of(self, layer: nn.Module) -> Tensor:
         is_forward = torch._C._current_graph_task_id() == -1
-        is_stale = self.step != _Amaxes.steps or (is_forward and layer in self.used)
+        is_stale = self.write != _Amaxes.writes or (is_forward and layer in self.used)
         if is_stale or layer not in self.known:
             self._find()
         if is_forward:
@@ -117,7 +118,7 @@ class _Amaxes:
         return self.known[layer]
 
     def _find(self) -> None:
-        self.known, self.used, self.step = {}, set(), _Amaxes.steps
+        self.known, self.used, self.write = {}, set(), _Amaxes.writes
         sharers: dict[str, list[nn.Module]] = {}
         for layer in self.layers:
             weight = layer.weight
@@ -138,11 +139,11 @@ class _Amaxes:
                 self.known[layer] = values.view(part.shape)
 
 
-def _count_step(*_: Any) -> None:
-    _Amaxes.steps += 1
+def _count_write(*_: Any) -> None:
+    _Amaxes.writes += 1
 
 
-register_optimizer_step_post_hook(_count_step)
+register_optimizer_step_post_hook(_count_write)
 
 
 class _Shardable(Tensor):
