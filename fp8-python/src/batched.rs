@@ -1,12 +1,17 @@
-//! The batched and the grouped GEMM.
+//! The batched, the grouped and the gated GEMM.
 
 use fp8_ops::plumbing::Matmul;
-use fp8_ops::{Groups, MatmulOptions, ScaledBatch};
+use fp8_ops::{
+    Accumulation, DType, GatedOutput, Granularity, Groups, MatmulOptions, ScaledBatch, TensorRef,
+    pad_groups_into, padded_group_cols,
+};
 use pyo3::prelude::*;
 
-use crate::error::{Result, ensure, invalid};
+use crate::call::{new_bytes, run, run_with_workspace};
+use crate::error::{Result, choose, ensure, invalid, restate};
+use crate::experts::ACTIVATIONS;
 use crate::gemm::{RawSettings, Scales, Settings, launch, weight};
-use crate::tensor::{Object, Op, Tensor};
+use crate::tensor::{Object, Op, Tensor, view_optional};
 
 /// Both operands of a batch, and their scales, each with K last.
 struct Operands<'py> {
@@ -89,20 +94,46 @@ pub fn scaled_grouped_mm<'py>(
     const OP: Op = Op("scaled_grouped_mm");
     let (input, mat2) = (OP.tensor("input", input)?, OP.tensor("mat2", mat2)?);
     let (offs, counts) = (OP.optional("offs", offs)?, OP.optional("counts", counts)?);
+    let mut scale_a = OP.tensor("scale_a", scale_a)?;
+    let mut scale_b = OP.tensor("scale_b", scale_b)?;
+    let bias = OP.optional("bias", bias)?;
+    let scale_result = OP.optional("scale_result", scale_result)?;
+    let mut out = OP.tensor("out", out)?.into_batch();
+    let settings = Settings::read(OP, &settings, out.dtype)?;
+    let options = settings.options(&bias, &scale_result)?;
+    if let (Some(offs), None, 2, 2) = (&offs, &counts, input.shape.len(), mat2.shape.len()) {
+        let (mat2, offs) = (weight(mat2)?, offs.view()?);
+        ensure!(
+            input.shape[1] == mat2.shape[1],
+            OP.0, "mat2" => "must have a row for each of the {} columns of `input`, but it has {}",
+            input.shape[1],
+            mat2.shape[1]
+        );
+        let (a, b) = (Padded::new(&input, offs)?, Padded::new(&mat2, offs)?);
+        let (a, b, groups) = (
+            a.batch(&scale_a)?,
+            b.batch(&scale_b)?,
+            Groups::along_k(offs),
+        );
+        let matmul = Matmul::batched(a, b, Some(&groups), &options);
+        return launch(&input, &matmul, out.batch_mut()?);
+    }
+
     let (rank, form) = if offs.is_some() {
-        (2, "with `offs`, `input` must be M×K")
+        (
+            2,
+            "with `offs`, `input` must be M×K and `mat2` G×K×N or K×N",
+        )
     } else {
-        (3, "without `offs`, `input` must be G×M×K")
+        (3, "without `offs`, `input` must be G×M×K and `mat2` G×K×N")
     };
     ensure!(
         input.shape.len() == rank && mat2.shape.len() == 3,
-        OP.0 => "{form} and `mat2` G×K×N, but they are {:?} and {:?}",
+        OP.0 => "{form}, but they are {:?} and {:?}",
         input.shape,
         mat2.shape
     );
     // PyTorch's row scales lack the axis of K.
-    let mut scale_a = OP.tensor("scale_a", scale_a)?;
-    let mut scale_b = OP.tensor("scale_b", scale_b)?;
     if scale_a.shape.len() == rank - 1 {
         scale_a.unsqueeze(rank - 1);
     }
@@ -110,11 +141,6 @@ pub fn scaled_grouped_mm<'py>(
         scale_b.unsqueeze(1);
     }
     let operands = Operands::new([input, mat2], [scale_a, scale_b])?;
-    let bias = OP.optional("bias", bias)?;
-    let scale_result = OP.optional("scale_result", scale_result)?;
-    let out = OP.tensor("out", out)?.into_batch();
-    let settings = Settings::read(OP, &settings, out.dtype)?;
-
     let mut groups = match (&offs, &counts) {
         (Some(offs), None) => Some(Groups::packed(offs.view()?)),
         (None, Some(counts)) => Some(Groups::slots(counts.view()?)),
@@ -125,6 +151,98 @@ pub fn scaled_grouped_mm<'py>(
         ensure!(rows >= 0, OP.0, "expected_rows" => "must not be negative, but it is {rows}");
         groups = groups.map(|groups| groups.expected_rows(rows as usize));
     }
-    let options = settings.options(&bias, &scale_result)?;
     operands.multiply(groups.as_ref(), &options, out)
+}
+
+/// A copy of an operand whose columns are divided into groups, with each group aligned.
+struct Padded<'py> {
+    /// The argument that it is a copy of.
+    name: &'static str,
+    codes: Tensor<'py>,
+    groups: usize,
+}
+
+impl<'py> Padded<'py> {
+    fn new(codes: &Tensor<'py>, offs: TensorRef) -> Result<Self> {
+        let (name, groups, source) = (codes.name, offs.len(), codes.view()?);
+        codes.format()?;
+        let (rows, cols) = (source.rows(), padded_group_cols(source.cols(), groups));
+        let mut copy = Op(codes.op).tensor(name, new_bytes(codes, rows * cols)?)?;
+        (copy.dtype, copy.shape, copy.strides) = (codes.dtype, vec![rows, cols], vec![cols, 1]);
+        let out = copy.view_mut()?;
+        run(codes, |stream| pad_groups_into(stream, source, offs, out))?;
+        Ok(Self {
+            name,
+            codes: copy,
+            groups,
+        })
+    }
+
+    /// With PyTorch's scales: one for each row of each group.
+    fn batch<'a>(&'a self, scales: &'a Tensor) -> Result<ScaledBatch<'a>> {
+        let (groups, rows) = (self.groups, self.codes.shape[0]);
+        ensure!(
+            scales.shape == [groups * rows] || scales.shape == [groups, rows],
+            scales.op, scales.name => "must have {} values, {rows} for each of the {groups} groups \
+             of `{}`, but it is {:?}",
+            groups * rows,
+            self.name,
+            scales.shape
+        );
+        let codes = self.codes.view()?;
+        (scales.view()?.reshape([groups, rows, 1]))
+            .and_then(|scales| ScaledBatch::from_parts(codes, scales, Granularity::PerRow))
+            .map_err(|error| scales.blame(error))
+    }
+}
+
+/// `out_scales` has no meaning unless `out` is FP8.
+#[pyfunction]
+pub fn scaled_gated_mm<'py>(
+    out: Object<'py>,
+    out_scales: Object<'py>,
+    input: Object<'py>,
+    mat2: Object<'py>,
+    scale_a: Object<'py>,
+    scale_b: Object<'py>,
+    bias: Option<Object<'py>>,
+    activation: &str,
+    _out_dtype: Object<'py>,
+    use_fast_accum: bool,
+) -> Result<()> {
+    const OP: Op = Op("scaled_gated_mm");
+    let (input, mat2) = (
+        OP.tensor("input", input)?,
+        weight(OP.tensor("mat2", mat2)?)?,
+    );
+    let scale_b = Scales::of_weight(&mat2, OP.tensor("scale_b", scale_b)?)?;
+    let scale_a = Scales::of_input(
+        &input,
+        OP.tensor("scale_a", scale_a)?,
+        scale_b.is_blockwise(),
+    )?;
+    let bias = OP.optional("bias", bias)?;
+    let (mut out, mut out_scales) = (OP.tensor("out", out)?, OP.tensor("out_scales", out_scales)?);
+    let activation = choose(OP.0, "activation", &ACTIVATIONS, activation)?;
+
+    let mut options = MatmulOptions::new(out.dtype);
+    if let Some(bias) = view_optional(&bias)? {
+        options = options.bias(bias);
+    }
+    if use_fast_accum {
+        options = options.accumulation(Accumulation::Fast);
+    }
+    let a = input.scaled(&scale_a.tensor, scale_a.granularity)?;
+    let b = mat2.scaled(&scale_b.tensor, scale_b.granularity)?;
+    let matmul = Matmul::scaled(a, b, &options).gated(activation);
+    let restate = |error| restate(OP.0, error);
+    let matmul = matmul.check().map_err(restate)?;
+    let out: GatedOutput = match out.dtype {
+        DType::E4M3 => (out.scaled_mut(&mut out_scales, Granularity::Group1x128)?).into(),
+        _ => out.view_mut()?.into(),
+    };
+    let bytes = matmul.workspace_size().map_err(restate)?;
+    run_with_workspace(&input, bytes, |stream, workspace| {
+        matmul.run_gated(stream, out, workspace)
+    })
 }

@@ -84,11 +84,11 @@ def test_counts_mask_each_group_and_without_them_every_row_is_used(device, block
 
 
 BAD_GROUPS = {
-    "i64 offsets": (lambda a: {"offs": a["offs"].long()}, "`offs` is torch.int64"),
+    "i64 offsets": (lambda a: {"offs": a["offs"].long()}, "`offs` must be a vector of 3 i32"),
     "few offsets": (lambda a: {"offs": a["offs"][:2]}, "vector of 3 i32"),
     "no offsets": (lambda a: {"offs": None}, "without `offs`, `input` must be G×M×K"),
     "counts too": (lambda a: {"counts": a["offs"]}, "`offs` or `counts`"),
-    "one expert": (lambda a: {"mat2": a["mat2"][0]}, "`mat2` G×K×N"),
+    "four axes": (lambda a: {"mat2": a["mat2"][None]}, "`mat2` G×K×N"),
     "row-major": (lambda a: {"mat2": a["mat2"].contiguous()}, "`mat2` must be a column-major"),
     "few scales": (lambda a: {"scale_b": a["scale_b"][:2]}, "`scale_b`"),
     "negative hint": (lambda a: {"expected_rows": -1}, "`expected_rows` .* -1"),
@@ -110,8 +110,8 @@ def test_bad_batches_are_named(device):
         bmm_fp8(a, a[:2].mT, one, one, BF16)
     with pytest.raises(ValueError, match=r"`out`.* must not overlap"):
         bmm_fp8(a, a.mT, one, one, F32, torch.empty(M, M, device=device).expand(G, M, M))
-    with pytest.raises(ValueError, match=r'bmm_fp8: .*"cublas"'):
-        bmm_fp8(a, a.mT, one, one, BF16, backend="cublas")
+    with pytest.raises(ValueError, match=r'bmm_fp8: .*"blas"'):
+        bmm_fp8(a, a.mT, one, one, BF16, backend="blas")
 
 
 @pytest.mark.gpu
@@ -124,3 +124,13 @@ def test_groups_agree_with_pytorch_and_a_graph_reads_new_offsets():
     offs[0] = 32
     graph.replay()
     assert torch.equal(result, torch._scaled_grouped_mm(*operands, offs, out_dtype=BF16))
+
+
+def test_flashinfers_names_and_a_ragged_k(device):
+    a, one = (
+        torch.ones(2, 3, 20, device=device).to(torch.float8_e4m3fn),
+        torch.ones(1, device=device),
+    )
+    result = bmm_fp8(A=a, B=a.mT, A_scale=one, B_scale=one, dtype=F32, pad_k=True)
+    assert result.tolist() == [[[20] * 3] * 3] * 2
+    assert (scaled_grouped_mm(a, a.mT, one, one, pad_k=True) == 20).all()
