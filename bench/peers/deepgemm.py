@@ -39,6 +39,8 @@ class Grouped(NamedTuple):
     call: Callable[[int], torch.Tensor]
     rows: torch.Tensor
     """For each row of the activations, its row in the padded result."""
+    codes: torch.Tensor
+    """The padded activations that `call` reads."""
 
     def result(self) -> torch.Tensor:
         return self.call(0).flatten(0, -2)[self.rows]
@@ -57,7 +59,7 @@ def contiguous(operands: Operands, counts: Sequence[int]) -> Grouped:
     experts = torch.full((len(a),), -1, dtype=torch.int32)
     experts[rows] = torch.repeat_interleave(torch.tensor(counts)).int()
     gemm = library.m_grouped_fp8_gemm_nt_contiguous
-    return Grouped(_bind(gemm, a, a_scales, operands, experts.to(a.device)), rows)
+    return Grouped(_bind(gemm, a, a_scales, operands, experts.to(a.device)), rows, a)
 
 
 def masked(operands: Operands, counts: Sequence[int]) -> Grouped:
@@ -67,8 +69,8 @@ def masked(operands: Operands, counts: Sequence[int]) -> Grouped:
     a, a_scales, rows = _pad(operands, counts, [capacity] * len(counts))
     a, a_scales = (matrix.unflatten(0, (len(counts), capacity)) for matrix in (a, a_scales))
     in_use = torch.tensor(counts, dtype=torch.int32, device=a.device)
-    expected_rows = -(-sum(counts) // len(counts))
-    return Grouped(_bind(gemm, a, a_scales, operands, in_use, expected_rows), rows)
+    expected_rows = max(1, -(-sum(counts) // len(counts)))
+    return Grouped(_bind(gemm, a, a_scales, operands, in_use, expected_rows), rows, a)
 
 
 def _load() -> Any:
