@@ -193,6 +193,7 @@ def test_a_graph_replays_with_new_inputs_and_new_weights(scheme):
         ({"bias": torch.ones(3)}, r"`bias` must be \(4,\)"),
         ({"activations": "token"}, r"`activations` must be one of.*'token'"),
         ({"input_scale": torch.ones(1)}, r"'tensor' with `input_scale`"),
+        ({"input_scale": torch.zeros(1), "activations": "tensor"}, r"finite and positive.*0\.0"),
         ({"input_cap": -1.0}, r"`input_cap` must be finite and positive"),
         ({"sparse": True, "activations": None}, r"`activations` must be one of \['row', 'tensor'"),
         ({"sparse": True}, r"row 0"),

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp8_torch import quantize_
+from fp8_torch import FrozenExperts, quantize_
 
 transformers = pytest.importorskip("transformers")
 
@@ -84,6 +84,16 @@ def test_the_other_families(family):
     model, plain = pair(build(family))
     assert_near(model(ids(model)).logits, plain(ids(model)).logits)
     assert our_ops(model) == ["fused", "linear", "fused"] * 2
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe"])
+def test_a_mixture_of_experts_is_converted_and_fuses_its_attention(family):
+    experts = "num_local_experts" if family == "mixtral" else "num_experts"
+    sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+    model, plain = pair(build(family, **{experts: 2}, num_experts_per_tok=2, **sizes))
+    assert type(model.model.layers[1].mlp.experts) is FrozenExperts
+    assert_near(model(ids(model)).logits, plain(ids(model)).logits)
+    assert our_ops(model).count("fused") == 2
 
 
 @pytest.mark.parametrize("scheme", ["row", "block"])

@@ -78,7 +78,7 @@ def test_layers_that_would_be_wrong_are_left_with_a_warning():
             return self.project(self.called(x.to(self.called.weight.device)))
 
         def project(self, x):
-            return x @ self.read.weight.float().T
+            return x @ self.read.weight.float().T @ self.inner.read.weight.float().T
 
     layers = {
         "called": nn.Linear(32, 32),
@@ -89,9 +89,12 @@ def test_layers_that_would_be_wrong_are_left_with_a_warning():
         "patched": nn.Linear(32, 32),
     }
     layers["patched"].forward = lambda x: x
-    with pytest.warns(UserWarning, match=r"Left 'read': Reader reads its `weight`.*Doubled"):
-        report = quantize_(Reader(layers))
-    assert (report.converted, list(report.left)) == (["called"], list(layers)[1:])
+    model = Reader({**layers, "inner": nn.ModuleDict({"read": nn.Linear(32, 32)})})
+    with pytest.warns(
+        UserWarning, match=r"'read', 'inner.read': Reader reads its `weight`.*Doubled"
+    ):
+        report = quantize_(model)
+    assert (report.converted, list(report.left)) == (["called"], [*list(layers)[1:], "inner.read"])
     with pytest.warns(UserWarning, match="Nothing is converted"):
         quantize_(nn.Conv1d(4, 4, 1))
 

@@ -1,4 +1,4 @@
-//! 2:4 pruning, compression and sparse FP8 GEMMs, on NVIDIA Hopper and on the CPU.
+//! 2:4 pruning, compression and sparse FP8 GEMMs, on NVIDIA GPUs and on the CPU.
 //!
 //! A *group* is four adjacent values of a row, from a multiple of four. A matrix is 2:4 sparse if
 //! no group has more than two non-zeros. −0 is zero, and NaN is not.

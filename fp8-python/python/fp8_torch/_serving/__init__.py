@@ -2,6 +2,7 @@
 
 from ._convert import Conversion, quantize_
 from ._convert import replace_ as replace_
+from ._find import find_experts as find_experts
 from ._find import find_layers as find_layers
 from ._fuse import fuse_ as fuse_
 from ._linear import FrozenLinear

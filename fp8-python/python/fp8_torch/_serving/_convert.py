@@ -2,20 +2,23 @@
 
 import warnings
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from types import MethodType
 
-from torch import nn
+from torch import Tensor, nn
 
+from .._experts import FrozenExperts
 from .._fast_paths import disable_fast_paths
 from .._stored import StoredModule
 from .._transformers import adopt
-from ._find import EXPECTED, Filter, find_layers
+from ._find import EXPECTED, Filter, find_experts, find_layers
 from ._fuse import check_fusable, fuse_
 from ._linear import FrozenLinear
 from ._schemes import SchemeName, as_scheme
-from ._weights import check_weight, dense_weight
+from ._weights import check_weight, dense_weight, is_conv1d
 
-_MODULE_STATE = frozenset(vars(nn.Module())) - {"_parameters"}
+_HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 _NAMES_SHOWN = 3
 
 
@@ -48,17 +51,18 @@ def quantize_(
 
         print(fp8_torch.quantize_(model))
 
-    Each layer stays the same object, with its hooks, and its old weight is freed at once. Every
-    layer is checked before any is changed. If memory runs out, each is still whole, and a second
-    call finishes the job. It warns of layers that it cannot convert.
+    Stacked experts become `FrozenExperts`. Each layer stays the same object, with its hooks, and
+    its old weight is freed at once. Every layer is checked before any is changed. If memory runs
+    out, each is still whole, and a second call finishes the job. It warns of layers that it cannot
+    convert.
 
     Args:
         model: A module, or a lone layer. Convert it before compiling it.
         scheme: "row" has a scale for each row of the weight and for each token, "tensor" one for
             each of the two, and "block" 128×128 and 1×128 blocks. "weight-only" leaves the input as
             it is. "sparse" is "row" for weights that have the zeros of 2:4 sparsity.
-        filter: Sees each layer and its dotted name, and says whether to convert it. By default all
-            are converted but output heads, routers and adapters.
+        filter: Sees each layer or stack of experts, and its dotted name, and says whether to
+            convert it. By default all are converted but output heads, routers and adapters.
         prune: Under "sparse", keep the two largest of every four weights. That ruins a model which
             was not trained for it: see `calibrate`.
         fuse: For transformers' Llama and Qwen families, run q, k and v as one GEMM, and gate and up
@@ -74,20 +78,31 @@ def quantize_(
     if fuse:
         check_fusable("quantize_", model)
     layers, left = find_layers(model, filter)
+    stacks, left_stacks = find_experts(model, scheme, filter)
+    for name, layer in layers.items():
+        _check(name, [dense_weight(layer)], sparse and not prune)
+    for name, stack in stacks.items():
+        _check(name, stack.parameters(), sparse=False)
+
     tied = defaultdict(list)
     for name, layer in layers.items():
-        subject, weight = f"quantize_: the weight of layer {name!r}", dense_weight(layer)
-        if weight.device.type not in ("cpu", "cuda"):
-            raise ValueError(f"{subject} must be on the CPU or a GPU, but it is on {weight.device}")
-        check_weight(subject, weight, sparse and not prune)
-        tied[id(layer.weight), weight.stride()].append(name)
-        del weight
+        tied[id(layer.weight), is_conv1d(layer)].append(name)
     for names in tied.values():
         frozen = [FrozenLinear.from_linear(layers[name], scheme, prune=prune) for name in names]
         for name, new in zip(names, frozen, strict=True):
             new.weight, new.weight_scale = frozen[0].weight, frozen[0].weight_scale
             replace_(model, name, new)
-    return finish("quantize_", model, list(layers), left, fuse)
+    for name, stack in stacks.items():
+        replace_(model, name, FrozenExperts.from_float(stack, scheme))
+    return finish("quantize_", model, [*layers, *stacks], left | left_stacks, fuse)
+
+
+def _check(name: str, weights: Iterable[Tensor], sparse: bool) -> None:
+    subject = f"quantize_: the weight of layer {name!r}"
+    for weight in weights:
+        if weight.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{subject} must be on the CPU or a GPU, but it is on {weight.device}")
+        check_weight(subject, weight, sparse)
 
 
 def finish(
@@ -106,14 +121,14 @@ def finish(
     return Conversion(converted, left, fused)
 
 
-def replace_(model: nn.Module, name: str, frozen: FrozenLinear) -> None:
+def replace_(model: nn.Module, name: str, frozen: nn.Module) -> None:
     """Makes the layer at `name` into `frozen`. It stays the same object, so its hooks are kept."""
     layer = model.get_submodule(name)
-    vars(layer).update({k: v for k, v in vars(frozen).items() if k not in _MODULE_STATE})
+    vars(layer).update({k: v for k, v in vars(frozen).items() if k not in _HOOKS})
     layer.__class__ = type(frozen)
     if "_old_forward" in vars(layer):
         # Accelerate wraps the `forward` of a model that is spread over devices.
-        vars(layer)["_old_forward"] = FrozenLinear.forward.__get__(layer)
+        vars(layer)["_old_forward"] = MethodType(type(frozen).forward, layer)
     disable_fast_paths(model, [layer])
 
 

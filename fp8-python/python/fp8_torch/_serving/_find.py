@@ -11,8 +11,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
+from .._experts import is_experts, obstacle
 from .._linear import Float8Linear
 from ._linear import FrozenLinear
+from ._schemes import SCHEMES
 from ._weights import is_conv1d
 
 Filter: TypeAlias = Callable[[Any, str], bool]
@@ -28,11 +30,12 @@ EXPECTED = frozenset([HEAD, ROUTER, ADAPTER, FILTERED, FROZEN])
 _HEADS = frozenset(
     ["lm_head", "embed_out", "classifier", "score", "qa_outputs", "v_head", "lm_heads", "cls"]
 )
-_TOP_LEVEL_HEADS = frozenset(["head", "output", "output_layer", "fc"])
+_TOP_LEVEL_HEADS = frozenset(["head", "output", "output_layer"])
 _ROUTERS = frozenset(["router", "shared_expert_gate"])
 _SUBCLASSES = ("FalconLinear", "SparseFloat8Linear")
 """Those with a `forward` of their own that is still a linear layer's."""
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _ONLY_DESCRIBE = frozenset(["device", "shape", "size", "is_cuda", "is_meta", "ndim"])
 
 
@@ -43,7 +46,7 @@ def find_layers(
 
     It reads no values and changes nothing, so the model may be on the meta device.
     """
-    holders = defaultdict(dict)  # type: defaultdict[int, dict[nn.Module, str]]
+    holders: dict[int, dict[nn.Module, str]] = defaultdict(dict)
     for name, module in model.named_modules():
         for parameter in module.parameters(recurse=False):
             holders[id(parameter)][module] = name
@@ -59,7 +62,7 @@ def find_layers(
             reason = HEAD if layer in heads else _role(name, parent)
         else:
             reason = None if filter(layer, name) else FILTERED
-        if reason := reason or _obstacle(layer) or _bypass(name, parent):
+        if reason := reason or _obstacle(layer) or _bypass(model, name):
             left[name] = reason
         else:
             layers[name] = layer
@@ -70,6 +73,25 @@ def find_layers(
                 left[name] = f"its weight is tied to that of {other!r}, which is not converted"
                 layers.pop(name, None)
     return layers, left
+
+
+def find_experts(
+    model: nn.Module, scheme: str, filter: Filter | None = None
+) -> tuple[dict[str, nn.Module], dict[str, str]]:
+    """`find_layers`, for the modules that hold stacked experts."""
+    stacks, left = {}, {}
+    for name, module in model.named_modules():
+        if not is_experts(module):
+            continue
+        if filter is not None and not filter(module, name):
+            left[name] = FILTERED
+        elif SCHEMES[scheme].sparse or SCHEMES[scheme].activations is None:
+            left[name] = f"stacked experts have no scheme {scheme!r}; call again with 'row'"
+        elif reason := obstacle(module):
+            left[name] = reason
+        else:
+            stacks[name] = module
+    return stacks, left
 
 
 def _output_embeddings(model: nn.Module) -> list[Any]:
@@ -112,22 +134,24 @@ def _obstacle(layer: nn.Module) -> str | None:
     return None
 
 
-def _bypass(name: str, parent: nn.Module | None) -> str | None:
-    # `replace_` turns the encoder layer's fast path off, which alone reads the weights.
-    if parent is None or type(parent).forward is nn.TransformerEncoderLayer.forward:
-        return None
-    if name.rpartition(".")[2] in _children_with_read_weights(type(parent)):
-        return f"{type(parent).__name__} reads its `weight`, and would find codes there"
+def _bypass(model: nn.Module, name: str) -> str | None:
+    parts = tuple(name.split("."))
+    for depth in range(len(parts)):
+        kind = type(model.get_submodule(".".join(parts[:depth])))
+        # Only the encoder layer's fast path reads its weights, and `replace_` turns that off.
+        is_encoder = kind.forward is nn.TransformerEncoderLayer.forward
+        if not is_encoder and parts[depth:] in _read_weights(kind):
+            return f"{kind.__name__} reads its `weight`, and would find codes there"
     return None
 
 
 @functools.cache
-def _children_with_read_weights(kind: type[nn.Module]) -> frozenset[str]:
-    """Each `child` of a `child.weight` in the code of `forward`, and of the methods that it names.
+def _read_weights(kind: type[nn.Module]) -> frozenset[tuple[str, ...]]:
+    """The path of each `self.a.b.weight` in the code of `forward`, and of the methods that it names.
 
     Such code may cast the codes and drop their scales, which nothing could detect when it runs.
     """
-    children, pending, seen = set(), ["forward"], set()
+    paths, pending, seen = set(), ["forward"], set()
     while pending:
         seen.add(method := pending.pop())
         for base in kind.__mro__:
@@ -135,12 +159,9 @@ def _children_with_read_weights(kind: type[nn.Module]) -> frozenset[str]:
             if base is nn.Module or not inspect.isfunction(function):
                 continue
             pending += set(function.__code__.co_names) - seen
-            names = [
-                step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
-                for step in dis.get_instructions(function)
-                if step.opname != "EXTENDED_ARG"
-            ]
-            for (child, first), (_, second) in itertools.pairwise(itertools.pairwise(names)):
-                if child and first == "weight" and second not in _ONLY_DESCRIBE:
-                    children.add(child)
-    return frozenset(children)
+            steps = (it for it in dis.get_instructions(function) if it.opname != "EXTENDED_ARG")
+            for is_chain, run in itertools.groupby(steps, lambda it: it.opname in _ATTRIBUTE_LOADS):
+                chain = [step.argval for step in run]
+                if is_chain and "weight" in chain and _ONLY_DESCRIBE.isdisjoint(chain):
+                    paths.add(tuple(chain[: chain.index("weight")]))
+    return frozenset(paths)

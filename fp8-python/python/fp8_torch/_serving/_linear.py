@@ -1,5 +1,6 @@
 """The linear layer for inference, whose weight is stored in FP8."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -231,6 +232,8 @@ def _check_parts(
     if input_scale is not None:
         need(activations == "tensor", "activations", "'tensor' with `input_scale`", activations)
         need(input_scale.numel() == 1, "input_scale", "one element", tuple(input_scale.shape))
+        value = 1.0 if input_scale.is_meta else input_scale.item()
+        need(0 < value < math.inf, "input_scale", "finite and positive", value)
     if input_cap is not None:
         need(activations == "row", "activations", "'row' with `input_cap`", activations)
-        need(0 < input_cap < float("inf"), "input_cap", "finite and positive", input_cap)
+        need(0 < input_cap < math.inf, "input_cap", "finite and positive", input_cap)

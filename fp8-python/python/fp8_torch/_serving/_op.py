@@ -102,7 +102,7 @@ def _compute(input: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:
     if k % SPARSE_MULTIPLE and weight.dtype == torch.uint8:
         input = torch.nn.functional.pad(input, (0, -k % SPARSE_MULTIPLE))
         fields = (weight, *rest, input.shape[-1])
-    elif k % ROW_ALIGNMENT and weight.dim() == 2:
+    elif k % ROW_ALIGNMENT and weight.dim() == 2 and weight.stride(0) % ROW_ALIGNMENT:
         # An exported program that was moved or saved has lost the padding.
         fields = (aligned(weight), *rest, k)
     _native.frozen_forward(out, input, [fields], _autotune.current())
