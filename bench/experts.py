@@ -59,7 +59,7 @@ def main(argv: list[str]) -> None:
     parser = Parser("experts", __doc__)
     parser.add_suites(list(SUITES))
     parser.add_argument("--kernels", action="store_true", help="print the time of each kernel too")
-    precompile.add_options(parser, experts_serving.MAX_WORKERS)
+    precompile.add_options(parser)
     args = parser.parse_args(argv)
     suites = [SUITES[name] for name in parser.suites(args)]
     parser.select(args, [shape for suite in suites for shape in suite.SHAPES])

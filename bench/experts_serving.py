@@ -23,8 +23,6 @@ from report import Comparison, Floor, Goal, floor_goals
 # Against activations that are not quantized. A token's output varies in size with its weights and
 # with how many of its experts a shard holds, so an element may be far off the RMS of all.
 QUANTIZED = Tolerance(relative=0.08, element=2.0)
-# Each holds a model's weights on the GPU.
-MAX_WORKERS = 8
 CHOICES = 8
 
 
@@ -51,6 +49,18 @@ class Batch(NamedTuple):
     @property
     def kind(self) -> str:
         return self.model
+
+    def router(self) -> tuple[Tensor, Tensor]:
+        """Each token's choices and weights, from the same random logits in every run."""
+        seed = torch.Generator().manual_seed(0)
+        logits = torch.randn(self.tokens, MODELS[self.model].total_experts, generator=seed)
+        largest, choices = logits.topk(CHOICES)
+        return choices, largest.softmax(-1)
+
+    def counts(self) -> list[int]:
+        """The rows of each expert that the layer holds."""
+        experts = MODELS[self.model].experts
+        return self.router()[0].flatten().bincount(minlength=experts)[:experts].tolist()
 
 
 SHAPES = [Batch(model, tokens) for model in MODELS for tokens in (16, 128, 1024, 8192)]
@@ -101,18 +111,13 @@ def activate(gate_up: Tensor) -> Quantized:
 
 
 class Problem:
-    """Tokens whose router has random logits, the same in every run."""
-
     def __init__(self, shape: Batch, device: torch.device) -> None:
         self.model = MODELS[shape.model]
         self.weights = model_weights(self.model, device)
         self.x = normal(device, shape.tokens, self.model.hidden)
-        seed = torch.Generator().manual_seed(0)
-        logits = torch.randn(shape.tokens, self.model.total_experts, generator=seed)
-        largest, self.choices = logits.to(device).topk(CHOICES)
-        self.shares = largest.softmax(-1)
+        self.choices, self.shares = (it.to(device) for it in shape.router())
         self.routing = fp8_torch.route(self.choices, self.model.experts)
-        self.counts = self.routing.offs.diff(prepend=self.routing.offs.new_zeros(1)).tolist()
+        self.counts = shape.counts()
         self.used = sum(self.counts)
         self.sorted = self.x[self.routing.tokens[: self.used]]
         self.expected = {scheme: self._reference(scheme) for scheme in self.weights.layers}
@@ -192,9 +197,6 @@ class Problem:
             out[its_tokens] += results * shares[expert, its_tokens, None]
         return out
 
-    def peer(self, name: str) -> Candidate:
-        return self.humming() if name == "humming" else self.deepgemm(name)
-
 
 def prepare(shape: Batch, device: torch.device) -> Case:
     problem = Problem(shape, device)
@@ -202,7 +204,8 @@ def prepare(shape: Batch, device: torch.device) -> Case:
         "fp8_blocks": lambda: problem.ours("block"),
         "fp8_rows": lambda: problem.ours("row"),
         "fp8_separate": problem.separate,
-        **{name: functools.partial(problem.peer, name) for name in PEERS},
+        **{name: functools.partial(problem.deepgemm, name) for name in LAYOUTS},
+        "humming": problem.humming,
     }
     if shape == MEMORY_BOUND:
         builders["copy"] = problem.copy
@@ -216,7 +219,14 @@ def jobs(checker: Checker, selected: list[Batch]) -> list[tuple[Batch, str]]:
 
 def compile_peer(job: tuple[Batch, str]) -> None:
     shape, name = job
-    Problem(shape, torch.device("cuda")).peer(name).call(0)
+    (experts, _, hidden, intermediate), counts = MODELS[shape.model], shape.counts()
+    for n, k in (2 * intermediate, hidden), (hidden, intermediate):
+        operands = deepgemm.Operands.zeros(sum(counts), n, k, experts)
+        if name in LAYOUTS:
+            LAYOUTS[name](operands, counts).call(0)
+        else:
+            gemm = humming.Experts(operands.b[0], operands.b_scales)
+            gemm.bind(torch.tensor(counts, device="cuda").cumsum(0))(operands.a, operands.a_scales)
 
 
 def run(checker: Checker, selected: list[Batch]) -> str:

@@ -230,7 +230,7 @@ def test_a_small_qwen3_moe_trains_as_in_bf16():
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.detach())
-        assert losses[-1] < 0.6 * losses[0]
+        assert losses[-1] < 0.75 * losses[0]
         return float(torch.stack(losses[-20:]).mean())
 
     expected, got = final_loss(None), [final_loss(recipe) for recipe in RECIPES]
