@@ -2,6 +2,7 @@
 steps in CUDA graphs, eager `generate`, and the peak memory of loading."""
 
 import functools
+import gc
 import math
 import statistics
 import tempfile
@@ -29,8 +30,9 @@ FLOORS = {
 }
 EAGER_FLOOR = 0.95
 LOADING_CEILING = 1.15
-# Against bf16's logits. Rounding 224 layers to FP8 costs about 5%.
-ROUNDED = Tolerance(relative=0.1, element=0.7)
+# Against bf16's logits. On such a model, PyTorch's own rounding of 32 layers to FP8 gives an error
+# of 0.10, and leaving out one MLP as well gives 0.17 for the last and 0.48 for the first.
+ROUNDED = Tolerance(relative=0.14, element=0.7)
 PROMPT_TOKENS, NEW_TOKENS = 256, 16
 GIB = 1 << 30
 
@@ -87,6 +89,7 @@ def loading(checker: Checker) -> str:
         share = math.nan
         with checker.attempt(name, "loading"), tempfile.TemporaryDirectory() as folder:
             model_problem.write_checkpoint(Path(folder), checker.device, name == "from_fp8")
+            gc.collect()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             before, start = torch.cuda.memory_allocated(), time.perf_counter()
