@@ -1,9 +1,10 @@
-//! From views of experts to the operand of a grouped GEMM.
+//! From views of experts to the operand of a grouped GEMM, and to a layer that runs.
 
-use fp8_ops::{Device, Granularity, ScaledBatch, Tensor};
+use fp8_ops::experts::{FrozenExperts, Projection};
+use fp8_ops::{Activation, Device, Granularity, ScaledBatch, Tensor};
 
-use crate::error::{bail, ensure};
-use crate::linear::fuse_biases;
+use crate::error::{Context, bail, ensure};
+use crate::linear::{check_tensor_core_format, fuse_biases};
 use crate::load::{Fused, shared_activations};
 use crate::quantized::scale_grid;
 use crate::{Activations, Layer, Result};
@@ -37,6 +38,44 @@ impl Experts {
             self.granularity,
         )?)
     }
+}
+
+/// Loads a layer of experts that is ready to run. `gate_up` has the views of the gates and of the up
+/// projections, or of one stack whose rows have each expert's gate first.
+///
+/// The layer always quantizes its activations dynamically, whatever the config declares.
+///
+/// ```no_run
+/// use fp8_checkpoint::{Checkpoint, load_experts};
+/// use fp8_ops::{Activation, Device};
+///
+/// let model = Checkpoint::open("my-moe-fp8")?;
+/// let views = |name| model.experts(&format!("model.layers.0.mlp.experts.*.{name}"));
+/// let (gate, up, down) = (views("gate_proj")?, views("up_proj")?, views("down_proj")?);
+/// // This rank holds the experts from the eighth on.
+/// let layer = load_experts(&[&gate[8..], &up[8..]], &down[8..], Activation::Silu, &Device::cpu())?
+///     .shard(8, down.len())?;
+/// # Ok::<(), fp8_checkpoint::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// As for [`fuse_experts`] and [`FrozenExperts::new`]. Also if the codes are FNUZ and have not been
+/// [recoded](Layer::recode_fnuz).
+pub fn load_experts(
+    gate_up: &[&[Layer]],
+    down: &[Layer],
+    activation: Activation,
+    device: &Device,
+) -> Result<FrozenExperts> {
+    let load = |projections: &[&[Layer]]| {
+        (projections.iter().copied().flatten()).try_for_each(check_tensor_core_format)?;
+        let found = fuse_experts(projections, device)?;
+        Projection::new(found.codes, found.scales, found.granularity, found.bias)
+            .about(format_args!("`{}`", projections[0][0].name()))
+    };
+    FrozenExperts::new(load(gate_up)?, load(&[down])?, activation)
+        .about(format_args!("`{}`", down[0].name()))
 }
 
 /// Loads experts as one operand. Each of `projections` has a view for every expert, and each expert's

@@ -6,6 +6,7 @@
 //! | open a model in the compressed-tensors, `fp8`, ModelOpt or `fbgemm_fp8` layout | [`Checkpoint`] |
 //! | take a rank's share of a layer | [`Layer`] |
 //! | load layers that run, dense or 2:4 sparse | [`fuse_linear`], [`fuse_sparse`] |
+//! | load a layer of experts that runs | [`load_experts`] |
 //! | load codes and scales for a GEMM or a grouped GEMM | [`fuse`], [`fuse_experts`] |
 //! | write a model | [`Writer`] |
 //!
@@ -53,7 +54,7 @@ mod writer;
 pub use checkpoint::Checkpoint;
 pub use config::Layout;
 pub use error::{Error, ErrorKind, Result};
-pub use experts::{Experts, fuse_experts};
+pub use experts::{Experts, fuse_experts, load_experts};
 pub use fp8_ops::linear::Activations;
 pub use layer::Layer;
 pub use linear::{fuse_linear, fuse_sparse};

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -163,6 +164,16 @@ def test_another_class_and_dtype_take_the_same_files(saved):
     assert logits(body).isfinite().all()
 
 
+def test_a_copy_of_a_loaded_model_saves_itself(saved, tmp_path):
+    model = fp8_torch.from_pretrained(saved, fuse=True)
+    torch.save(model, tmp_path / "model.pt")
+    unpickled = torch.load(tmp_path / "model.pt", weights_only=False)
+    for number, other in enumerate([copy.deepcopy(model), unpickled]):
+        other.save_pretrained(tmp_path / str(number))
+        loaded = fp8_torch.from_pretrained(tmp_path / str(number), fuse=True)
+        assert torch.equal(logits(loaded), logits(model))
+
+
 def test_a_part_that_was_converted_alone_is_saved(tmp_path):
     model = tiny()
     fp8_torch.quantize_(model.model.layers[0])
@@ -195,6 +206,8 @@ def test_a_checkpoint_that_does_not_fit_is_an_error(is_fp8, settings, message, s
 def test_bad_input_names_its_cause(saved):
     with pytest.raises(ValueError, match="`scheme` must be one of"):
         fp8_torch.from_pretrained(saved, "int4")
+    with pytest.raises(ValueError, match="`tp_plan` is not supported"):
+        fp8_torch.from_pretrained(saved, tp_plan="auto")
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         fp8_torch.from_pretrained(saved / "missing")
     with pytest.warns(UserWarning, match="already in FP8"):
@@ -205,6 +218,8 @@ def test_bad_input_names_its_cause(saved):
     edit_tensors(saved, lambda it: it.pop(f"{DOWN}.weight_scale"))
     with pytest.raises(ValueError, match=f"`{DOWN}` has no `weight_scale`"):
         fp8_torch.from_pretrained(saved)
-    tiny().save_pretrained(saved)
+    tiny(tie_word_embeddings=True).save_pretrained(saved)
+    with pytest.raises(ValueError, match=r"the model has `lm_head\.weight`"):
+        fp8_torch.from_pretrained(saved, tie_word_embeddings=False)
     with pytest.raises(ValueError, match=r"layers\.0\.mlp\.down_proj' is not 2:4 sparse"):
         fp8_torch.from_pretrained(saved, "sparse")

@@ -1,7 +1,7 @@
 //! Experts, stacked or apart, as the operand of a grouped GEMM.
 
-use fp8_checkpoint::{Activations, Experts, fuse_experts};
-use fp8_ops::{Format, Granularity};
+use fp8_checkpoint::{Activations, Experts, fuse_experts, load_experts};
+use fp8_ops::{Activation, Format, Granularity, Tensor};
 use safetensors::Dtype;
 use serde_json::json;
 
@@ -165,4 +165,46 @@ fn experts_that_lie_apart_are_fused_and_stacked() {
     ] {
         assert!(error.to_string().contains(cause), "{error}");
     }
+}
+
+#[test]
+fn a_layer_of_experts_loads_and_runs() {
+    // Each up projection starts inside a block.
+    let [hidden, inner] = [128, 64];
+    let mut model = Model::new(compressed_tensors("block"));
+    for expert in 0..2 {
+        model = model
+            .layer(&format!("experts.{expert}.gate"), [inner, hidden], &[1, 1])
+            .layer(&format!("experts.{expert}.up"), [inner, hidden], &[1, 1])
+            .layer(&format!("experts.{expert}.down"), [hidden, inner], &[1, 1]);
+    }
+    let saved = model.save();
+    let opened = saved.open();
+    let [gate, up, down] =
+        ["gate", "up", "down"].map(|name| opened.experts(&format!("experts.*.{name}")).unwrap());
+    let layer = load_experts(&[&gate, &up], &down, Activation::Silu, &CPU).unwrap();
+
+    // This token picks out the first column of the gate and of the up projection.
+    let mut token = vec![0.0_f32; hidden];
+    token[0] = 1.0;
+    let x = Tensor::from_slice(&CPU, &token, [1, hidden]).unwrap();
+    let choices = Tensor::from_slice(&CPU, &[1], [1, 1]).unwrap();
+    let weights = Tensor::from_slice(&CPU, &[0.5_f32], [1, 1]).unwrap();
+    let found: Vec<f32> = (layer.forward(&x, &choices, &weights).unwrap().to_vec()).unwrap();
+    let column = expected([inner, hidden], [128, 128])
+        .into_iter()
+        .step_by(hidden);
+    let gated: Vec<_> = column.map(|z| z * z / (1.0 + (-z).exp())).collect();
+    let (mut signal, mut noise) = (0.0, 0.0);
+    for (row, found) in expected([hidden, inner], [128, 128])
+        .chunks(inner)
+        .zip(found)
+    {
+        let wanted = 0.5 * row.iter().zip(&gated).map(|(w, z)| w * z).sum::<f32>();
+        (signal, noise) = (signal + wanted.powi(2), noise + (found - wanted).powi(2));
+    }
+    assert!(noise < signal * 0.05_f32.powi(2), "{noise} of {signal}");
+
+    let error = load_experts(&[&gate], &down, Activation::Silu, &CPU).unwrap_err();
+    assert!(error.to_string().contains("`experts.0.down`"), "{error}");
 }

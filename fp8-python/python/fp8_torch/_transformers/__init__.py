@@ -6,6 +6,7 @@ transformers is optional and slow to import, so the modules beside this one are 
 import importlib.util
 import os
 import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from .._serving._schemes import SchemeName
 
 __all__ = ["from_pretrained", "save_pretrained"]
+
+_TOO_OLD = "transformers is missing or too old; run `pip install 'fp8-torch[transformers]'`"
 
 
 def from_pretrained(
@@ -50,15 +53,13 @@ def from_pretrained(
             `revision`.
 
     Raises:
-        ImportError: transformers is not installed.
+        ImportError: transformers is missing or too old.
         OSError: There is no such model.
         ValueError: The checkpoint is malformed, or does not fit its model. The message names the
             layer.
     """
-    if not importlib.util.find_spec("transformers"):
-        raise ImportError(
-            "from_pretrained: transformers is missing; run `pip install 'fp8-torch[transformers]'`"
-        )
+    if not _is_installed():
+        raise ImportError(f"from_pretrained: {_TOO_OLD}")
     from ._loading import Options, load
 
     options = Options(scheme, filter, sparse, prune, fuse)
@@ -87,6 +88,12 @@ def adopt(model: nn.Module) -> None:
     """Tells transformers and PEFT that the model has frozen layers, if the program uses them."""
     if "transformers" not in sys.modules:
         return
+    if not _is_installed():
+        if hasattr(model, "save_pretrained"):
+            warnings.warn(
+                f"`save_pretrained` will not write a valid model: {_TOO_OLD}", stacklevel=4
+            )
+        return
     from ._quantizer import attach
 
     attach(model)
@@ -94,3 +101,9 @@ def adopt(model: nn.Module) -> None:
         from ._lora import register
 
         register()
+
+
+def _is_installed() -> bool:
+    """Whether transformers is there, with the loader that version 5 brought."""
+    names = ("transformers", "transformers.core_model_loading")
+    return all(importlib.util.find_spec(name) for name in names)

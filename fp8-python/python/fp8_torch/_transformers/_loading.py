@@ -15,7 +15,8 @@ from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 
 from .. import _native
-from .._serving import FrozenLinear, dense_weight, find_layers, quantize_, replace_
+from .._experts import FrozenExperts
+from .._serving import FrozenLinear, dense_weight, find_experts, find_layers, quantize_, replace_
 from .._serving._convert import finish
 from .._serving._find import Filter
 from .._serving._fuse import check_fusable
@@ -23,9 +24,18 @@ from .._serving._schemes import SchemeName, as_scheme
 from .._serving._weights import check_weight
 from ._quantizer import Fp8Config, LoadFailure, Target
 from ._reading import Reader, check_shape
+from ._saving import STACKS
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _FILES = ("*config.json", "model*.safetensors", "model.safetensors.index.json")
+_REFUSED = {
+    "quantization_config": "pass a `scheme`",
+    **dict.fromkeys(("distributed_config", "tp_plan", "device_mesh"), "pass a `device_map`"),
+    **dict.fromkeys(
+        ("gguf_file", "key_mapping", "state_dict", "variant"),
+        "load the model with transformers, and call `quantize_`",
+    ),
+}
 
 
 class Options(NamedTuple):
@@ -39,8 +49,9 @@ class Options(NamedTuple):
 def load(name: str, model_class: Any, options: Options, kwargs: dict[str, Any]) -> Any:
     scheme = options.scheme or "row"
     as_scheme("from_pretrained", scheme, options.prune)
-    if "quantization_config" in kwargs:
-        raise ValueError("from_pretrained: `quantization_config` is not taken; pass a `scheme`")
+    for key, remedy in _REFUSED.items():
+        if kwargs.get(key) is not None:
+            raise ValueError(f"from_pretrained: `{key}` is not supported; {remedy}")
     hub = {key: kwargs.pop(key) for key in (*_HUB_OPTIONS, "subfolder") if key in kwargs}
     wants_info = kwargs.pop("output_loading_info", False)
     may_mismatch = kwargs.pop("ignore_mismatched_sizes", False)
@@ -82,12 +93,10 @@ def load(name: str, model_class: Any, options: Options, kwargs: dict[str, Any]) 
         raise failure.error from None
     if not may_mismatch:
         _check_shapes(model, skeleton, work, info)
-    _check_names(model, info)
+    _check_names(model, info, may_gain_head=model_class is not None)
     work.targets.clear()
     model.name_or_path = model.config.name_or_path = name
     if reader:
-        # transformers saves by the conversions that it used, and it never saw the FP8 layers.
-        model._weight_conversions = None
         finish("from_pretrained", model, [], {}, options.fuse)
     else:
         quantize_(model, scheme, options.filter, prune=options.prune, fuse=options.fuse)
@@ -115,7 +124,7 @@ def _open(name: str, subfolder: str = "", **hub: Any) -> tuple[Path, Any]:
 def _config(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     """The config without its quantization. It takes its own settings out of `kwargs`."""
     dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
-    if (config := kwargs.pop("config", None)) is None:
+    if (config := copy.deepcopy(kwargs.pop("config", None))) is None:
         trust = kwargs.get("trust_remote_code")
         config, unused = transformers.AutoConfig.from_pretrained(
             name, return_unused_kwargs=True, **hub, **kwargs
@@ -154,19 +163,29 @@ def _skeleton(config: Any, model_class: Any, trust_remote_code: bool | None) -> 
 def _plain_targets(skeleton: Any, scheme: SchemeName, options: Options) -> list[Target]:
     """Tied weights are left for `quantize_`, since the loader ties them only at its end."""
 
-    def freeze(name: str, model: nn.Module, weights: list[Tensor]) -> None:
-        layer = model.get_submodule(name)
-        check_shape(f"{name}.weight", weights[0].shape, layer.get_parameter("weight").shape)
-        layer.weight = nn.Parameter(weights[0], requires_grad=False)
+    def freeze(name: str, keys: tuple[str, ...], model: nn.Module, weights: list[Tensor]) -> None:
+        module = model.get_submodule(name)
+        for key, weight in zip(keys, weights, strict=True):
+            check_shape(key, weight.shape, model.get_parameter(key).shape)
+            setattr(module, key.rpartition(".")[2], nn.Parameter(weight, requires_grad=False))
         subject = f"from_pretrained: the weight of layer {name!r}"
-        check_weight(subject, dense_weight(layer), scheme == "sparse" and not options.prune)
-        replace_(model, name, FrozenLinear.from_linear(layer, scheme, prune=options.prune))
+        if name in stacks:
+            for weight in weights:
+                check_weight(subject, weight, sparse=False)
+            replace_(model, name, FrozenExperts.from_float(module, scheme))
+        else:
+            check_weight(subject, dense_weight(module), scheme == "sparse" and not options.prune)
+            replace_(model, name, FrozenLinear.from_linear(module, scheme, prune=options.prune))
 
+    layers, _ = find_layers(skeleton, options.filter)
+    stacks, _ = find_experts(skeleton, scheme, options.filter)
+    weights: dict[str, tuple[str, ...]] = {name: (f"{name}.weight",) for name in layers}
+    weights |= {name: tuple(f"{name}.{last}" for last in STACKS) for name in stacks}
     tied = set(itertools.chain(*skeleton.all_tied_weights_keys.items()))
     return [
-        Target(name, (f"{name}.weight",), functools.partial(freeze, name))
-        for name in find_layers(skeleton, options.filter)[0]
-        if f"{name}.weight" not in tied
+        Target(name, keys, functools.partial(freeze, name, keys))
+        for name, keys in weights.items()
+        if tied.isdisjoint(keys)
     ]
 
 
@@ -180,13 +199,13 @@ def _check_shapes(model: Any, skeleton: Any, work: Fp8Config, info: dict[str, An
             check_shape(name, loaded[name].shape, expected.shape)
 
 
-def _check_names(model: Any, info: dict[str, Any]) -> None:
-    """Outside its numbered blocks, a model may gain or lose a head, as transformers allows."""
+def _check_names(model: Any, info: dict[str, Any], may_gain_head: bool) -> None:
+    """Outside its numbered blocks, a model may leave weights unused, as transformers allows."""
     in_block = re.compile(r"\.\d+\.").search
-    body = getattr(model, "base_model", model)
-    embeddings = {id(m.weight) for m in body.modules() if isinstance(m, nn.Embedding)}
+    needed = (nn.Embedding,) if may_gain_head else (nn.Embedding, nn.Linear)
     for name in sorted(info["missing_keys"]):
-        if in_block(name) or id(model.get_parameter_or_buffer(name)) in embeddings:
+        module, _, last = name.rpartition(".")
+        if in_block(name) or (last == "weight" and isinstance(model.get_submodule(module), needed)):
             raise ValueError(
                 f"from_pretrained: the model has `{name}`, but the checkpoint does not; check that "
                 "its config belongs to its weights"

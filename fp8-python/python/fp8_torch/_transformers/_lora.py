@@ -91,10 +91,8 @@ def register() -> None:
     """
     default = lora.model.dispatch_default
 
-    def dispatch(target: nn.Module, adapter_name: str, config: Any, **kwargs: Any) -> Any:
+    def dispatch(target: nn.Module, *args: Any, **kwargs: Any) -> Any:
         base = target.get_base_layer() if isinstance(target, BaseTunerLayer) else target
-        if isinstance(base, FrozenLinear):
-            return LoraLinear(target, adapter_name, config=config, **kwargs)
-        return default(target, adapter_name, config=config, **kwargs)
+        return (LoraLinear if isinstance(base, FrozenLinear) else default)(target, *args, **kwargs)
 
     lora.model.dispatch_default = dispatch

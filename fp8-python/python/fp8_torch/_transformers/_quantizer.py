@@ -12,6 +12,7 @@ from transformers.quantizers.base import (
 )
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from .._stored import StoredModule
 from ._saving import export
 
 METHOD = "fp8_torch"
@@ -53,6 +54,8 @@ class Fp8Config(QuantizationConfigMixin):  # type: ignore[misc]
 class Fp8Quantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = True
     is_compileable = True
+    has_foreign_layers = False
+    """Whether another library quantized a part of the model, which our config would not say."""
 
     def __init__(self, quantization_config: Fp8Config, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
@@ -76,7 +79,7 @@ class Fp8Quantizer(HfQuantizer):  # type: ignore[misc]
         return _Freeze(self.quantization_config.targets, self._arrived)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
-        return True
+        return not self.has_foreign_layers
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, Any]:
         saves_only_adapters = getattr(model, "_hf_peft_config_loaded", False)
@@ -118,10 +121,14 @@ def unstack_experts(model: Any) -> None:
 
 
 def attach(model: nn.Module) -> None:
-    """Makes `save_pretrained` write FP8, on every model of transformers within `model`."""
+    """Makes `save_pretrained` write FP8, on each model of transformers that has frozen layers."""
     for part in model.modules():
-        if isinstance(part, PreTrainedModel):
-            part.hf_quantizer = Fp8Quantizer(Fp8Config(), pre_quantized=False)
+        if isinstance(part, PreTrainedModel) and any(
+            isinstance(module, StoredModule) for module in part.modules()
+        ):
+            if not isinstance(other := getattr(part, "hf_quantizer", None), Fp8Quantizer):
+                part.hf_quantizer = Fp8Quantizer(Fp8Config(), pre_quantized=False)
+                part.hf_quantizer.has_foreign_layers = other is not None
             # Attention reads this, and would otherwise take its dtype from a layer's weight.
             part.config._is_quantized = True
             # With this set, transformers refuses `.half()` and `.float()`, which our layers take.

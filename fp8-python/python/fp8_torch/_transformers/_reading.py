@@ -22,11 +22,12 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from .._serving import Conversion, FrozenLinear, find_layers, replace_
+from .._experts import FrozenExperts, activation_of
+from .._serving import Conversion, FrozenLinear, find_experts, find_layers, replace_
 from .._serving._find import FILTERED, Filter
 from .._serving._weights import check_weight, is_conv1d
 from ._quantizer import Fp8Config, Target, unstack_experts
-from ._saving import scale_for_each_row
+from ._saving import STACKS, scale_for_each_row
 
 Inputs: TypeAlias = tuple[Any, float | None, float | None]
 """A `FrozenLinear`'s `activations`, `input_scale` and `input_cap`."""
@@ -87,6 +88,16 @@ class Reader:
                 )
                 taken.add(destination)
 
+        stacks, left_stacks = find_experts(self.skeleton, "row", filter)
+        left |= left_stacks
+        for name in stacks:
+            weights = tuple(f"{name}.{last}" for last in STACKS)
+            parts = [self._experts(weight, routes.get(weight, [])) for weight in weights]
+            if all(parts):
+                load = functools.partial(self._freeze_experts, name, parts)
+                targets.append(Target(name, weights, load))
+                taken.update(weights)
+
         state = self._plain_tensors()
         for name in (weight for target in targets for weight in target.weights):
             state[name] = torch.empty((0,) * self.expected[name].dim())
@@ -94,7 +105,7 @@ class Reader:
         for destination in routes.keys() - taken:
             for key, _ in routes[destination]:
                 state[key] = Decoded(self.checkpoint, self.quantized[key])
-            name = destination.removesuffix(".weight")
+            name = destination.rpartition(".")[0]
             if destination in self.expected and left.get(name) != FILTERED:
                 decoded[name] = left.get(name, "no frozen module takes it")
         if decoded:
@@ -162,6 +173,38 @@ class Reader:
         scales = self._convert(destination, sources, rows)[output]
         inputs = max((inputs for *_, inputs in parts), key=lambda inputs: inputs[1] or 0)
         return codes, scales, inputs if scales.shape[1] == 1 else ("1x128", None, None)
+
+    def _experts(self, destination: str, sources: list[Source]) -> list[list[str]]:
+        """The layers that make up a stack: of each part, such as the gates, one for each expert or
+        one for all. There are none if the stack must be decoded."""
+        if not sources or not all(self.quantized[key].is_expert for key, _ in sources):
+            return []
+        if len((stack := self.quantized[sources[0].key]).shape) == 3:
+            return [[stack.layer]]
+        parts = [
+            [self.quantized[key].layer for key, own in sources if own == pattern]
+            for pattern in self._converter(sources[0]).source_patterns
+        ]
+        counts, count = [len(part) for part in parts], len(self.expected[destination])
+        if all(found == count for found in counts):
+            return parts
+        if any(self._rename(key)[0] == destination for key in self.plain):
+            return []
+        raise ValueError(
+            f"from_pretrained: `{destination}` has {count} experts in the model, but its parts "
+            f"have {counts} in the checkpoint; check that its config belongs to its weights"
+        )
+
+    def _freeze_experts(
+        self, name: str, parts: list[list[list[str]]], model: nn.Module, weights: list[Tensor]
+    ) -> None:
+        tensors = []
+        for last, own, weight in zip(STACKS, parts, weights, strict=True):
+            codes, scales = self.checkpoint.load_projection(own)
+            check_shape(f"{name}.{last}", codes.shape, self.expected[f"{name}.{last}"].shape)
+            tensors += [codes.to(weight.device), scales.to(weight.device)]
+        activation: Any = activation_of(model.get_submodule(name))
+        replace_(model, name, FrozenExperts(*tensors, activation=activation))
 
 
 def _freeze_layer(

@@ -3,6 +3,7 @@
 transformers gives the names that layers have in the files, and fp8-checkpoint the layout.
 """
 
+import copy
 import json
 import warnings
 from typing import Any, NamedTuple
@@ -13,9 +14,13 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from .. import _native
+from .._experts import FrozenExperts
 from .._quantize import BLOCK, dequantize
 from .._serving import FrozenLinear
 from .._sources import Granularity
+
+STACKS = ("gate_up_proj", "down_proj")
+"""The weights of a module of experts."""
 
 
 class Layer(NamedTuple):
@@ -84,6 +89,8 @@ def export(model: Any) -> dict[str, Tensor]:
             files[name] = torch.full(shape, layer.input_scale or 1, dtype=torch.float32)
     if layers:
         model.config.quantization_config = json.loads(plan.config)
+    # The names are final, so `save_pretrained` must not convert them again.
+    model._weight_conversions = []
     notes = plan.warnings
     if decoded:
         notes.append(
@@ -111,7 +118,30 @@ def _frozen_weights(model: Any) -> dict[str, Layer]:
                 None if module.input_scale is None else float(module.input_scale),
                 transposed=hasattr(module, "nf"),
             )
+        elif isinstance(module, FrozenExperts):
+            weights.update(_stacks(name, module))
     return weights
+
+
+def _stacks(name: str, experts: FrozenExperts) -> dict[str, Layer]:
+    if len(experts.down_proj) < experts.total_experts:
+        raise ValueError(
+            f"save_pretrained: {name!r} holds {len(experts.down_proj)} of {experts.total_experts} "
+            "experts, but it must hold all; save each shard's `state_dict()`"
+        )
+    parts = {
+        f"{name}.{last}": (
+            experts.get_buffer(last).cpu(),
+            experts.get_buffer(f"{last}_scale").cpu(),
+        )
+        for last in STACKS
+    }
+    # The scales of one narrow stack do not show whether they are those of blocks.
+    in_rows = all(
+        scales.shape[1:] in ((1, 1), (codes.shape[1], 1)) for codes, scales in parts.values()
+    )
+    scheme: tuple[Granularity, str] = ("row", "row") if in_rows else ("128x128", "1x128")
+    return {key: Layer(name, codes, scales, *scheme) for key, (codes, scales) in parts.items()}
 
 
 def _rename(
@@ -125,7 +155,7 @@ def _rename(
     """
     origins = list(weights.values())
     rows = {key: scale_for_each_row(it.codes, it.scales) for key, it in weights.items()}
-    numbers = {key: torch.full(it.shape, n) for n, (key, it) in enumerate(rows.items())}
+    numbers = {key: torch.full((*it.shape[:-1], 1), n) for n, (key, it) in enumerate(rows.items())}
     unchanged = {id(it) for it in rows.values()}
     files, moved, numbers = (_revert(model, tensors) for tensors in (state, rows, numbers))
     layers, refused = {}, {}
@@ -159,11 +189,9 @@ def _with_row_scales(layer: Layer, scales: Tensor) -> Layer:
 
 
 def _revert(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Gives tensors their names in the files, and keeps `save_pretrained` from doing so again."""
-    own = vars(model)
-    model._weight_conversions = own.setdefault("_fp8_conversions", own.get("_weight_conversions"))
-    try:
-        reverted: dict[str, Tensor] = revert_weight_conversion(model, tensors)
-    finally:
-        model._weight_conversions = []
-    return dict(reverted)
+    """Gives tensors the names that the architecture's files usually have."""
+    stand_in = copy.copy(model)
+    # Otherwise it goes by the conversions of the last load, which did not see the FP8 layers.
+    stand_in._weight_conversions = None
+    stand_in.get_parameter = model.get_parameter_or_buffer
+    return dict(revert_weight_conversion(stand_in, tensors))
