@@ -85,8 +85,7 @@ struct PadParams {
 };
 Kernel<PadParams> pad_kernel();
 
-// A block sorts the choices of a window of experts. Its threads are a multiple of the window, and
-// are kMaxRouteThreads if the choices are divided among several blocks.
+// A block sorts the choices of a window of experts. Its threads are a multiple of the window.
 constexpr int kRouteWindow = 256, kMaxRouteThreads = 1024;
 
 // Each thread takes `rounds` of the `choices`.

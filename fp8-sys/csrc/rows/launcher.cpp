@@ -111,13 +111,15 @@ void combine_backward(const fp8_combine_rows_backward_args& args, cudaStream_t s
          ceil_div(args.weights.rows * args.weights.cols, kThreads / kWarpSize), stream);
 }
 
-// Every block reads all the choices, so more blocks than these would only load L2.
+// Every block reads all the choices, so more blocks than these would only load L2. A small
+// block is quicker, as long as each of its threads has few to count.
 void route(const fp8_route_args& args, cudaStream_t stream) {
-  constexpr int64_t kMaxRuns = 32, kWantedBlocks = 128;
+  constexpr int64_t kMaxRuns = 32, kWantedBlocks = 128, kFewChoices = 16;
   const int64_t choices = args.tokens * args.choices_per_token,
                 some = std::max<int64_t>(choices, 1);
   const int64_t windows = std::max<int64_t>(ceil_div(args.count, kRouteWindow), 1);
-  const int64_t threads = std::min<int64_t>(round_up(some, kRouteWindow), kMaxRouteThreads);
+  const int64_t threads =
+      std::min<int64_t>(round_up(ceil_div(some, kFewChoices), kRouteWindow), kMaxRouteThreads);
   const int64_t max_runs = std::clamp<int64_t>(kWantedBlocks / windows, 1, kMaxRuns);
   const int64_t rounds = ceil_div(some, threads * max_runs);
   const dim3 grid(windows, ceil_div(some, threads * rounds));

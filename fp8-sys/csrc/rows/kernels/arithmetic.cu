@@ -30,7 +30,7 @@ FP8_DEVICE void add_terms(const fp8_combine_rows_args& args, int64_t row, int64_
                           int64_t first, Values<values_in(kType)>& sums) {
   int32_t sources[kLoadsInFlight];
   float weights[kLoadsInFlight];
-  bool valid[kLoadsInFlight];
+  bool valid[kLoadsInFlight], any_valid = false;
   Raw<kType> chunks[kLoadsInFlight] = {};
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight; ++i) {
@@ -41,7 +41,10 @@ FP8_DEVICE void add_terms(const fp8_combine_rows_args& args, int64_t row, int64_
   for (int i = 0; i < kLoadsInFlight; ++i) {
     valid[i] = first + i < args.weights.cols && sources[i] >= 0 && sources[i] < args.rows.rows;
     if (valid[i]) chunks[i] = Raw<kType>::load(args.rows, sources[i], col);
+    any_valid |= valid[i];
   }
+  // Most terms are skipped on a rank that holds few of the experts.
+  if (!any_valid) return;
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight; ++i) {
     const int64_t term = min(first + i, args.weights.cols - 1);
@@ -50,10 +53,11 @@ FP8_DEVICE void add_terms(const fp8_combine_rows_args& args, int64_t row, int64_
   }
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight; ++i) {
+    if (!valid[i]) continue;
     const auto values = chunks[i].to_float(args.rows.dtype);
 #pragma unroll
     for (int v = 0; v < values_in(kType); ++v) {
-      if (valid[i]) sums.at[v] = fmaf(weights[i], values.at[v], sums.at[v]);
+      sums.at[v] = fmaf(weights[i], values.at[v], sums.at[v]);
     }
   }
 }

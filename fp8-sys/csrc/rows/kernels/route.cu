@@ -14,8 +14,6 @@
 namespace fp8::rows {
 namespace {
 
-// A bin is an expert of the window, or one of these.
-constexpr int kLower = kRouteWindow, kHigher = kLower + 1, kDropped = kLower + 2;
 // A block has a multiple of this many warps.
 constexpr int kWindowWarps = kRouteWindow / kWarpSize;
 
@@ -26,57 +24,70 @@ struct Counts {
   int starts[kRouteWindow + 1];
   // All the choices of earlier windows.
   int lower;
-
-  FP8_DEVICE void add(int* histogram, int bin) {
-    if (bin <= kLower) atomicAdd(bin == kLower ? &lower : histogram + bin, 1);
-  }
 };
 
-// Ids are read as unsigned, which puts negative ones out of range.
+// Ids are read as unsigned, which puts negative ones out of range. Counting is bound by integer
+// instructions, so the rest is in 32 bits.
 template <class Id>
 class Choices {
  public:
-  explicit FP8_DEVICE Choices(const fp8_route_args& args) : args_(args) {}
+  explicit FP8_DEVICE Choices(const fp8_route_args& args)
+      : args_(args),
+        skipped_(blockIdx.x * kRouteWindow),
+        width_(min(uint32_t(args.count) - skipped_, kRouteWindow)) {}
 
   FP8_DEVICE uint32_t token_of(uint32_t choice) const {
     return choice / uint32_t(args_.choices_per_token);
   }
 
+  // The id of choice `first + step`. With a constant step, packed ids share their address.
   template <bool kPacked = false>
-  FP8_DEVICE Id load(uint32_t choice) const {
-    const int64_t gap = args_.choices_stride - args_.choices_per_token;
-    return static_cast<const Id*>(args_.choices)[choice + (kPacked ? 0 : token_of(choice) * gap)];
+  FP8_DEVICE Id load(uint32_t first, uint32_t step, bool exists) const {
+    const Id* ids = static_cast<const Id*>(args_.choices) + first;
+    if (!kPacked) ids += token_of(first + step) * (args_.choices_stride - args_.choices_per_token);
+    return exists ? ids[step] : ~Id{0};
   }
 
-  FP8_DEVICE int bin_of(Id id) const {
-    const Id expert = id - Id(args_.first_expert);
-    if (expert >= Id(args_.count)) return kDropped;
-    const int bin = int(expert) - int(blockIdx.x * kRouteWindow);
-    return bin < 0 ? kLower : bin >= kRouteWindow ? kHigher : bin;
+  FP8_DEVICE uint32_t expert_of(Id id) const {
+    return uint32_t(min(id, Id{UINT32_MAX})) - uint32_t(args_.first_expert);
   }
+
+  // An expert's place in the window, or else kRouteWindow.
+  FP8_DEVICE int bin_of(uint32_t expert) const {
+    return expert - skipped_ < width_ ? expert - skipped_ : kRouteWindow;
+  }
+
+  FP8_DEVICE void count(uint32_t expert, int* histogram) {
+    if (expert - skipped_ < width_) atomicAdd(histogram + (expert - skipped_), 1);
+    lower += expert < skipped_;
+  }
+
+  // The choices of earlier windows that this thread has counted.
+  int lower = 0;
 
  private:
   const fp8_route_args& args_;
+  uint32_t skipped_, width_;
 };
 
-// Counts the choices outside the run from `begin` to `end`, with `kLoads` loads in flight.
-template <int kLoads, bool kPacked, class Id>
-FP8_DEVICE void count_others(Choices<Id> choices, uint32_t total, uint32_t begin, uint32_t end,
+// Counts the choices outside the run from `begin`. A warp takes kRouteWindow of them at a time, and
+// a run is a multiple of that.
+template <bool kPacked, class Id>
+FP8_DEVICE void count_others(Choices<Id>& choices, uint32_t total, uint32_t begin, uint32_t run,
                              Counts& counts) {
-  const uint32_t others = total - (end - begin);
-  for (uint32_t first = threadIdx.x; first < others; first += kLoads * kMaxRouteThreads) {
+  constexpr int kLoads = kRouteWindow / kWarpSize;
+  const uint32_t lane = threadIdx.x % kWarpSize;
+  for (uint32_t other = (threadIdx.x - lane) * kLoads + lane;; other += blockDim.x * kLoads) {
+    const uint32_t first = other < begin ? other : other + run;
+    if (first >= total) return;
     Id ids[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const uint32_t other = min(first + i * kMaxRouteThreads, others - 1);
-      ids[i] = choices.template load<kPacked>(other < begin ? other : other + (end - begin));
+      ids[i] = choices.template load<kPacked>(first, i * kWarpSize, i * kWarpSize < total - first);
     }
+    int* histogram = other < begin ? counts.before : counts.after;
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const uint32_t other = first + i * kMaxRouteThreads;
-      if (other >= others) break;
-      counts.add(other < begin ? counts.before : counts.after, choices.bin_of(ids[i]));
-    }
+    for (const Id id : ids) choices.count(choices.expert_of(id), histogram);
   }
 }
 
@@ -112,14 +123,13 @@ __global__ void __launch_bounds__(kMaxRouteThreads, 1)
     route(const __grid_constant__ RouteParams params) {
   __shared__ Counts counts;
   const fp8_route_args& args = params.args;
-  const Choices<Id> choices(args);
+  Choices<Id> choices(args);
   const uint32_t lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
   const uint32_t total = params.choices, run = blockDim.x * params.rounds;
-  const uint32_t begin = blockIdx.y * run, end = min(begin + run, total);
+  const uint32_t begin = blockIdx.y * run;
   const uint32_t first = begin + warp * params.rounds * kWarpSize + lane;
-  const auto bin_in = [&](uint32_t round) {
-    const uint32_t choice = first + round * kWarpSize;
-    return choice < total ? choices.bin_of(choices.load(choice)) : kHigher;
+  const auto id_in = [&](uint32_t round) {
+    return choices.load(first, round * kWarpSize, first + round * kWarpSize < total);
   };
   int* own = counts.warps[warp];
 #pragma unroll
@@ -130,14 +140,17 @@ __global__ void __launch_bounds__(kMaxRouteThreads, 1)
   wait_for_previous_kernel();
   release_next_kernel();
 
-  const int first_bin = bin_in(0);
+  const Id first_id = id_in(0);
   if (args.choices_stride == args.choices_per_token) {
-    count_others<16, true>(choices, total, begin, end, counts);
+    count_others<true>(choices, total, begin, run, counts);
   } else {
-    count_others<4, false>(choices, total, begin, end, counts);
+    count_others<false>(choices, total, begin, run, counts);
   }
-  counts.add(own, first_bin);
-  for (uint32_t round = 1; round < params.rounds; ++round) counts.add(own, bin_in(round));
+  for (uint32_t round = 0; round < params.rounds; ++round) {
+    choices.count(choices.expert_of(round == 0 ? first_id : id_in(round)), own);
+  }
+  const int lower = __reduce_add_sync(kAllLanes, choices.lower);
+  if (lane == 0 && lower > 0) atomicAdd(&counts.lower, lower);
   __syncthreads();
 
   const int size = threadIdx.x < kRouteWindow ? accumulate(counts, threadIdx.x) : 0;
@@ -153,7 +166,8 @@ __global__ void __launch_bounds__(kMaxRouteThreads, 1)
   const bool is_last_window = blockIdx.x + 1 == gridDim.x;
   for (uint32_t round = 0; round < params.rounds; ++round) {
     const uint32_t choice = first + round * kWarpSize;
-    const int bin = round == 0 ? first_bin : bin_in(round);
+    const uint32_t expert = choices.expert_of(round == 0 ? first_id : id_in(round));
+    const int bin = choices.bin_of(expert);
     const uint32_t peers = peers_of(bin);
     const int rank = __popc(peers & ((1u << lane) - 1));
     const int earlier = bin < kRouteWindow ? own[bin] : 0;
@@ -166,11 +180,9 @@ __global__ void __launch_bounds__(kMaxRouteThreads, 1)
       if (args.row_tokens && row < total) args.row_tokens[row] = choices.token_of(choice);
     }
     __syncwarp();
-    if (!is_last_window) continue;
-    if (bin == kDropped) args.rows[choice] = -1;
-    if (args.row_tokens && choice >= counts.starts[kRouteWindow] && choice < total) {
-      args.row_tokens[choice] = -1;
-    }
+    if (!is_last_window || choice >= total) continue;
+    if (expert >= args.count) args.rows[choice] = -1;
+    if (args.row_tokens && choice >= counts.starts[kRouteWindow]) args.row_tokens[choice] = -1;
   }
 }
 
