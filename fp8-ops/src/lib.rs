@@ -1,4 +1,4 @@
-//! FP8 quantization and GEMMs, on NVIDIA Hopper and on the CPU.
+//! FP8 quantization and GEMMs, on NVIDIA GPUs and on the CPU.
 //!
 //! It re-exports `fp8-core`, so this one dependency is enough. The `cuda` feature adds the GPU, and
 //! `float8` lets tensors take that crate's types.

@@ -1,4 +1,4 @@
-//! FP8 CUDA kernels for NVIDIA Hopper, and raw bindings to their C API.
+//! FP8 CUDA kernels for NVIDIA GPUs, and raw bindings to their C API.
 //!
 //! Items keep the names that they have in `fp8.h`. Types and constants are always present. The
 //! `cuda` feature compiles the kernels and adds the functions; it needs no GPU and no driver.

@@ -14,7 +14,6 @@ use crate::{Activation, ScaleRule};
 ///
 /// So `b[2H, K]` and the bias hold the H rows of a gate projection, then those of an up projection.
 /// Both operands are E4M3. If `b` has block scales, they are 128×128, and H is a multiple of 128.
-/// It runs on a Hopper GPU or the CPU.
 ///
 /// Its tiles are large. With few rows and a narrow `b`, a plain GEMM followed by a quantization of
 /// [`Source::gated`](crate::Source::gated) is faster.

@@ -130,7 +130,8 @@ fn a_nan_before_a_norm_spoils_its_row_alone(device: &Device) {
     for producer in [
         Producer::LayerNorm,
         Producer::RmsNorm(Residual::Added),
-        Producer::SiluMul,
+        Producer::Gated(fp8_ops::Activation::Silu),
+        Producer::Gated(fp8_ops::Activation::Gelu),
     ] {
         for (granularity, cols) in ROW_GRANULARITIES
             .into_iter()

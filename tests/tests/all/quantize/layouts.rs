@@ -1,6 +1,7 @@
 //! Quantization at the sizes, strides and alignments where the choice of kernel changes, and at
 //! random ones.
 
+use fp8_ops::Activation::{Gelu, GeluTanh, Silu};
 use fp8_ops::DType::{BF16, F16, F32};
 use fp8_ops::Format::{E4M3, E5M2};
 use fp8_ops::Granularity::{PerRow, PerTensor};
@@ -40,13 +41,15 @@ pub(super) const MATRICES: [[usize; 2]; 12] = [
 
 pub(super) const EMPTY: [&[usize]; 6] = [&[0, 16], &[16, 0], &[0, 0], &[0], &[3, 0, 5], &[0, 3, 5]];
 
-const PRODUCERS: [Producer; 6] = [
+const PRODUCERS: [Producer; 8] = [
     Producer::LayerNorm,
     Producer::RmsNorm(Residual::None),
     Producer::RmsNorm(Residual::Added),
     Producer::RmsNorm(Residual::Kept),
     Producer::RmsNorm(Residual::InPlace),
-    Producer::SiluMul,
+    Producer::Gated(Silu),
+    Producer::Gated(Gelu),
+    Producer::Gated(GeluTanh),
 ];
 
 on_each_device!(
@@ -105,7 +108,7 @@ fn with_producer(case: Case, producer: Producer, random: &mut Random) -> Case {
             .pick(&[None, Some(case.dtype), Some(case.dtype), Some(F32)])
             .filter(|_| is_taken)
     };
-    let is_norm = producer != Producer::SiluMul;
+    let is_norm = !matches!(producer, Producer::Gated(_));
     let (weight, bias) = (vector(is_norm), vector(producer == Producer::LayerNorm));
     Case {
         producer,
@@ -179,7 +182,7 @@ fn large_rows_in_each_dtype(device: &Device) {
     let random = &mut Random::new(24);
     for (dtype, shape) in [(F32, [260, 4104]), (F16, [4100, 264]), (BF16, [150, 7168])] {
         let requantize = Producer::Requantize(random.pick(&FORMATS), random.pick(&GRANULARITIES));
-        for producer in [Producer::Plain, Producer::SiluMul, requantize] {
+        for producer in [Producer::Plain, Producer::Gated(Silu), requantize] {
             for case in row_cases(&shape, random.pick(&PLACEMENTS[..2]), random) {
                 Case {
                     dtype,

@@ -2,7 +2,7 @@
 //!
 //! One operation on f32 values, done in f64 and then rounded, gives the f32 result exactly.
 
-use fp8_ops::{DType, Format, Granularity, ScaleRule, bf16, f16};
+use fp8_ops::{Activation, DType, Format, Granularity, ScaleRule, bf16, f16};
 use fp8_tests::oracle;
 
 pub fn largest(format: Format) -> f32 {
@@ -180,12 +180,12 @@ pub fn normalize(x: &[f32], cols: usize, centred: bool, epsilon: f32) -> Vec<f64
     x.chunks(cols.max(1)).flat_map(normalize_row).collect()
 }
 
-pub fn silu_mul(gate: &[f32], up: &[f32]) -> Vec<f64> {
+pub fn gated(activation: Activation, gate: &[f32], up: &[f32]) -> Vec<f64> {
     let pairs = gate
         .iter()
         .zip(up)
         .map(|(&gate, &up)| (f64::from(gate), f64::from(up)));
     pairs
-        .map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up)
+        .map(|(gate, up)| oracle::activate(activation, gate) * up)
         .collect()
 }

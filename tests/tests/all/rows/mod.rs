@@ -3,6 +3,8 @@
 mod bad_input;
 #[cfg(feature = "cuda")]
 mod c_api;
+#[cfg(feature = "cuda")]
+mod c_api_of_experts;
 mod capture;
 mod combine_backward;
 mod convert;

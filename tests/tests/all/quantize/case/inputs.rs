@@ -76,9 +76,9 @@ impl Inputs {
                     Placement::MISALIGNED,
                 ));
             }
-            Producer::SiluMul => {
+            Producer::Gated(activation) => {
                 let up = noise(case, dtype, random);
-                inputs.values = model::silu_mul(&inputs.values, &up)
+                inputs.values = model::gated(activation, &inputs.values, &up)
                     .iter()
                     .map(|&value| value as f32)
                     .collect();
@@ -179,7 +179,7 @@ impl Inputs {
             (Producer::Requantize(_, granularity), Some(scales)) => {
                 ScaledTensorRef::from_parts(x, scales, granularity, case.dtype)?.into()
             }
-            (Producer::SiluMul, Some(up)) => Source::silu_mul(x, up),
+            (Producer::Gated(activation), Some(up)) => Source::gated(x, up, activation),
             (Producer::RmsNorm(_), Some(residual)) => Source::rms_norm(x).residual(residual),
             (Producer::RmsNorm(_), None) => Source::rms_norm(x),
             (Producer::LayerNorm, _) => Source::layer_norm(x),

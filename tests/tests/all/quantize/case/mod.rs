@@ -25,7 +25,7 @@ pub enum Producer {
     Requantize(Format, Granularity),
     LayerNorm,
     RmsNorm(Residual),
-    SiluMul,
+    Gated(fp8_ops::Activation),
     /// From a matrix of this many rows, by random indices of which some are out of range.
     Gather(usize),
 }
