@@ -82,8 +82,8 @@ Quantized = tuple[Tensor, Tensor]
 
 class Weights:
     def __init__(self, model: Model, device: torch.device) -> None:
-        experts, total, *widths = model
-        source = fp8_torch.Float8Experts(experts, *widths, device, BF16)
+        experts, total, hidden, intermediate = model
+        source = fp8_torch.Float8Experts(experts, hidden, intermediate, device, BF16)
         for weight in source.parameters():
             torch.nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
         self.layers = {s: fp8_torch.FrozenExperts.from_float(source, s) for s in ("block", "row")}

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from moe import MODELS, ROUTINGS, choose, mixture, relative_error, tiny_model
+from torch.utils.checkpoint import checkpoint
 
 import fp8_torch
 from fp8_torch import Float8Experts, Recipe, grouped_linear
@@ -236,3 +237,16 @@ def test_a_small_qwen3_moe_trains_as_in_bf16():
     expected, got = final_loss(None), [final_loss(recipe) for recipe in RECIPES]
     print(f"bf16 ends at {expected:.4f}, and {RECIPES} at {got}")
     assert got == pytest.approx([expected] * 2, rel=0.02)
+
+
+def test_recomputation_and_a_second_backward_pass_give_the_same_bits(device):
+    layer = Float8Experts(4, 48, 32, device)
+    args = torch.randn(30, 48, device=device), *choose(30, 4, device)
+    expected = step(layer, layer, *args)
+    recomputed = step(layer, lambda *it: checkpoint(layer, *it, use_reentrant=False), *args)
+    assert all(map(torch.equal, recomputed, expected))
+    loss = layer(*args).sum()
+    first, second = (
+        torch.autograd.grad(loss, layer.down_proj, retain_graph=True) for _ in range(2)
+    )
+    assert torch.equal(*first, *second)

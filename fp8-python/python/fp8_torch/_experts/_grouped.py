@@ -38,7 +38,7 @@ def grouped_linear(
     check_tensor("grouped_linear", "input", input)
     if input.dim() != 2:
         raise ValueError(f"grouped_linear: `input` must be M×K, but it is {list(input.shape)}")
-    dtype, device = input.dtype, input.device.type
+    dtype, device = input.dtype, "cuda" if input.is_cuda else "cpu"
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
     operands = input.contiguous(), weight.contiguous(), offs, codes, dtype

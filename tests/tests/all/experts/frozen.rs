@@ -198,8 +198,10 @@ fn every_kind_of_scales_and_width_gives_the_layer(device: &Device) -> Result<()>
     Ok(())
 }
 
-/// Each gives the id of a choice from its index.
-const ROUTINGS: [(&str, fn(i32) -> i32); 4] = [
+/// Gives the id of a choice from its index.
+type Router = fn(i32) -> i32;
+
+const ROUTINGS: [(&str, Router); 4] = [
     ("every token twice in one expert", |_| 2),
     ("empty experts at both ends", |index| 1 + index % 2),
     ("ids out of range", |index| index % 7 - 2),
