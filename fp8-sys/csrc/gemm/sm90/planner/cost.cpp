@@ -211,7 +211,8 @@ class Model {
     const bool fixed = !loads_by_threads && (shape_.has_every_policy() || shape_.gated) &&
                        !plan_.swap_ab && (bytes > 1 || tiling_.buffers == shape_.subtiles());
     return 1 + (fixed ? costs_.fixed_policy_work : costs_.any_policy_work) +
-           adds * costs_.add_work + (!by_tma + loads_by_threads) * costs_.thread_store_work;
+           adds * costs_.add_work + !by_tma * costs_.thread_store_work +
+           loads_by_threads * costs_.thread_load_work;
   }
 
   // The wait for TMA to store the subtiles that have no staging buffer of their own.
@@ -237,9 +238,10 @@ class Model {
     const double rows_read = costs_.a_power * plan_.tile_m() / plan_.a_sharers() +
                              costs_.b_power * plan_.tile_n() / plan_.b_sharers();
     const double atom_reads = costs_.atom_power * shape_.rows * shape_.cols / shape_.mma_cols();
+    const double wide = costs_.width_power * atom_cols() * shape_.mma_cols() / 256;
     const double ping_pong = shape_.teams() == 2 ? costs_.ping_pong_power : 1;
     return costs_.power * ping_pong * tiles() * units(tiling_.k_blocks) *
-           (mma_cycles(is_paired()) + rows_read + atom_reads) / device_.sm_count;
+           (mma_cycles(is_paired()) + rows_read + atom_reads + wide) / device_.sm_count;
   }
 
   // Each band reads all of B. Its part of A is read again by each wave, unless it stays in L2.

@@ -175,7 +175,14 @@ impl Sweep {
         let mut before = vec![f32::NAN; results.len()];
         if self.add_to_output {
             before = Random::new(1).integers(results.len(), -100..=100);
-            (after.iter_mut().zip(&before)).for_each(|(after, before)| *after += before);
+            // A row that belongs to no group has no result, and stays as it was.
+            for (after, before) in after.iter_mut().zip(&before) {
+                *after = if after.is_nan() {
+                    *before
+                } else {
+                    *after + before
+                };
+            }
         }
         [before, round_to(self.out, &after)]
     }
