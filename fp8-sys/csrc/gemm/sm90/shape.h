@@ -176,6 +176,7 @@ struct KernelShape {
   FP8_HOST_DEVICE constexpr bool has_every_policy() const {
     const bool common =
         !is_block_scaled() && row_format == col_format && row_format == FP8_DTYPE_E4M3;
+    if (!common && accumulation == Accumulation::kFast) return false;
     const int least = common && schedule != Schedule::kSolo ? 64 : 192;
     return atoms() * cols >= least && atoms() * cols <= 256 && cols % 32 == 0 &&
            !always_swaps_ab() && !gated;

@@ -44,22 +44,37 @@ FP8_DEVICE void apply_gate(const Params& params, const EpilogueInputs<Config>& i
                            Warpgroup<Config> warpgroup, const Tile& tile,
                            Fragment<Config::kCols>& accum) {
   float* const gates = accum.values;
-  const float* const ups = gates + Config::kOutCols / 2;
-  if (!Config::kBlockScaled || params.out.bias) {
-    const Scaler<Config, false> scaler(inputs, warpgroup, 0);
-#pragma unroll
-    for (int col = 0; col < Config::kCols; col += 8)
-      scaler.apply(col, gates + col / 2, gates + col / 2);
-  }
-
-  const auto multiply = [&](fp8_activation activation) {
-#pragma unroll
-    for (int i = 0; i < Config::kOutCols / 2; ++i)
-      gates[i] = activate(gates[i], activation) * ups[i];
+  float* const ups = gates + Config::kOutCols / 2;
+  const Scaler<Config, false> scaler(inputs, warpgroup, 0);
+  const auto scale = [&](int col) {
+    scaler.apply(col, gates + col / 2, gates + col / 2);
+    scaler.apply(col + Config::kOutCols, ups + col / 2, ups + col / 2);
   };
-  params.gate.activation == FP8_ACTIVATION_SILU   ? multiply(FP8_ACTIVATION_SILU)
-  : params.gate.activation == FP8_ACTIVATION_GELU ? multiply(FP8_ACTIVATION_GELU)
-                                                  : multiply(FP8_ACTIVATION_GELU_TANH);
+  const auto multiply = [&](int col, fp8_activation activation) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      gates[col / 2 + i] = activate(gates[col / 2 + i], activation) * ups[col / 2 + i];
+  };
+  const auto for_each_octet = [](auto visit) {
+#pragma unroll
+    for (int col = 0; col < Config::kOutCols; col += 8) visit(col);
+  };
+
+  // Block scales were applied in the promotion, which leaves only the bias, if there is one.
+  const fp8_activation activation = params.gate.activation;
+  if (Config::kBlockScaled ? params.out.bias != nullptr : activation != FP8_ACTIVATION_SILU)
+    for_each_octet(scale);
+  if (activation == FP8_ACTIVATION_SILU) {
+    // The special function unit bounds this loop, so scaling within it costs nothing.
+    for_each_octet([&](int col) {
+      if (!Config::kBlockScaled) scale(col);
+      multiply(col, FP8_ACTIVATION_SILU);
+    });
+  } else if (activation == FP8_ACTIVATION_GELU) {
+    for_each_octet([&](int col) { multiply(col, FP8_ACTIVATION_GELU); });
+  } else {
+    for_each_octet([&](int col) { multiply(col, FP8_ACTIVATION_GELU_TANH); });
+  }
   if (params.gate.scales) scale_to_fp8(params, warpgroup, tile, gates);
 }
 

@@ -1,22 +1,17 @@
 // Every compiled GEMM kernel. They are spread over translation units that compile in parallel.
+// Each unit takes about 15 seconds to parse, and each kernel 2 to 10 more.
 #pragma once
 
 #include "gemm/sm90/shape.h"
 
 namespace fp8::gemm::sm90 {
 
-void add_dense_fast_small(KernelList& list);
-void add_dense_fast_large(KernelList& list);
-void add_dense_precise_small(KernelList& list);
-void add_dense_precise_large(KernelList& list);
+void add_dense_fast(KernelList& list);
+void add_dense_precise(KernelList& list);
 void add_dense_e5m2(KernelList& list);
-void add_dense_training(KernelList& list);
-void add_block_scaled_1d2d(KernelList& list);
-void add_block_scaled_1d1d(KernelList& list);
+void add_block_scaled(KernelList& list);
 void add_gated(KernelList& list);
 void add_weight_only(KernelList& list);
-void add_sparse_fast(KernelList& list);
-void add_sparse_precise(KernelList& list);
-void add_sparse_e5m2(KernelList& list);
+void add_sparse(KernelList& list);
 
 }  // namespace fp8::gemm::sm90

@@ -237,7 +237,8 @@ class Model {
   double power_cycles() const {
     const double rows_read = costs_.a_power * plan_.tile_m() / plan_.a_sharers() +
                              costs_.b_power * plan_.tile_n() / plan_.b_sharers();
-    const double atom_reads = costs_.atom_power * shape_.rows * shape_.cols / shape_.mma_cols();
+    const double atom_reads = (shape_.sparse ? costs_.sparse_atom_power : costs_.atom_power) *
+                              shape_.rows * shape_.cols / shape_.mma_cols();
     const double wide = costs_.width_power * atom_cols() * shape_.mma_cols() / 256;
     const double ping_pong = shape_.teams() == 2 ? costs_.ping_pong_power : 1;
     return costs_.power * ping_pong * tiles() * units(tiling_.k_blocks) *

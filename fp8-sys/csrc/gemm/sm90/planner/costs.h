@@ -76,6 +76,8 @@ struct Costs {
   // The power limit, as a cost on each cycle of tensor-core work on whichever SM, and in such
   // cycles on each row that comes from L2, of A and of B, and on each row of an atom.
   double power = 0.66, a_power = 0.595, b_power = 0.121, atom_power = 0.94;
+  // The same for a row of a sparse atom.
+  double sparse_atom_power = 0.3;
   // The power of a ping-pong kernel, relative to a cooperative one.
   double ping_pong_power = 0.962;
   // More power for each column of an atom, in proportion to the width of its instruction.

@@ -78,10 +78,8 @@ Plan::Plan(const Strategy& strategy) : Strategy(strategy) {
 const Plans& all_plans() {
   static const Plans& plans = *[] {
     auto& kernels = *new KernelList;
-    for (auto add : {add_dense_fast_small, add_dense_fast_large, add_dense_precise_small,
-                     add_dense_precise_large, add_dense_e5m2, add_dense_training,
-                     add_block_scaled_1d2d, add_block_scaled_1d1d, add_gated, add_weight_only,
-                     add_sparse_fast, add_sparse_precise, add_sparse_e5m2}) {
+    for (auto add : {add_dense_fast, add_dense_precise, add_dense_e5m2, add_block_scaled, add_gated,
+                     add_weight_only, add_sparse}) {
       add(kernels);
     }
     auto& storage = *new std::vector<Plan>;

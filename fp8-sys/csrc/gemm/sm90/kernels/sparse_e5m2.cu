@@ -1,5 +1,0 @@
-// Sparse kernels with an E5M2 side.
-#include "gemm/sm90/kernels/e5m2.cuh"
-#include "gemm/sm90/kernels/list.h"
-
-void fp8::gemm::sm90::add_sparse_e5m2(KernelList& list) { add_e5m2_pairs<true>(list); }
