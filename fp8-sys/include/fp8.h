@@ -1,4 +1,4 @@
-/* FP8 casts, quantization and GEMMs for NVIDIA Hopper.
+/* FP8 casts, quantization and GEMMs for NVIDIA GPUs from Ampere on.
  *
  * These rules hold for every function. A section, a struct or a function may add its own.
  *
@@ -72,7 +72,8 @@ enum {
   FP8_CONTEXT_TRUST_POINTERS = 1
 };
 
-/** Opens the GPU with ordinal `device`: an Ada, Hopper or Blackwell. `flags` are FP8_CONTEXT_*.
+/** Opens the GPU with ordinal `device`, which fails if it is older than Ampere or this build has no
+ * code for it. `flags` are FP8_CONTEXT_*.
  *
  * Pass FP8_ABI_VERSION as `abi_version`. A library of another version answers
  * FP8_ERROR_UNSUPPORTED and names both, so this signature is the same in every version.
@@ -370,8 +371,8 @@ FP8_API fp8_status fp8_update_scales(fp8_context* context, const fp8_update_scal
 /** The forward pass fuses a producer with its cast, so the backward pass computes its values again.
  *
  * Every input is M x N, not empty, and in the same dtype: f16 or bf16. N and the strides are
- * multiples of 8, and data is aligned to 16 bytes, or 8 for `grads`. Outputs are E4M3 or E5M2, under
- * FP8_SCALING_DYNAMIC, with scales for the tensor, for rows or for blocks of {1, 128}.
+ * multiples of 8, and data is aligned to 16 bytes, or 8 for `grads`. Outputs are E4M3 or E5M2,
+ * under FP8_SCALING_DYNAMIC, with scales for the tensor, for rows or for blocks of {1, 128}.
  */
 typedef struct fp8_quantize_backward_args {
   size_t struct_size;
@@ -635,6 +636,7 @@ enum {
  *
  * Plans are constants of the library: they are never freed, and belong to no context. A plan
  * serves every shape, given the dtypes, scales, accumulation and sparsity that it was made for.
+ * Hopper, Ampere and the other GPUs each have plans of their own.
  */
 typedef struct fp8_gemm_plan fp8_gemm_plan;
 
@@ -712,7 +714,7 @@ typedef struct fp8_gemm_args {
   const fp8_gemm_batch* batch;
 } fp8_gemm_args;
 
-/** Multiplies on the tensor cores of a Hopper. */
+/** Multiplies on the tensor cores. */
 FP8_API fp8_status fp8_gemm(fp8_context* context, const fp8_gemm_args* args, void* stream);
 
 typedef int32_t fp8_activation;
@@ -801,7 +803,9 @@ FP8_API fp8_status fp8_gemm_workspace_size(const fp8_gemm_problem* problem, size
 /** Lists the plans that serve a problem, by rising estimated time. Needs no GPU.
  *
  * The first is the one that a GEMM uses by default. Writes the first `capacity` to `plans`, and
- * how many there are in all to `count`.
+ * how many there are in all to `count`. It fails, and says why, if the problem is not supported.
+ * The plans are those of the GPU that fp8_context_device_info() described. Any other `device` is
+ * taken for a Hopper.
  */
 FP8_API fp8_status fp8_gemm_list_plans(const fp8_device_info* device,
                                        const fp8_gemm_problem* problem, const fp8_gemm_plan** plans,

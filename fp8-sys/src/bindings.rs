@@ -332,8 +332,8 @@ impl Default for fp8_update_scales_args {
 /** The forward pass fuses a producer with its cast, so the backward pass computes its values again.
 
  Every input is M x N, not empty, and in the same dtype: f16 or bf16. N and the strides are
- multiples of 8, and data is aligned to 16 bytes, or 8 for `grads`. Outputs are E4M3 or E5M2, under
- FP8_SCALING_DYNAMIC, with scales for the tensor, for rows or for blocks of {1, 128}.*/
+ multiples of 8, and data is aligned to 16 bytes, or 8 for `grads`. Outputs are E4M3 or E5M2,
+ under FP8_SCALING_DYNAMIC, with scales for the tensor, for rows or for blocks of {1, 128}.*/
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq)]
 pub struct fp8_quantize_backward_args {
@@ -613,7 +613,8 @@ pub const FP8_GEMM_GROUPS_ALONG_K: u32 = 32;
 /** A kernel and a way to spread it over the GPU.
 
  Plans are constants of the library: they are never freed, and belong to no context. A plan
- serves every shape, given the dtypes, scales, accumulation and sparsity that it was made for.*/
+ serves every shape, given the dtypes, scales, accumulation and sparsity that it was made for.
+ Hopper, Ampere and the other GPUs each have plans of their own.*/
 #[repr(C)]
 #[derive(Debug)]
 pub struct fp8_gemm_plan {
@@ -867,7 +868,8 @@ unsafe extern "C" {
     pub fn fp8_abi_version() -> i32;
     /// The message of this thread's latest failure, valid until its next one. Never NULL.
     pub fn fp8_last_error() -> *const ::core::ffi::c_char;
-    /** Opens the GPU with ordinal `device`: an Ada, Hopper or Blackwell. `flags` are FP8_CONTEXT_\*.
+    /** Opens the GPU with ordinal `device`, which fails if it is older than Ampere or this build has no
+ code for it. `flags` are FP8_CONTEXT_\*.
 
  Pass FP8_ABI_VERSION as `abi_version`. A library of another version answers
  FP8_ERROR_UNSUPPORTED and names both, so this signature is the same in every version.*/
@@ -1022,7 +1024,7 @@ unsafe extern "C" {
         args: *const fp8_combine_rows_backward_args,
         stream: *mut ::core::ffi::c_void,
     ) -> fp8_status;
-    /// Multiplies on the tensor cores of a Hopper.
+    /// Multiplies on the tensor cores.
     pub fn fp8_gemm(
         context: *mut fp8_context,
         args: *const fp8_gemm_args,
@@ -1066,7 +1068,9 @@ unsafe extern "C" {
     /** Lists the plans that serve a problem, by rising estimated time. Needs no GPU.
 
  The first is the one that a GEMM uses by default. Writes the first `capacity` to `plans`, and
- how many there are in all to `count`.*/
+ how many there are in all to `count`. It fails, and says why, if the problem is not supported.
+ The plans are those of the GPU that fp8_context_device_info() described. Any other `device` is
+ taken for a Hopper.*/
     pub fn fp8_gemm_list_plans(
         device: *const fp8_device_info,
         problem: *const fp8_gemm_problem,
