@@ -6,7 +6,7 @@ use std::{mem, process, ptr};
 use fp8_ops::{Stream, Workspace};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::IntoPyDict;
+use pyo3::types::{IntoPyDict, PyTuple};
 
 use crate::error::{Result, restate};
 use crate::tensor::{Object, Op, Tensor};
@@ -43,11 +43,36 @@ fn replace_pool_after_fork() {
     }
 }
 
+/// `like.new_empty(shape, dtype=dtype)`. On the current GPU it goes around the dispatcher, as
+/// compiled code does, which takes a third of the time.
+#[pyfunction]
+pub fn empty<'py>(
+    like: &Object<'py>,
+    shape: Object<'py>,
+    dtype: &Object<'py>,
+) -> Result<Object<'py>> {
+    let py = like.py();
+    if !torch::is_plain_on_current_gpu(like)? {
+        let keywords = [(intern!(py, "dtype"), dtype)].into_py_dict(py)?;
+        return Ok(like.call_method(intern!(py, "new_empty"), (shape,), Some(&keywords))?);
+    }
+    let sizes: Vec<usize> = shape.extract()?;
+    let (mut strides, mut stride) = (sizes.clone(), 1usize);
+    for entry in strides.iter_mut().rev() {
+        (*entry, stride) = (stride, stride.saturating_mul((*entry).max(1)));
+    }
+    let (sizes, strides) = (PyTuple::new(py, sizes)?, PyTuple::new(py, strides)?);
+    Ok(torch::empty_strided(py)?.call1((sizes, strides, dtype))?)
+}
+
 /// A vector of `bytes` u8 from PyTorch's allocator, on the device of `on`.
 pub fn new_bytes<'py>(on: &Tensor<'py>, bytes: usize) -> Result<Object<'py>> {
     let py = on.object.py();
-    let keywords = [(intern!(py, "dtype"), torch::byte_dtype(py)?)].into_py_dict(py)?;
-    Ok((on.object).call_method(intern!(py, "new_empty"), (bytes,), Some(&keywords))?)
+    empty(
+        &on.object,
+        PyTuple::new(py, [bytes])?.into_any(),
+        torch::byte_dtype(py)?,
+    )
 }
 
 /// As [`run`], with a workspace of `bytes` from PyTorch's allocator.
@@ -56,8 +81,17 @@ pub fn run_with_workspace(
     bytes: usize,
     op: impl FnOnce(&Stream, &mut Workspace) -> fp8_ops::Result<()> + Send,
 ) -> Result<()> {
+    run_with_scratch(on, bytes, |stream, _, workspace| op(stream, workspace))
+}
+
+/// As [`run_with_workspace`], for an `op` that also takes the workspace's address.
+pub fn run_with_scratch(
+    on: &Tensor,
+    bytes: usize,
+    op: impl FnOnce(&Stream, usize, &mut Workspace) -> fp8_ops::Result<()> + Send,
+) -> Result<()> {
     if bytes == 0 {
-        return run(on, |stream| op(stream, &mut Workspace::default()));
+        return run(on, |stream| op(stream, 0, &mut Workspace::default()));
     }
     let py = on.object.py();
     let run_at = |address| {
@@ -65,7 +99,7 @@ pub fn run_with_workspace(
         // SAFETY: the memory is ours alone and outlives the call. After that, PyTorch reuses it
         // only for later work on the same stream.
         let mut workspace = unsafe { Workspace::from_raw_parts(on.device, data, bytes) }?;
-        run(on, |stream| op(stream, &mut workspace))
+        run(on, |stream| op(stream, address, &mut workspace))
     };
     match on.ordinal {
         // A tensor costs the host more than a launch, but bare memory is only for the current GPU.

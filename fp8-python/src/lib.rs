@@ -20,6 +20,7 @@ mod linear;
 mod matmul;
 mod quantize;
 mod recompute;
+mod replay;
 mod rows;
 mod sparse;
 mod tensor;
@@ -31,7 +32,7 @@ mod _native {
     use crate::{
         autotune::Autotuner,
         batched::{bmm, scaled_grouped_mm},
-        call::warm_up,
+        call::{empty, warm_up},
         gemm::last_backend,
         linear::{
             describe_recipe, linear_backward, linear_forward, linear_resume, recipe_casts,

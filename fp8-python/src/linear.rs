@@ -5,9 +5,10 @@ use fp8_ops::plumbing::SavedPart;
 use fp8_ops::{Accumulation, Backend, Format, ScaleRule};
 use pyo3::prelude::*;
 
-use crate::call::{new_bytes, run_with_workspace};
-use crate::error::{Result, choose, restate};
+use crate::call::new_bytes;
+use crate::error::{Result, choose};
 use crate::quantize::GRANULARITIES;
+use crate::replay::{Key, run_pass};
 use crate::tensor::{Object, Op, Tensor};
 
 const OP: Op = Op("Float8Linear");
@@ -91,6 +92,14 @@ pub fn linear_forward<'py>(
     let (input, weight) = (OP.tensor("input", input)?, OP.tensor("weight", weight)?);
     let bias = OP.optional("bias", bias)?;
     let (mut out, mut saved) = (OP.tensor("out", out)?, OP.tensor("saved", saved)?);
+    let words = [
+        "forward",
+        recipe,
+        keep,
+        if fast_accum { "fast" } else { "" },
+    ];
+    let others = [bias.as_ref(), Some(&out), Some(&saved)];
+    let key = Key::new(&words, [&input, &weight], &others).filter(|_| !emulate);
     let mut recipe = parse_recipe(recipe, emulate)?;
     if fast_accum {
         recipe = recipe.forward_accumulation(Accumulation::Fast);
@@ -103,12 +112,7 @@ pub fn linear_forward<'py>(
     if let Some(keep) = choose(OP.0, "keep", &KEEPS, keep)? {
         pass = pass.save(keep, saved.view_mut()?);
     }
-    let bytes = pass
-        .workspace_size()
-        .map_err(|error| restate(OP.0, error))?;
-    run_with_workspace(&input, bytes, |stream, workspace| {
-        pass.run(stream, workspace)
-    })
+    run_pass(&input, key, pass, Forward::workspace_size, Forward::run)
 }
 
 /// With `suspend`, it returns the tensor that [`linear_resume`] takes.
@@ -139,6 +143,14 @@ pub fn linear_backward<'py>(
     let mut grad_input = OP.optional("grad_input", grad_input)?;
     let mut grad_weight = OP.optional("grad_weight", grad_weight)?;
     let mut grad_bias = OP.optional("grad_bias", grad_bias)?;
+    let others = [&input, &grad_input, &grad_weight, &grad_bias].map(Option::as_ref);
+    let others = [&others[..], &[Some(&saved)]].concat();
+    let key = Key::new(
+        &["backward", recipe, keep],
+        [&grad_output, &weight],
+        &others,
+    );
+    let key = key.filter(|_| !emulate && !suspend);
 
     let mut gradients = GradientsMut::new();
     if let Some(out) = &mut grad_input {
@@ -163,7 +175,7 @@ pub fn linear_backward<'py>(
     if let Some(rest) = &mut rest {
         pass = pass.suspend(rest.view_mut()?);
     }
-    run_backward(&grad_output, pass)?;
+    run_backward(&grad_output, key, pass)?;
     Ok(rest.map(|rest| rest.object))
 }
 
@@ -182,12 +194,9 @@ pub fn linear_resume<'py>(
     let gradients = GradientsMut::new().input(grad_input.view_mut()?);
     let recipe = parse_recipe(recipe, emulate)?;
     let pass = Backward::new(recipe, grad_output.view()?, weight.view()?, gradients);
-    run_backward(&grad_output, pass.resume(rest.view()?))
+    run_backward(&grad_output, None, pass.resume(rest.view()?))
 }
 
-fn run_backward(on: &Tensor, pass: Backward) -> Result<()> {
-    let bytes = pass
-        .workspace_size()
-        .map_err(|error| restate(OP.0, error))?;
-    run_with_workspace(on, bytes, |stream, workspace| pass.run(stream, workspace))
+fn run_backward(on: &Tensor, key: Option<Key>, pass: Backward) -> Result<()> {
+    run_pass(on, key, pass, Backward::workspace_size, Backward::run)
 }

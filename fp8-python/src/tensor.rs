@@ -131,7 +131,7 @@ pub struct Tensor<'py> {
     pub dtype: DType,
     pub device: &'static Device,
     pub ordinal: Option<usize>,
-    address: usize,
+    pub address: usize,
 }
 
 impl Tensor<'_> {

@@ -1,6 +1,7 @@
 //! The objects of the module `torch` that calls need, looked up once.
 
 use fp8_ops::DType;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
@@ -67,4 +68,25 @@ pub fn free(py: Python, address: usize) -> PyResult<()> {
     static FREE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let free = FREE.import(py, "torch._C", "_cuda_cudaCachingAllocator_raw_delete")?;
     free.call1((address,)).map(drop)
+}
+
+/// Whether this is a tensor or a parameter of no subclass, on the current GPU.
+pub fn is_plain_on_current_gpu(tensor: &Bound<PyAny>) -> PyResult<bool> {
+    static TENSOR: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static PARAMETER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let (py, class) = (tensor.py(), tensor.get_type());
+    let is_plain = class.is(TENSOR.import(py, "torch", "Tensor")?)
+        || class.is(PARAMETER.import(py, "torch.nn", "Parameter")?);
+    Ok(is_plain
+        && tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()?
+        && tensor
+            .call_method0(intern!(py, "get_device"))?
+            .extract::<usize>()?
+            == current_gpu(py)?)
+}
+
+/// What compiled code allocates with, on the current GPU: it takes sizes, strides and a dtype.
+pub fn empty_strided(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+    static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    EMPTY.import(py, "torch._C._dynamo.guards", "_empty_strided_cuda")
 }

@@ -148,7 +148,7 @@ def test_a_full_allocator_raises_both_kinds_of_error(which, monkeypatch):
 
     def new_empty(tensor, size, **options):
         # Without a gradient nothing is saved, so any bytes that are asked for are the workspace.
-        if which == 0 or (options["dtype"] == torch.uint8 and size):
+        if which == 0 or (options["dtype"] == torch.uint8 and size[0]):
             raise torch.OutOfMemoryError("no room")
         return real(tensor, size, **options)
 

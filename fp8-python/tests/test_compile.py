@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import fp8_torch
+from fp8_torch import _native
 
 
 def inputs(device, m=24):
@@ -78,6 +79,7 @@ def _comparable(monkeypatch):
 
     monkeypatch.setattr(torch, "allclose", allclose)
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    monkeypatch.setattr(_native, "empty", lambda x, shape, dtype: x.new_empty(shape, dtype=dtype))
 
 
 @pytest.mark.usefixtures("_comparable")

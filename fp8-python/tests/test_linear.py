@@ -240,3 +240,21 @@ def test_a_graph_replays_both_passes_on_new_data(name):
         gradient.normal_()
         graph.replay()
         assert_same(captured, step(layer, x, gradient))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_step_that_repeats_is_replayed_on_its_new_values(name):
+    layer = Float8Linear(256, 384, device="cuda", dtype=BF16, recipe=name)
+    x, gradient = batch("cuda", 200, k=256, n=384, dtype=BF16)
+    inputs, gradients = x.new_empty(25, *x.shape), x.new_empty(25, *gradient.shape)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for index in range(1, 25):
+            for tensor in x, gradient, layer.weight:
+                tensor.detach().normal_(0, index)
+            got = step(layer, x, gradient)
+            # No earlier call had these copies' addresses, so their passes are not replayed.
+            fresh = inputs[index].copy_(x.detach()).detach().requires_grad_()
+            assert_same(got, step(layer, fresh, gradients[index].copy_(gradient)))
+            del got
+    assert any("GraphLaunch" in event.name for event in profile.events())

@@ -8,7 +8,7 @@ import torch
 
 from . import _autotune, _native
 from ._autograd import Gradient
-from ._ops import Op
+from ._ops import Op, empty
 from ._settings import SETTING_NAMES, SETTINGS_SCHEMA, Backend
 
 
@@ -40,7 +40,7 @@ def gemm_op(
 
     def allocate(*args: Any) -> torch.Tensor:
         first: torch.Tensor = args[0]
-        return first.new_empty(sizes(*args), dtype=args[out_dtype] or default_dtype)
+        return empty(first, sizes(*args), args[out_dtype] or default_dtype or first.dtype)
 
     def count(*args: Any) -> int:
         return 2 * math.prod((*sizes(*args), *args[0].shape[-1:]))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import _native
-from ._ops import Op, apply, check_tensor, is_plain_eager, needs_gradient
+from ._ops import Op, apply, check_tensor, empty, is_plain_eager, needs_gradient
 from ._recipe import Recipe
 
 WORTH_FREEING = 16 << 20
@@ -85,7 +85,7 @@ class _Linear(torch.autograd.Function):
         del arguments, saved
         ctx.maybe_clear_saved_tensors()
         sizes = *grad_output.shape[:-1], weight.shape[1]
-        grad_input = grad_output.new_empty(sizes, dtype=input_dtype)
+        grad_input = empty(grad_output, sizes, input_dtype)
         _native.linear_resume(grad_input, grad_output, weight, rest, recipe.name, recipe.emulate)
         return grad_input, *gradients[1:], None, None
 
@@ -96,12 +96,12 @@ def unquantized_part(
     """The gradient of a bias, or given the `input`, that of a weight whose recipe has no cast."""
     assert grad_output is not None
     # With no `input`, only the height of the weight matters. Nothing was saved.
-    empty = grad_output.new_empty((grad_output.shape[1], 0))
+    nothing = grad_output.new_empty((grad_output.shape[1], 0))
     settings = recipe.name, recipe.emulate, "nothing"
     if input is None:
         dtypes = None, None, parameter.dtype
-        return _BACKWARD.new(grad_output, empty, None, empty, *dtypes, *settings)[2]
-    operands = grad_output, parameter, input, empty
+        return _BACKWARD.new(grad_output, nothing, None, nothing, *dtypes, *settings)[2]
+    operands = grad_output, parameter, input, nothing
     return _BACKWARD.new(*operands, None, parameter.dtype, None, *settings)[1]
 
 
@@ -148,8 +148,8 @@ def _new_output(
     # A symbolic size has no hash.
     saved_size = _cached_saved_size if type(m) is type(k) is int else _saved_size
     return (
-        input.new_empty((*leading, *weight.shape[:1]), dtype=dtype),
-        input.new_empty(saved_size(m, k, dtype, recipe, keep), dtype=torch.uint8),
+        empty(input, (*leading, *weight.shape[:1]), dtype),
+        empty(input, (saved_size(m, k, dtype, recipe, keep),), torch.uint8),
     )
 
 
@@ -164,12 +164,12 @@ def _new_gradients(
     *_: Any,
 ) -> tuple[Tensor | None, ...]:
     """A gradient with no dtype is not wanted. As in PyTorch's own backward ops, it is undefined."""
-    new, sizes = grad_output.new_empty, tuple(weight.shape)
+    sizes = tuple(weight.shape)
     input_sizes = *grad_output.shape[:-1], *sizes[1:]
     return (
-        None if input_dtype is None else new(input_sizes, dtype=input_dtype),
-        None if weight_dtype is None else new(sizes, dtype=weight_dtype),
-        None if bias_dtype is None else new(sizes[:1], dtype=bias_dtype),
+        None if input_dtype is None else empty(grad_output, input_sizes, input_dtype),
+        None if weight_dtype is None else empty(grad_output, sizes, weight_dtype),
+        None if bias_dtype is None else empty(grad_output, sizes[:1], bias_dtype),
     )
 
 

@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.utils.flop_counter import register_flop_formula
 
+from . import _native
 from ._autograd import Gradient, guard, refuse_transforms, transforms_are_active
 from ._errors import OutOfMemoryError
 
@@ -61,6 +62,14 @@ def is_plain_eager(*tensors: Tensor) -> bool:
         if type(tensor) not in PLAIN or tensor.is_meta:
             return False
     return True
+
+
+def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`like.new_empty`, at less cost to the host. `shape` is a tuple or a list."""
+    if is_dynamo_compiling() or _dispatch_modes() or _jit_is_tracing():
+        return like.new_empty(shape, dtype=dtype)
+    result: Tensor = _native.empty(like, shape, dtype)
+    return result
 
 
 def apply(function: Any, *args: Any) -> Tensor:

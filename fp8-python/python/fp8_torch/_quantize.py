@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, get_args
 import torch
 
 from . import _native
-from ._ops import Op, apply, check_tensor
+from ._ops import Op, apply, check_tensor, empty
 from ._sources import SOURCE_SCHEMA, Granularity, RmsNorm, Source, describe
 
 Quantized: TypeAlias = tuple[torch.Tensor, torch.Tensor]
@@ -213,7 +213,7 @@ def _new_scales(op: str, x: torch.Tensor, shape: Sequence[int], granularity: str
         raise ValueError(
             f'{op}: `granularity` must be one of {get_args(Granularity)}, but it is "{granularity}"'
         )
-    return x.new_empty(sizes, dtype=torch.float32)
+    return empty(x, sizes, torch.float32)
 
 
 def new_quantized(
@@ -232,7 +232,7 @@ def new_quantized(
         shape = (*first.shape, *shape[-1:])
     if transpose:
         shape = (math.prod(shape[-1:]), math.prod(shape[:-1]))
-    return x.new_empty(shape, dtype=dtype), _new_scales("quantize", x, shape, granularity)
+    return empty(x, shape, dtype), _new_scales("quantize", x, shape, granularity)
 
 
 def _new_both(*args: Any) -> tuple[torch.Tensor, ...]:
@@ -245,7 +245,7 @@ _CAST = Op[torch.Tensor](
     "cast",
     "Tensor x, ScalarType dtype, bool saturate",
     _native.cast,
-    lambda x, dtype, _: x.new_empty(x.shape, dtype=dtype),
+    lambda x, dtype, _: empty(x, x.shape, dtype),
 )
 _AMAX = Op[torch.Tensor](
     "amax",
@@ -283,7 +283,7 @@ _DEQUANTIZE = Op[torch.Tensor](
     "dequantize",
     "Tensor codes, Tensor scales, str granularity, ScalarType dtype",
     _native.dequantize,
-    lambda codes, scales, granularity, dtype: codes.new_empty(codes.shape, dtype=dtype),
+    lambda codes, scales, granularity, dtype: empty(codes, codes.shape, dtype),
 )
 _FAKE_QUANTIZE = Op[torch.Tensor](
     "fake_quantize",

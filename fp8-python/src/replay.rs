@@ -1,0 +1,118 @@
+//! Replays the launches of a pass that keeps coming back with the same arguments.
+//!
+//! A pass of a small layer is five launches or so, which cost the host more than they cost the GPU.
+//! PyTorch's allocator gives each step of a training loop the same addresses, so after a few steps
+//! the pass is captured, and from then on costs one launch of a CUDA graph.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+
+use fp8_ops::{Backend, Graph, Stream, Workspace};
+
+use crate::call::{run_with_scratch, run_with_workspace};
+use crate::error::{Result, restate};
+use crate::tensor::Tensor;
+
+/// A capture costs about as much as this many replays save.
+const REPEATS: usize = 8;
+/// Enough for the passes of the largest models. A full table is emptied.
+const CAPACITY: usize = 2048;
+/// The largest M × N × K whose launches the GPU may have to wait for.
+const MOST_PRODUCTS: usize = 1 << 36;
+
+/// All that a pass's launches depend on, but for the address of its workspace.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Key(Vec<usize>);
+
+impl Key {
+    /// `None` if the pass of `rows` against `weight` gains nothing from a graph. `words` tell which
+    /// pass it is, and `others` are the rest of its tensors.
+    pub fn new(
+        words: &[&str],
+        [rows, weight]: [&Tensor; 2],
+        others: &[Option<&Tensor>],
+    ) -> Option<Self> {
+        let leading = rows.shape.split_last()?.1;
+        let mut sizes = leading.iter().chain(&weight.shape);
+        let products = sizes.try_fold(1, |product: usize, &size| product.checked_mul(size))?;
+        if rows.ordinal.is_none() || !(1..=MOST_PRODUCTS).contains(&products) {
+            return None;
+        }
+        let mut key = Vec::with_capacity(96);
+        for word in words {
+            key.push(word.len());
+            let pack = |bytes: &[u8]| bytes.iter().fold(0, |n, &byte| n << 8 | usize::from(byte));
+            key.extend(word.as_bytes().chunks(size_of::<usize>()).map(pack));
+        }
+        for tensor in [Some(rows), Some(weight)].iter().chain(others) {
+            key.push(tensor.map_or(0, |tensor| 1 + tensor.shape.len()));
+            if let Some(tensor) = tensor {
+                key.extend([tensor.address, tensor.ordinal?, tensor.dtype as usize]);
+                key.extend(tensor.shape.iter().chain(&tensor.strides));
+            }
+        }
+        Some(Self(key))
+    }
+}
+
+/// The latest calls with one key, all of which succeeded.
+#[derive(Clone)]
+struct History {
+    bytes: usize,
+    workspace: usize,
+    repeats: usize,
+    graph: Option<Arc<Graph>>,
+    backend: Option<Backend>,
+}
+
+fn histories() -> MutexGuard<'static, HashMap<Key, History>> {
+    static ALL: LazyLock<Mutex<HashMap<Key, History>>> = LazyLock::new(Mutex::default);
+    ALL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs `pass` on the device of `on`, with a workspace from PyTorch's allocator, or replays it.
+pub fn run_pass<P: Send>(
+    on: &Tensor,
+    key: Option<Key>,
+    pass: P,
+    workspace_size: fn(&P) -> fp8_ops::Result<usize>,
+    run: fn(P, &Stream, &mut Workspace) -> fp8_ops::Result<()>,
+) -> Result<()> {
+    let known = key.as_ref().and_then(|key| histories().get(key).cloned());
+    let bytes = match &known {
+        Some(known) => known.bytes,
+        None => workspace_size(&pass).map_err(|error| restate(on.op, error))?,
+    };
+    let Some(key) = key else {
+        return run_with_workspace(on, bytes, |stream, workspace| run(pass, stream, workspace));
+    };
+    run_with_scratch(on, bytes, |stream, address, workspace| {
+        let known = known.filter(|known| known.workspace == address);
+        let (repeats, mut graph, backend) = known.map_or((0, None, None), |known| {
+            (known.repeats + 1, known.graph, known.backend)
+        });
+        // A replay cannot update `last_backend`, and cannot join a capture of PyTorch's.
+        if repeats < REPEATS || backend != Backend::last_used() || !stream.may_synchronize()? {
+            run(pass, stream, workspace)?;
+        } else if let Some(graph) = &graph {
+            return graph.launch(stream);
+        } else {
+            let captured = stream.device().capture(|own| run(pass, own, workspace))?;
+            captured.launch(stream)?;
+            graph = Some(Arc::new(captured));
+        }
+        let history = History {
+            bytes,
+            workspace: address,
+            repeats,
+            graph,
+            backend: Backend::last_used(),
+        };
+        let mut all = histories();
+        if all.len() >= CAPACITY && !all.contains_key(&key) {
+            all.clear();
+        }
+        all.insert(key, history);
+        Ok(())
+    })
+}
