@@ -1,6 +1,7 @@
 """Runs cases on several processes, which meet through a file and talk over loopback only."""
 
 import datetime
+import functools
 import json
 import os
 import traceback
@@ -18,10 +19,25 @@ LOOPBACK = {
 }
 
 
+def stage_on_the_host():
+    """Over gloo, DTensor's all-gather and reduce-scatter take only tensors of the CPU."""
+    library, ops = torch.library.Library("_c10d_functional", "IMPL"), torch.ops._c10d_functional
+
+    def staged(op, x, *args):
+        return ops.wait_tensor(op(x.cpu(), *args)).to(x.device)
+
+    for name in "all_gather_into_tensor", "reduce_scatter_tensor":
+        library.impl(name, functools.partial(staged, getattr(ops, name)), "CUDA")
+    return library
+
+
 def run_rank(rank, ranks, device, backend, cases, folder):
     """Stops at the first failure, after which the ranks' collectives may be out of step."""
     if device == "cuda":
         torch.cuda.set_device(0)
+    if (device, backend) == ("cuda", "gloo"):
+        # Under the plain name, a mesh of GPUs would choose NCCL by itself.
+        backend, _registered = "cpu:gloo,cuda:gloo", stage_on_the_host()
     torch.set_num_threads(1)
     store, timeout = dist.FileStore(f"{folder}/store", ranks), datetime.timedelta(seconds=120)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
@@ -37,7 +53,7 @@ def run_rank(rank, ranks, device, backend, cases, folder):
             outcomes[case.__name__] = None
         finally:
             (folder / f"{rank}.json").write_text(json.dumps(outcomes))
-    dist.barrier()
+    dist.all_reduce(torch.zeros(1, device=device))
     dist.destroy_process_group()
 
 
