@@ -141,3 +141,21 @@ def test_blocks_start_afresh_in_each_matrix_of_a_stack(device):
     assert_product(got[5:], fp8_torch.dequantize(a, a_scales, "1x128", F32)[5:], last)
     with pytest.raises(ValueError, match=r"`x` must be G×N×K .* \[192, 256\]"):
         quantize(experts[0], per_matrix=True)
+
+
+def test_experts_are_converted_unless_the_filter_refuses_them(device):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    model, seen = tiny("qwen3_moe", num_key_value_heads=2, **sizes).to(device), {}
+
+    def accepts(layer, name):
+        seen[name] = layer.in_features, layer.out_features
+        return "layers.0" in name
+
+    convert_to_float8_training(model, "rowwise", accepts, fuse=True)
+    assert seen["model.layers.1.mlp.experts"] == (32, 32)
+    kinds = [type(layer.mlp.experts) for layer in model.model.layers]
+    assert [kind is fp8_torch.Float8Experts for kind in kinds] == [True, False]
+    convert_to_float8_training(model, "rowwise")
+    tokens = torch.arange(16, device=device)[None]
+    model(tokens, labels=tokens).loss.backward()
+    assert all(parameter.grad.any() for parameter in model.parameters())

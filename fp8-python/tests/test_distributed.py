@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fp8_torch import (
+    Float8Experts,
     Float8GatedMLP,
     Float8Linear,
     RmsNorm,
@@ -333,6 +334,27 @@ def check_the_example_trains_and_resumes_on_another_mesh(device):
     assert losses[0] > 5.4 > losses[5] > losses[-1]
 
 
+def check_the_example_of_expert_parallelism(device):
+    script = example("train_experts.py")
+    layer = script["ParallelExperts"](3, 32, 48).to(device)
+    stacks = [
+        DTensor.from_local(stack.detach(), line(device), [Shard(0)]).full_tensor()
+        for stack in layer.experts.parameters()
+    ]
+    experts = Float8Experts(len(stacks[0]), 32, 48, device)
+    experts.load_state_dict(dict(zip(layer.experts.state_dict(), stacks, strict=True)))
+
+    def on_one_rank(x):
+        weights, choices = layer.router(x).softmax(-1).topk(2)
+        return experts(x, choices, weights)
+
+    x, gradient = torch.randn(2, 20, 32, device=device)
+    got = step(layer.router, x, gradient, layer)
+    torch.testing.assert_close(got, step(layer.router, x, gradient, on_one_rank))
+    losses = script["train"](device, steps=20, hidden=16)
+    assert losses[-1] < 0.9 * losses[0]
+
+
 ON_ONE = [
     check_data_parallel_ranks_average_their_gradients,
     check_the_fp8_all_gather_gives_the_same_bits,
@@ -350,7 +372,10 @@ ON_FOUR = [
     check_a_mesh_of_fsdp_and_tensor_parallelism,
     check_a_checkpoint_is_plain_and_resumes_on_other_ranks,
 ]
-EXAMPLES = [check_the_example_trains_and_resumes_on_another_mesh]
+EXAMPLES = [
+    check_the_example_of_expert_parallelism,
+    check_the_example_trains_and_resumes_on_another_mesh,
+]
 # NCCL refuses two processes on one GPU, so those use gloo.
 GROUPS = {
     "two-cpu": (2, "cpu", ON_TWO + EXAMPLES, "gloo"),

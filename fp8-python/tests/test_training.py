@@ -79,7 +79,7 @@ def test_each_recipe_ends_within_2_percent_of_bf16(device):
 
 
 def train_in_a_graph(model, batches, peak_rate):
-    """The mean loss of the last fifty steps. Without a graph, the host would take most of the time."""
+    """The mean loss of the last fifty steps. Without a graph, the host would be the limit."""
     tokens, rate = batches[0].clone(), torch.zeros((), device="cuda")
     optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True, capturable=True)
     positions = model.model.rotary_emb(rate, torch.arange(tokens.shape[1], device="cuda")[None])

@@ -96,8 +96,8 @@ def _own_amaxes(weight: DTensor, values: Tensor, cast: Cast) -> Tensor:
 class _Amaxes:
     """The amaxes of a model's weights, which are all found again when a forward pass begins.
 
-    That is when a layer is gathered for a forward pass a second time, or after an optimizer's step or
-    a load. Every rank sees those events alike, which it would not if it watched its own shards.
+    That is when a layer is gathered for a forward pass a second time, or after an optimizer's step
+    or a load. Every rank sees those events alike, which it would not if it watched its own shards.
     """
 
     writes = 0

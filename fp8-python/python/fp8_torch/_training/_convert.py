@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from torch import nn
 
+from .. import _experts
 from .._fast_paths import disable_fast_paths
 from .._linear import Float8Linear, is_distributed
 from .._recipe import Float8LinearConfig, Recipe, RecipeName, as_recipe, check_gathering
@@ -32,8 +33,9 @@ def convert_to_float8_training(
 
         convert_to_float8_training(model, "rowwise", lambda layer, name: name != "lm_head")
 
-    Each layer stays the same object, so its parameters, hooks and ties are kept. One warning lists
-    the layers that the filter accepts and that cannot be converted, with the reasons.
+    Each layer stays the same object, so its parameters, hooks and ties are kept. transformers'
+    stacks of experts become `Float8Experts`. One warning lists the layers that the filter accepts
+    and that cannot be converted, with the reasons.
 
     Args:
         model: A module, or a lone layer. Convert it before wrapping, sharding or compiling it.
@@ -91,8 +93,11 @@ def convert_to_float8_training(
         warnings.warn(f"{OP}: some layers stay as they were:{''.join(lines)}", stacklevel=2)
 
     for layer in layers.values():
-        layer.__class__ = Float8Linear
-        vars(layer)["recipe"] = chosen
+        if isinstance(layer, nn.Linear):
+            layer.__class__ = Float8Linear
+            vars(layer)["recipe"] = chosen
+        else:
+            _experts.convert_experts(layer, chosen)
     disable_fast_paths(model, layers.values())
     for block in blocks:
         fuse_layer(block)
@@ -121,6 +126,8 @@ def _as_linear(module: Any) -> nn.Linear | None:
         k, n = module.weight.shape
     elif isinstance(module, nn.MultiheadAttention):
         k, n = module.embed_dim, 3 * module.embed_dim
+    elif _experts.is_experts(module):
+        _, n, k = next(w.shape for w in module.parameters(recurse=False) if w.dim() == 3)
     else:
         return None
     return nn.Linear(k, n, device="meta")
@@ -129,14 +136,16 @@ def _as_linear(module: Any) -> nn.Linear | None:
 def _obstacle(module: nn.Module, name: str) -> str | None:
     """Why a layer must be left as it is, if it must."""
     kind = type(module).__name__
+    if kind.startswith("FSDP"):
+        return "`fully_shard` has changed its class; convert before sharding"
+    if _experts.is_experts(module):
+        return _experts.obstacle(module)
     if isinstance(
         module, nn.MultiheadAttention | nn.modules.linear.NonDynamicallyQuantizableLinear
     ):
         return "`nn.MultiheadAttention` reads its weights without calling a layer"
     if not isinstance(module, nn.Linear):
         return f"`{kind}` stores its weight transposed; replace it with an `nn.Linear` first"
-    if kind.startswith("FSDP"):
-        return "`fully_shard` has changed its class; convert before sharding"
     if type(module) not in (nn.Linear, Float8Linear):
         return (
             f"`{kind}` is a subclass of `nn.Linear`, and may compute something else; if it does "
@@ -148,7 +157,8 @@ def _obstacle(module: nn.Module, name: str) -> str | None:
 
 
 def _to_gather(model: nn.Module, layers: dict[str, nn.Module]) -> list[nn.Module]:
-    """A tied weight is gathered as it is, since its other modules need its values."""
+    """Experts are gathered as they are, and so is a tied weight, which another module reads."""
+    layers = {name: layer for name, layer in layers.items() if isinstance(layer, nn.Linear)}
     owned = (weight for module in model.modules() for weight in module.parameters(recurse=False))
     owners = collections.Counter(map(id, owned))
     for name, layer in layers.items():

@@ -4,11 +4,12 @@ The decoder layer and the attention keep their own `forward`. A norm hands the n
 other than its values: the attention gets q, k and v ready, and the MLP gets the norm unevaluated.
 """
 
+import dataclasses
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._linear import Projected, is_distributed
+from .._linear import Float8Linear, Projected, is_distributed
 from .._sources import RmsNorm
 from ._fused import Float8GatedMLP, can_fuse, fused, is_watched, values_of
 
@@ -53,6 +54,9 @@ def fuse_layer(layer: Any) -> None:
     pairs = []
     if _is_stock(layer.self_attn, "Attention"):
         pairs.append((layer.input_layernorm, layer.self_attn))
+        if type(output := layer.self_attn.o_proj) is Float8Linear:
+            # A fused attention kernel saves its output anyway, so a copy in FP8 would only add.
+            output.recipe = dataclasses.replace(output.recipe, save_quantized_input=False)
     if _is_stock(layer.mlp, "MLP") and type(layer.mlp.act_fn).__name__.startswith("SiLU"):
         layer.mlp.__class__ = Float8GatedMLP
         pairs.append((layer.post_attention_layernorm, layer.mlp))
