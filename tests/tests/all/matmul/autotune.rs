@@ -294,10 +294,10 @@ fn large_tuning_is_reused_from_the_file(device: &Device) -> Result<()> {
 fn large_tuning_replaces_what_cannot_be_used(device: &Device) -> Result<()> {
     let (cache, case) = (Cache::new(), Spec::new(SIZES, Data::Integers).on(device));
     let options = case.options(DType::F32);
-    let fast = problem(&case, &options.accumulation(Accumulation::Fast)).plans(device)?[0];
+    let unfit = MatmulProblem::new(SIZES, [DType::E5M2; 2], &options).plans(device)?[0];
     case.check(&options.autotuner(&cache.tuner()));
 
-    for name in ["no_such_plan", fast.name()] {
+    for name in ["no_such_plan", unfit.name()] {
         cache.edit(|json| json["plans"][KEY] = name.into());
         case.check(&options.autotuner(&cache.tuner()));
         assert_ne!(cache.plans()[KEY], name);

@@ -10,7 +10,7 @@ use fp8_ops::{
     Tensor, Workspace, padded_group_cols, quantize_batched, quantize_batched_into,
     quantize_grouped_into, quantize_grouped_workspace_size, quantize_scatter_into,
 };
-use fp8_tests::matmul::{assert_same, group_ranges};
+use fp8_tests::matmul::{Frame, assert_same, group_ranges};
 use fp8_tests::{Random, assert_error, download, on_each_device, upload};
 
 use super::model::{Blocks, Rule, round_to, transpose};
@@ -23,6 +23,7 @@ on_each_device!(
     there_may_be_thousands_of_groups_or_no_values,
     large_groups_outlast_a_wave_of_blocks,
     blocks_start_afresh_in_each_matrix,
+    slices_of_wider_buffers_give_the_same,
     each_fault_is_named,
 );
 
@@ -493,6 +494,59 @@ fn blocks_start_afresh_in_each_matrix(device: &Device) -> Result<()> {
                     Output { tensors, ..out }.assert_right(shape);
                 }
             }
+        }
+    }
+    Ok(())
+}
+
+/// The buffers are padded with NaN, which must neither be read nor be overwritten.
+fn slices_of_wider_buffers_give_the_same(device: &Device) -> Result<()> {
+    const ROWS: usize = 140;
+    let offsets = Tensor::from_slice(device, &[9, ROWS as i32], [2])?;
+    let reversed = Vec::from_iter((0..ROWS as i32).rev());
+    let reversed = Tensor::from_slice(device, &reversed, [ROWS, 1])?;
+    let (stream, rule) = (device.default_stream(), ScaleRule::new());
+    let run = |cols: usize, margin: usize| -> Result<Vec<f32>> {
+        let shapes = [
+            [ROWS, cols],
+            [ROWS, cols],
+            [cols, padded_group_cols(ROWS, 2)],
+        ];
+        let frames = shapes.map(|shape| Frame::new(shape, margin, margin));
+        let input = frames[0].upload(device, &values(BF16, shapes[0]), BF16);
+        let x = frames[0].view(&input);
+        let mut codes = frames.each_ref().map(|frame| frame.blank(device, E4M3));
+        let mut scales = shapes.map(|shape| {
+            Tensor::zeros(device, F32, scales_shape(Group1x128, shape)).expect("it fits")
+        });
+        let mut outputs =
+            (frames.iter().zip(&mut codes).zip(&mut scales)).map(|((frame, codes), scales)| {
+                ScaledTensorMut::from_parts(frame.view_mut(codes), scales, Group1x128, F32)
+                    .expect("the parts fit")
+            });
+        let [scattered, out, transposed] =
+            [(); 3].map(|()| outputs.next().expect("there are three"));
+        quantize_scatter_into(&stream, x, &reversed, rule, scattered)?;
+        let workspace = &mut dirty_workspace(device, shapes[0], 2)?;
+        quantize_grouped_into(&stream, x, &offsets, rule, Some(out), transposed, workspace)?;
+
+        let mut results = Vec::from_iter(scales.iter().flat_map(download));
+        for (frame, whole) in frames.iter().zip(&codes) {
+            let got = download(frame.view(whole));
+            assert_same(
+                &download(whole),
+                &frame.around(&got),
+                frame.width,
+                "the padding changed",
+            );
+            results.extend(got);
+        }
+        Ok(results)
+    };
+    for cols in [15, 136] {
+        let packed = run(cols, 0)?;
+        for margin in [3, 16] {
+            assert_same(&run(cols, margin)?, &packed, cols, margin);
         }
     }
     Ok(())

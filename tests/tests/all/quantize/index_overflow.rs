@@ -2,28 +2,36 @@
 
 use fp8_ops::DType::F16;
 use fp8_ops::Format::E4M3;
-use fp8_ops::Granularity::{FirstAxis, PerRow};
+use fp8_ops::Granularity::{FirstAxis, Group1x128, PerRow};
 use fp8_ops::{
-    Device, QuantizeOptions, Result, Tensor, count_codes, dequantize, f16, quantize, quantize_with,
+    Device, QuantizeOptions, Result, ScaleRule, ScaledTensor, Tensor, Workspace, count_codes,
+    dequantize, f16, padded_group_cols, quantize, quantize_grouped_into,
+    quantize_grouped_workspace_size, quantize_scatter_into, quantize_with,
 };
-use fp8_tests::{Random, download, on_each_device};
+use fp8_tests::{Random, download, on_each_device, on_gpu};
 
 use super::model::{self, Blocks, Rule};
 use super::{GRANULARITIES, assert_same};
 
 on_each_device!(large_tensors_exceed_32_bit_indices);
+on_gpu!(large_groups_exceed_32_bit_indices);
 
-/// All rows but the last are zeros, which cost the host no memory.
-fn large_tensors_exceed_32_bit_indices(device: &Device) -> Result<()> {
-    const ROWS: usize = 524289;
-    const COLS: usize = 4096;
+const ROWS: usize = 524289;
+const COLS: usize = 4096;
+
+/// All rows but the last are zeros, which cost the host no memory. Also returns that last row.
+fn input(device: &Device) -> Result<(Tensor, Vec<f32>)> {
     let last_row = model::round_to(F16, &Random::new(18).normal(COLS));
     let mut x = Tensor::zeros(device, F16, [ROWS, COLS])?;
     let halves = Vec::from_iter(last_row.iter().copied().map(f16::from_f32));
     x.view_mut()
         .slice_rows(ROWS - 1..)?
         .copy_from_slice(&halves)?;
+    Ok((x, last_row))
+}
 
+fn large_tensors_exceed_32_bit_indices(device: &Device) -> Result<()> {
+    let (x, last_row) = input(device)?;
     let granularities = if device.is_cpu() {
         &[PerRow][..]
     } else {
@@ -70,5 +78,62 @@ fn large_tensors_exceed_32_bit_indices(device: &Device) -> Result<()> {
             );
         }
     }
+    Ok(())
+}
+
+/// The last row is a group by itself, so each of its values has its own scale once transposed.
+fn large_groups_exceed_32_bit_indices(device: &Device) -> Result<()> {
+    let ((x, last_row), stream, rule) = (input(device)?, device.default_stream(), ScaleRule::new());
+    let last = x.view().slice_rows(ROWS - 1..)?;
+    let expected = download(quantize(last, E4M3, PerRow)?.codes());
+    let mut out = ScaledTensor::zeros(device, E4M3, [ROWS, COLS], PerRow, F16)?;
+    let destination = Tensor::from_slice(device, &[ROWS as i32 - 1], [1, 1])?;
+    quantize_scatter_into(&stream, last, &destination, rule, &mut out)?;
+    assert_same(
+        "scattered",
+        &download(out.codes().slice_rows(ROWS - 1..)?),
+        &expected,
+    );
+
+    let offsets = Tensor::from_slice(device, &[ROWS as i32 - 1, ROWS as i32], [2])?;
+    let mut out = ScaledTensor::zeros(device, E4M3, [ROWS, COLS], PerRow, F16)?;
+    let mut transposed = ScaledTensor::zeros(
+        device,
+        E4M3,
+        [COLS, padded_group_cols(ROWS, 2)],
+        Group1x128,
+        F16,
+    )?;
+    let workspace = &mut Workspace::new(
+        device,
+        quantize_grouped_workspace_size(device, [ROWS, COLS], 2)?,
+    )?;
+    quantize_grouped_into(
+        &stream,
+        &x,
+        &offsets,
+        rule,
+        Some(out.view_mut()),
+        &mut transposed,
+        workspace,
+    )?;
+    assert_same(
+        "last row",
+        &download(out.codes().slice_rows(ROWS - 1..)?),
+        &expected,
+    );
+    let first = ROWS - 1 + 128;
+    let largest = Vec::from_iter(last_row.iter().map(|&value| {
+        if value == 0.0 {
+            value
+        } else {
+            448f32.copysign(value)
+        }
+    }));
+    assert_same(
+        "last group",
+        &download(transposed.codes().slice_cols(first..=first)?),
+        &largest,
+    );
     Ok(())
 }
