@@ -11,6 +11,7 @@ pub fn dtype(op: &str, name: &str, dtype: DType) -> Result<fp8_ops::DType> {
         DType::U8 => fp8_ops::DType::U8,
         DType::U32 => fp8_ops::DType::U32,
         DType::I32 => fp8_ops::DType::I32,
+        DType::I64 => fp8_ops::DType::I64,
         other => bail!(
             "{op}: `{name}` is {}, which no FP8 op takes; convert it with `to_dtype`",
             other.as_str()

@@ -27,6 +27,7 @@ macro_rules! address {
             $kind::U8($elements) => $address,
             $kind::U32($elements) => $address,
             $kind::I32($elements) => $address,
+            $kind::I64($elements) => $address,
             _ => ptr::null_mut(),
         }
     };

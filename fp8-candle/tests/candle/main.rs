@@ -28,6 +28,7 @@ mod bad_input;
 mod call;
 mod checkpoint;
 mod data;
+mod experts;
 mod frozen;
 mod model;
 mod training;
