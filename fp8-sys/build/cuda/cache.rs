@@ -17,6 +17,15 @@ pub struct Object {
     pub unit: PathBuf,
     pub path: PathBuf,
     pub warnings: String,
+    pub ptx: Vec<Ptx>,
+}
+
+/// A unit's PTX for one architecture, in a fat binary of its own.
+pub struct Ptx {
+    pub architecture: u32,
+    pub image: PathBuf,
+    /// The mangled names, one on each line.
+    pub kernels: String,
 }
 
 pub struct Cache {

@@ -1,33 +1,28 @@
 //! Turns one translation unit into an object, unless the cache has it.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::cache::{self, Cache, Object};
+use super::architectures::{Architectures, ptx_flag};
+use super::cache::{self, Cache, Object, Ptx};
 use super::toolchain::Toolchain;
 use super::{Result, output_of, sources};
 
 const COMMON_FLAGS: [&str; 3] = ["-std=c++17", "-O3", "-DNDEBUG"];
-const NVCC_FLAGS: [&str; 4] = [
-    "--expt-relaxed-constexpr",
-    // wgmma and setmaxnreg exist only in the architecture-specific target.
-    "-gencode=arch=compute_90a,code=sm_90a",
-    "--compress-mode=size",
-    "-Xptxas=--warn-on-spills",
-];
-/// PTX that the driver compiles for Ada or Blackwell. Machine code for each would slow the build,
-/// and would fail it for spills in kernels whose registers are tuned for Hopper.
-const OTHER_GPUS_FLAG: &str = "-gencode=arch=compute_89,code=compute_89";
+const COMPRESS_FLAG: &str = "--compress-mode=size";
+/// The one unit that names the families of GEMM kernels.
+const PLANNER: &str = "csrc/gemm/plan.cpp";
 
 pub struct Compiler<'a> {
     toolchain: &'a Toolchain,
+    architectures: &'a Architectures,
     host: cc::Tool,
     host_version: String,
 }
 
 impl<'a> Compiler<'a> {
-    pub fn new(toolchain: &'a Toolchain) -> Result<Self> {
+    pub fn new(toolchain: &'a Toolchain, architectures: &'a Architectures) -> Result<Self> {
         // Nothing here follows cargo's profile, so that all profiles share their objects.
         let host = cc::Build::new()
             .cpp(true)
@@ -46,6 +41,7 @@ impl<'a> Compiler<'a> {
             })?;
         Ok(Self {
             toolchain,
+            architectures,
             host,
             host_version,
         })
@@ -58,7 +54,7 @@ impl<'a> Compiler<'a> {
             let [path, partial, log] =
                 ["unit.o", "partial.o", "log"].map(|name| entry.dir.join(name));
             if !path.exists() {
-                let warnings = output_of(self.command(unit).arg("-o").arg(&partial))?;
+                let warnings = self.run(unit, &partial, &entry.dir)?;
                 // An edit during the compile would file the object under the wrong content.
                 if self.key(unit)? != key {
                     continue;
@@ -70,8 +66,53 @@ impl<'a> Compiler<'a> {
                 unit: unit.to_owned(),
                 path,
                 warnings: fs::read_to_string(log)?,
+                ptx: (self.ptx_architectures(unit).into_iter())
+                    .map(|architecture| {
+                        let [image, kernels] = ptx_files(&entry.dir, architecture);
+                        let kernels = fs::read_to_string(kernels)?;
+                        Ok(Ptx {
+                            architecture,
+                            image,
+                            kernels,
+                        })
+                    })
+                    .collect::<Result<_>>()?,
             });
         }
+    }
+
+    /// Compiles `object`, puts the unit's PTX in `dir`, and returns the warnings.
+    fn run(&self, unit: &Path, object: &Path, dir: &Path) -> Result<String> {
+        let mut command = self.command(unit);
+        command.args(self.arguments(unit)).arg("-o").arg(object);
+        let architectures = self.ptx_architectures(unit);
+        if architectures.is_empty() {
+            return output_of(&mut command);
+        }
+        let kept = dir.join("kept");
+        fs::create_dir_all(&kept)?;
+        let warnings = output_of(command.arg("--keep-dir").arg(&kept))?;
+        for architecture in architectures {
+            // nvcc names the architecture only if there are several.
+            let stem = kept.join(unit.file_stem().ok_or("a unit has no name")?);
+            let ptx = Some(stem.with_extension(format!("compute_{architecture}.ptx")))
+                .filter(|ptx| ptx.exists())
+                .unwrap_or_else(|| stem.with_extension("ptx"));
+            let [image, kernels] = ptx_files(dir, architecture);
+            let flags = ["--fatbin", COMPRESS_FLAG, &ptx_flag(architecture), "-o"];
+            output_of(self.command(unit).args(flags).arg(image).arg(&ptx))?;
+            let text = fs::read_to_string(ptx)?;
+            let entries = text.split(".entry ").skip(1);
+            let names: Vec<_> = entries.filter_map(|rest| rest.split('(').next()).collect();
+            fs::write(kernels, names.join("\n"))?;
+        }
+        fs::remove_dir_all(kept)?;
+        Ok(warnings)
+    }
+
+    fn ptx_architectures(&self, unit: &Path) -> Vec<u32> {
+        let ptx = self.architectures.of(unit).ptx.into_iter();
+        ptx.filter(|_| sources::is_cuda(unit)).collect()
     }
 
     /// Covers all that the object depends on. The toolchain counts by version, not by location.
@@ -93,15 +134,21 @@ impl<'a> Compiler<'a> {
             .iter()
             .map(|flag| flag.display().to_string());
         if sources::is_cuda(unit) {
-            arguments.extend(NVCC_FLAGS.map(String::from));
-            if !sources::needs_hopper(unit) {
-                arguments.push(OTHER_GPUS_FLAG.into());
+            let architectures = self.architectures.of(unit);
+            arguments.push("--expt-relaxed-constexpr".into());
+            arguments.extend(architectures.nvcc_flags());
+            arguments.extend([COMPRESS_FLAG, "-Xptxas=--warn-on-spills"].map(String::from));
+            if !architectures.ptx.is_empty() {
+                arguments.push("--keep".into());
             }
             // nvcc splits the value at commas that are not escaped.
             arguments
                 .extend(host_flags.map(|flag| format!("-Xcompiler={}", flag.replace(',', "\\,"))));
         } else {
             arguments.extend(host_flags);
+        }
+        if unit == Path::new(PLANNER) {
+            arguments.extend(self.architectures.family_flags());
         }
         arguments.extend(sources::INCLUDE_DIRS.map(|dir| format!("-I{dir}")));
         arguments.extend(["-c".to_owned(), unit.display().to_string()]);
@@ -128,10 +175,12 @@ impl<'a> Compiler<'a> {
                 command.arg("-isystem").arg(cuda_include);
             }
         }
-        command
-            .arg("-isystem")
-            .arg(cutlass_include)
-            .args(self.arguments(unit));
+        command.arg("-isystem").arg(cutlass_include);
         command
     }
+}
+
+/// Where a cache entry keeps the image of some PTX, and the names of its kernels.
+fn ptx_files(dir: &Path, architecture: u32) -> [PathBuf; 2] {
+    ["fatbin", "kernels"].map(|kind| dir.join(format!("compute_{architecture}.{kind}")))
 }

@@ -3,8 +3,10 @@
 //! Cargo runs the script in the package's folder, and every project path here is relative to it.
 //! That keeps the location of the checkout out of the cache's keys.
 
+mod architectures;
 mod cache;
 mod compiler;
+mod manifest;
 mod sources;
 mod toolchain;
 mod wheels;
@@ -15,6 +17,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{env, fs, thread};
 
+use architectures::Architectures;
 use cache::{Cache, Object};
 use compiler::Compiler;
 use toolchain::Toolchain;
@@ -27,25 +30,38 @@ pub fn build() -> Result<()> {
     if setting("DOCS_RS").is_some() {
         return Ok(());
     }
-    if env::var("CARGO_CFG_TARGET_OS")? != "linux" {
-        return Err(
-            "the `cuda` feature needs Linux; without it the CPU path builds anywhere".into(),
-        );
-    }
+    check_system(&env::var("CARGO_CFG_TARGET_OS")?)?;
+    let architectures = Architectures::from_environment()?;
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     let cache = Cache::open(&out_dir)?;
     let toolchain = Toolchain::find(&cache)?;
     // An upgrade of the toolkit, or an emptied cache, must not leave cargo with stale paths.
     println!("cargo::rerun-if-changed={}", toolchain.nvcc.display());
-    let compiler = Compiler::new(&toolchain)?;
+    let compiler = Compiler::new(&toolchain, &architectures)?;
 
-    let units = sources::translation_units()?;
+    let mut units = sources::translation_units()?;
+    units.retain(|unit| !architectures.of(unit).is_empty());
     let objects = in_parallel(&units, |unit| compiler.compile(unit, &cache))?;
     report_warnings(&objects)?;
-    archive(&objects, &out_dir)?;
+    let manifest = manifest::write(&architectures, &objects, &out_dir)?;
+    archive(&objects, &manifest, &out_dir)?;
     link_runtime(&toolchain);
     cache.prune();
     Ok(())
+}
+
+fn check_system(system: &str) -> Result<()> {
+    let remedy = match system {
+        "linux" => return Ok(()),
+        "windows" => "; for an NVIDIA GPU, build under WSL 2",
+        "macos" => "; there is no back end for Apple's GPUs",
+        _ => "",
+    };
+    Err(format!(
+        "the `cuda` feature needs Linux, but the target is {system}. Without that feature, the \
+         Rust ops and the `fp8` command run on the CPU{remedy}"
+    )
+    .into())
 }
 
 /// Reads an environment variable that the build depends on. An empty one counts as unset.
@@ -115,8 +131,12 @@ fn report_warnings(objects: &[Object]) -> Result<()> {
     Ok(())
 }
 
-fn archive(objects: &[Object], out_dir: &Path) -> Result<()> {
+fn archive(objects: &[Object], manifest: &Path, out_dir: &Path) -> Result<()> {
     let mut library = cc::Build::new();
+    library
+        .file(manifest)
+        .include(sources::SOURCE_DIR)
+        .flag("-fvisibility=hidden");
     for object in objects {
         // An archive knows its members by their base names, so those must differ.
         let member = out_dir.join(format!("{}.o", object.unit.display()).replace('/', "-"));

@@ -8,15 +8,20 @@ use super::Result;
 
 pub const SOURCE_DIR: &str = "csrc";
 pub const INCLUDE_DIRS: [&str; 2] = [SOURCE_DIR, "include"];
+pub const FAMILIES: [&str; 2] = ["sm80", "sm90"];
 
 /// Whether a unit has device code. The others are `.cpp` files, for the host compiler alone.
 pub fn is_cuda(unit: &Path) -> bool {
     unit.extension().is_some_and(|extension| extension == "cu")
 }
 
-/// Whether a unit holds tensor-core kernels, which no other GPU can run.
-pub fn needs_hopper(unit: &Path) -> bool {
-    unit.starts_with(Path::new(SOURCE_DIR).join("gemm/sm90"))
+pub fn family_dir(family: &str) -> PathBuf {
+    Path::new(SOURCE_DIR).join("gemm").join(family)
+}
+
+/// The family of GEMM kernels that a unit belongs to, if any.
+pub fn family(unit: &Path) -> Option<&'static str> {
+    (FAMILIES.into_iter()).find(|family| unit.starts_with(family_dir(family)))
 }
 
 /// Every `.cu` and `.cpp` file, with the slow `.cu` ones first so that threads finish together.

@@ -56,7 +56,7 @@ Target read_target(const OutputNames& names, const fp8_quantize_output& output,
   target.blocks = read_blocks(names.scales, block, shape, transposed);
   target.scales = output.scales.data;
   target.scaling = FP8_SCALING_GIVEN_AMAX;
-  target.rule = ScaleRule::read(names.rule, output.rule, output.codes.dtype);
+  target.rule = read_rule(names.rule, output.rule, output.codes.dtype);
   return target;
 }
 

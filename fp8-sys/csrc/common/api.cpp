@@ -1,8 +1,11 @@
 // The C API of contexts.
+#include <cstdio>
+
 #include "common/context.h"
 #include "common/driver.h"
 #include "common/launch.h"
 #include "gemm/cache.h"
+#include "gemm/sm80/shape.h"
 #include "rows/launcher.h"
 
 namespace fp8 {
@@ -31,11 +34,7 @@ void describe(CUdevice device, fp8_context& context) {
   const int major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   const int minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   context.compute_capability = major * 10 + minor;
-  if (context.compute_capability < kAda) {
-    fail(FP8_ERROR_UNSUPPORTED,
-         "FP8 needs an Ada, Hopper or Blackwell GPU (compute capability 8.9 or later), but ",
-         info.name, " has ", major, ".", minor);
-  }
+  context.architecture = find_architecture(info.name, context.compute_capability);
   info.sm_count = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   info.sm_clock_khz = attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE);
   info.shared_memory_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
@@ -43,6 +42,18 @@ void describe(CUdevice device, fp8_context& context) {
   // The bus moves data on both edges of its clock.
   const int64_t transfers = int64_t{2000} * attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
   info.memory_bandwidth = transfers * attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8;
+}
+
+// The name changes too, since it is the key of the plans that a GPU has, and of those it has tuned.
+void emulate(fp8_context& context) {
+  fp8_device_info& info = context.info;
+  const int emulated = find_emulated_architecture(info.name, context.compute_capability);
+  if (!emulated) return;
+  context.emulates = true;
+  context.compute_capability = context.architecture = emulated;
+  info.shared_memory_bytes = gemm::sm80::kMaxSharedBytes;
+  const std::string name = info.name;
+  std::snprintf(info.name, sizeof info.name, "%.50s as sm_%d", name.c_str(), emulated % 100);
 }
 
 }  // namespace
@@ -64,6 +75,7 @@ fp8_status fp8_context_create(int32_t abi_version, int32_t ordinal, uint32_t fla
     context->ordinal = ordinal;
     context->trusts_pointers = flags & FP8_CONTEXT_TRUST_POINTERS;
     describe(device, *context);
+    emulate(*context);
 
     CUcontext primary;
     check_driver(driver().retain_context(&primary, device), "start the GPU");

@@ -7,7 +7,7 @@
 namespace fp8 {
 namespace {
 
-thread_local bool on_hopper = false;
+thread_local CurrentCode code{};
 
 // Memory that a capture allocated has an address, but nothing behind it until the graph runs.
 bool is_capturing(cudaStream_t stream) {
@@ -51,7 +51,7 @@ void refuse_capture(cudaStream_t stream) {
 
 DeviceScope::DeviceScope(const fp8_context* context) {
   require(context != nullptr, "`context` is a null pointer");
-  on_hopper = context->compute_capability == kHopper;
+  code = {context->architecture, context->emulates};
   CUcontext current = nullptr;
   check_driver(driver().current_context(&current), "find the current device");
   if (current == context->cuda.get()) return;
@@ -73,6 +73,6 @@ DeviceScope::~DeviceScope() {
   if (pushed_) driver().pop_context(&ours);
 }
 
-bool pdl_is_supported() { return on_hopper; }
+CurrentCode current_code() { return code; }
 
 }  // namespace fp8

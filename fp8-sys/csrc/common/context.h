@@ -7,6 +7,7 @@
 #include <initializer_list>
 #include <memory>
 
+#include "common/architectures.h"
 #include "common/checks.h"
 
 namespace fp8::gemm {
@@ -16,7 +17,9 @@ class Cache;
 struct fp8_context {
   int32_t ordinal = 0;
   bool trusts_pointers = false;
-  int compute_capability = 0;
+  // The GPU's own, and that of the code which it runs. Under FP8_EMULATE_ARCH, that value twice.
+  int compute_capability = 0, architecture = 0;
+  bool emulates = false;
   fp8_device_info info{};
   // The device's primary context, retained for as long as this lives.
   std::shared_ptr<CUctx_st> cuda;
@@ -24,9 +27,6 @@ struct fp8_context {
 };
 
 namespace fp8 {
-
-// Compute capabilities, as major * 10 + minor. Ada is the first with instructions for FP8.
-constexpr int kAda = 89, kHopper = 90;
 
 // An op that synchronizes calls this first.
 void refuse_capture(cudaStream_t stream);
@@ -49,8 +49,11 @@ class DeviceScope {
   bool pushed_ = false;
 };
 
-// Whether the GPU of this thread's latest scope can use PDL. GPUs other than Hopper run the code
-// that was compiled for Ada, which has no instruction to wait for the previous kernel.
-bool pdl_is_supported();
+// The code that runs on the GPU of this thread's latest scope.
+struct CurrentCode {
+  int architecture;
+  bool emulated;
+};
+CurrentCode current_code();
 
 }  // namespace fp8

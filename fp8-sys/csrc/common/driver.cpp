@@ -2,12 +2,17 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+
 #include "common/error.h"
 
 namespace fp8 {
 namespace {
 
 constexpr const char* kLibrary = "libcuda.so.1";
+// A runtime works with any driver of its major version, or of a later one. But drivers before 12.4
+// cannot read the compression that the kernels have.
+constexpr int kOldestVersion = std::max(CUDART_VERSION / 1000 * 1000, 12040);
 
 // Converts to whichever function pointer it is assigned to.
 struct Symbol {
@@ -30,24 +35,33 @@ Driver load() {
   if (!library) fail(FP8_ERROR_NO_DEVICE, "no NVIDIA driver was found: ", dlerror());
   const auto find = [library](const char* name) { return Symbol{dlsym(library, name)}; };
 
-  // A runtime works with any driver of its major version, or of a later one.
   int version = 0;
   const decltype(&cuDriverGetVersion) get_version = find("cuDriverGetVersion");
   const decltype(&cuInit) start = find("cuInit");
   if (!get_version || !start || get_version(&version) != CUDA_SUCCESS) {
     fail(FP8_ERROR_NO_DEVICE, "no NVIDIA driver was found: ", kLibrary, " is only a stub");
   }
-  if (version / 1000 < CUDART_VERSION / 1000) {
-    fail(FP8_ERROR_NO_DEVICE, "the NVIDIA driver is too old: it supports CUDA ", version / 1000,
-         ".", version % 1000 / 10, ", and this build needs ", CUDART_VERSION / 1000, ".0 or later");
+  if (version < kOldestVersion) {
+    fail(FP8_ERROR_NO_DEVICE, "the NVIDIA driver is too old: it supports CUDA ",
+         describe_version(version), ", and this build needs ", describe_version(kOldestVersion),
+         " or later; update the driver");
   }
 
-  const Driver driver{find("cuDeviceGetCount"),         find("cuDeviceGet"),
-                      find("cuDeviceGetName"),          find("cuDeviceGetAttribute"),
-                      find("cuDevicePrimaryCtxRetain"), find("cuDevicePrimaryCtxRelease_v2"),
-                      find("cuCtxGetCurrent"),          find("cuCtxPushCurrent_v2"),
-                      find("cuCtxPopCurrent_v2"),       find("cuPointerGetAttributes"),
-                      find("cuTensorMapEncodeTiled"),   find("cuLaunchKernelEx"),
+  const Driver driver{version,
+                      find("cuDeviceGetCount"),
+                      find("cuDeviceGet"),
+                      find("cuDeviceGetName"),
+                      find("cuDeviceGetAttribute"),
+                      find("cuDevicePrimaryCtxRetain"),
+                      find("cuDevicePrimaryCtxRelease_v2"),
+                      find("cuCtxGetCurrent"),
+                      find("cuCtxPushCurrent_v2"),
+                      find("cuCtxPopCurrent_v2"),
+                      find("cuPointerGetAttributes"),
+                      find("cuTensorMapEncodeTiled"),
+                      find("cuKernelGetFunction"),
+                      find("cuFuncSetAttribute"),
+                      find("cuLaunchKernelEx"),
                       find("cuGetErrorString")};
   if (const CUresult result = start(0)) {
     fail(FP8_ERROR_NO_DEVICE,
@@ -61,6 +75,10 @@ Driver load() {
 const Driver& driver() {
   static const Driver loaded = load();
   return loaded;
+}
+
+std::string describe_version(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
 }
 
 void check_driver(CUresult result, const char* action) {

@@ -6,6 +6,8 @@
 namespace fp8 {
 
 CUfunction load_kernel(const void* kernel) {
+  if (const CurrentCode code = current_code(); code.emulated)
+    return load_emulated_kernel(kernel, code.architecture);
   CUfunction function = nullptr;
   check_cuda(cudaGetFuncBySymbol(&function, kernel), "load a kernel");
   return function;
@@ -14,7 +16,8 @@ CUfunction load_kernel(const void* kernel) {
 void launch_kernel(CUfunction function, const Launch& launch, const void* params) {
   CUlaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (launch.pdl && pdl_is_supported()) {
+  // The code for Ampere and Ada cannot wait for the previous kernel, and Blackwell is untested.
+  if (launch.pdl && current_code().architecture == kHopper) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }

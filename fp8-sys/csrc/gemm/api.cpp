@@ -12,16 +12,10 @@ namespace {
 
 const fp8_gemm_plan& select_plan(fp8_context& context, const Call& call) {
   const Plans& plans = context.gemm_cache->plans;
-  if (plans.empty()) {
-    fail(FP8_ERROR_UNSUPPORTED, "the GEMM kernels need a Hopper GPU (compute capability 9.0), but ",
-         "this is ", context.info.name,
-         call.problem.sparse ? "; decompress `b` and use a dense GEMM"
-                             : "; cuBLASLt or the reference back end would work");
-  }
   const fp8_gemm_plan* forced = call.args.plan;
   if (!forced) return context.gemm_cache->choose(call.problem);
   require(std::binary_search(plans.begin(), plans.end(), forced, std::less()),
-          "`plan` is not one of this library's plans");
+          "`plan` is not one of this library's plans for ", context.info.name);
   const char* objection = forced->find_objection(call.problem, context.info);
   require(!objection, "`plan` cannot be ", forced->name, ": ", objection);
   return *forced;
@@ -125,7 +119,7 @@ fp8_status fp8_gemm_workspace_size(const fp8_gemm_problem* problem, size_t* byte
   return guard("fp8_gemm_workspace_size", [&] {
     check_problem(problem);
     require(bytes != nullptr, "`bytes` is a null pointer");
-    // Split-K reduces its accumulators in the shared memory of a cluster.
+    // Split-K reduces its accumulators in shared memory: that of a cluster, or of one block.
     *bytes = 0;
   });
 }
@@ -135,8 +129,8 @@ fp8_status fp8_gemm_list_plans(const fp8_device_info* device, const fp8_gemm_pro
   return guard("fp8_gemm_list_plans", [&] {
     require(plans != nullptr || capacity == 0, "`plans` is a null pointer");
     require(count != nullptr, "`count` is a null pointer");
-    const Plans ranked =
-        rank_plans(list_plans(kHopper), check_problem(problem), check_device(device));
+    const fp8_device_info info = check_device(device);
+    const Plans ranked = rank_plans(list_plans(info), check_problem(problem), info);
     std::copy_n(ranked.begin(), std::min(capacity, ranked.size()), plans);
     *count = ranked.size();
   });
@@ -148,10 +142,13 @@ fp8_status fp8_gemm_find_plan(const char* name, const fp8_gemm_plan** plan) {
   return guard("fp8_gemm_find_plan", [&] {
     require(name != nullptr, "`name` is a null pointer");
     require(plan != nullptr, "`plan` is a null pointer");
-    const Plans& plans = list_plans(kHopper);
-    const auto found = std::find_if(plans.begin(), plans.end(),
-                                    [name](auto* other) { return other->name == name; });
-    require(found != plans.end(), "this version of the library has no plan named `", name, "`");
-    *plan = *found;
+    for (const int architecture : {kHopper, kAda, kAmpere}) {
+      for (const fp8_gemm_plan* candidate : list_plans(architecture)) {
+        if (candidate->name != name) continue;
+        *plan = candidate;
+        return;
+      }
+    }
+    fail(FP8_ERROR_INVALID_ARGUMENT, "this version of the library has no plan named `", name, "`");
   });
 }

@@ -38,6 +38,10 @@ class Cache {
   std::map<Key, const fp8_gemm_plan*> choices_;
 };
 
+// The plans of the GPU that a context described so. Any other description is taken for a Hopper's.
+// The struct itself cannot name the architecture, since Rust programs build it field by field.
+const Plans& list_plans(const fp8_device_info& device);
+
 // Gives a new context its cache, and fills in `info.resident_clusters`.
 void attach_cache(fp8_context& context);
 

@@ -1,13 +1,22 @@
 #include "gemm/plan.h"
 
-#include "common/context.h"
+#include <algorithm>
+
+#include "common/architectures.h"
+#include "gemm/sm80/plan.h"
 #include "gemm/sm90/planner/plan.h"
 
 namespace fp8::gemm {
 
-const Plans& list_plans(int compute_capability) {
+const Plans& list_plans([[maybe_unused]] int architecture) {
   static const Plans none;
-  return compute_capability == kHopper ? sm90::all_plans() : none;
+#if FP8_HAS_SM90
+  if (architecture == kHopper) return sm90::all_plans();
+#endif
+#if FP8_HAS_SM80
+  if (architecture != kHopper) return sm80::all_plans(architecture);
+#endif
+  return none;
 }
 
 Plans rank_plans(const Plans& plans, const Problem& problem, const fp8_device_info& device) {

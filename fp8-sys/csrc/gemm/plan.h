@@ -30,8 +30,9 @@ namespace fp8::gemm {
 
 using Plans = std::vector<const fp8_gemm_plan*>;
 
-// The plans that a GPU can run, in the order of their addresses. Only Hopper has any.
-const Plans& list_plans(int compute_capability);
+// The plans for the code of an architecture, in the order of their addresses. There are none if the
+// build lacks its family of kernels.
+const Plans& list_plans(int architecture);
 
 // Those of `plans` that serve a problem, by rising estimated time. It fails if none does.
 Plans rank_plans(const Plans& plans, const Problem& problem, const fp8_device_info& device);

@@ -69,7 +69,7 @@ void scatter(fp8_context* context, const fp8_quantize_scatter_args& args, cudaSt
   Target target{args.codes, read_blocks("scales", block, shape), args.scales.data};
   require(block.rows == 1, "the block of `scales` is ", block, ", but it must be a row or 1×128");
   target.scaling = FP8_SCALING_DYNAMIC;
-  target.rule = ScaleRule::read("rule", args.rule, args.codes.dtype);
+  target.rule = read_rule("rule", args.rule, args.codes.dtype);
   const Region scales = check_scales("scales", args.scales, "codes", shape);
   check_disjoint({codes, scales}, {in, indices});
 
@@ -113,7 +113,7 @@ void update_scales(fp8_context* context, const fp8_update_scales_args& args, cud
   require(is_fp8(args.dtype), "`dtype` must be an FP8 format, but it is ", name_of(args.dtype));
   require(args.choice == FP8_AMAX_CHOICE_MAX || args.choice == FP8_AMAX_CHOICE_MOST_RECENT,
           "`choice` is ", args.choice, ", which is no FP8_AMAX_CHOICE_* value");
-  const ScaleRule rule = ScaleRule::read("rule", args.rule, args.dtype);
+  const Rule rule = read_rule("rule", args.rule, args.dtype);
 
   const auto check_floats = [&](const char* name, const float* data) {
     return check_buffer(name, data, args.history.rows * sizeof(float), alignof(float));

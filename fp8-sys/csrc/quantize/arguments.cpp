@@ -1,11 +1,14 @@
 #include "quantize/arguments.h"
 
 #include <cfloat>
+#include <cmath>
 
 namespace fp8::quantize {
 namespace {
 
 constexpr float kDefaultEpsilon = 1e-5f;
+constexpr int kMaxMargin = 64;
+constexpr uint32_t kExponentBits = 0x7F800000;
 
 struct OutputNames {
   const char *codes, *scales, *scaling, *given, *rule;
@@ -26,6 +29,12 @@ Extent extent_of(int64_t size) { return size == FP8_WHOLE_AXIS ? kWhole : size =
 
 int64_t count_blocks(int64_t size, int64_t extent) {
   return extent == FP8_WHOLE_AXIS ? 1 : ceil_div(size, extent);
+}
+
+float read_limit(const char* rule, const char* field, float limit) {
+  require(limit == 0 || (limit >= FLT_MIN && limit <= FLT_MAX), "`", rule, ".", field, "` is ",
+          limit, ", but it must be finite and at least ", FLT_MIN, ", or 0 for no limit");
+  return limit == 0 ? FLT_MAX : limit;
 }
 
 Region check_vector(const char* name, const fp8_matrix& vector, int64_t length, const char* why) {
@@ -133,9 +142,7 @@ Target read_target(const fp8_quantize_args& args, Shape values, int which,
           " needs scales for the tensor, rows or 1×128 blocks, but `", names.scales,
           "` has blocks of ", block_of(output.scales));
 
-  if (target.uses_rule()) {
-    target.rule = ScaleRule::read(names.rule, output.rule, output.codes.dtype);
-  }
+  if (target.uses_rule()) target.rule = read_rule(names.rule, output.rule, output.codes.dtype);
   if (target.uses_rule() || output.scales.data) {
     regions.scales[which] = check_scales(names.scales, output.scales, names.codes, shape);
   }
@@ -176,6 +183,14 @@ ScaleBlocks read_blocks(const char* name, Shape block, Shape shape, bool transpo
   const Extent rows = extent_of(block.rows), cols = extent_of(block.cols);
   const int64_t across = count_blocks(shape.cols, block.cols);
   return transposed ? ScaleBlocks{cols, rows, 1, across} : ScaleBlocks{rows, cols, across, 1};
+}
+
+Rule read_rule(const char* name, const fp8_scale_rule& rule, fp8_dtype format) {
+  require(rule.margin >= 0 && rule.margin <= kMaxMargin, "`", name, ".margin` is ", rule.margin,
+          ", but it must be from 0 to ", kMaxMargin);
+  return {largest_of(format), read_limit(name, "max_amax", rule.max_amax),
+          std::ldexp(1.0f, -rule.margin), read_limit(name, "max_multiplier", rule.max_multiplier),
+          rule.power_of_two ? kExponentBits : UINT32_MAX};
 }
 
 Job read_quantize(const fp8_quantize_args& args, QuantizeRegions& regions) {

@@ -15,6 +15,8 @@ void check_shape(const char* name, const fp8_matrix& matrix, Shape expected, con
 // columns, even if the matrix is a `transposed` output.
 ScaleBlocks read_blocks(const char* name, Shape block, Shape shape, bool transposed = false);
 
+Rule read_rule(const char* name, const fp8_scale_rule& rule, fp8_dtype format);
+
 struct QuantizeRegions {
   Region in, in_scales, second, weight, bias, indices, given[2];
   Region codes[2], scales[2], amax, residual_out;

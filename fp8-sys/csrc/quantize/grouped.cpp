@@ -68,7 +68,7 @@ void read_output(const fp8_quantize_grouped_args& args, Output& output, int whic
   params.scales_strides[which] = is_stack ? grid.rows * grid.cols : 0;
   target.scales = output.scales_region.empty() ? nullptr : scales.data;
   target.scaling = per_row ? FP8_SCALING_GIVEN_AMAX : FP8_SCALING_DYNAMIC;
-  target.rule = ScaleRule::read("rule", args.rule, output.codes.dtype);
+  target.rule = read_rule("rule", args.rule, output.codes.dtype);
   if (per_row) params.steps = 2;
 }
 

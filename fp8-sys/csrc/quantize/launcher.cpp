@@ -296,7 +296,7 @@ void Launcher::count_codes(const fp8_matrix& codes, uint64_t* counts, int sm_cou
   launch_kernel(count_kernel(), {{across, down}, {row_threads, block_rows}, stream_}, params);
 }
 
-void Launcher::update_scales(const fp8_update_scales_args& args, const ScaleRule& rule) {
+void Launcher::update_scales(const fp8_update_scales_args& args, const Rule& rule) {
   const unsigned threads = std::min<int64_t>(round_up(args.history.cols, kWarpSize), kMaxThreads);
   launch_kernel(update_kernel(), {grid_for(args.history.rows), threads, stream_},
                 UpdateParams{args, rule});

@@ -29,7 +29,7 @@ class Launcher {
 
   void dequantize(const Source& source, const fp8_matrix& out);
   void count_codes(const fp8_matrix& codes, uint64_t* counts, int sm_count);
-  void update_scales(const fp8_update_scales_args& args, const ScaleRule& rule);
+  void update_scales(const fp8_update_scales_args& args, const Rule& rule);
 
  private:
   // Successive passes run in opposite directions, so each starts on what is still in L2.

@@ -2,7 +2,7 @@
 // A "scale block" is the values that share a scale, and a "thread block" is CUDA's.
 #pragma once
 
-#include "common/scale_rule.h"
+#include "common/basics.h"
 
 namespace fp8::quantize {
 
@@ -14,6 +14,10 @@ constexpr int kChunksPer128 = kScaleBlock / kChunk;
 constexpr int kMaxThreads = 1024;
 
 FP8_HOST_DEVICE constexpr bool is_present(const fp8_matrix& matrix) { return matrix.dtype != 0; }
+
+FP8_HOST_DEVICE constexpr float largest_of(fp8_dtype format) {
+  return format == FP8_DTYPE_E4M3 ? 448.0f : format == FP8_DTYPE_E4M3FNUZ ? 240.0f : 57344.0f;
+}
 
 // A fused op is what the C API calls a producer. RMSNorm with a residual add is compiled as an op
 // of its own, and the two GELUs are compiled as one.
@@ -50,6 +54,12 @@ struct ScaleBlocks {
   FP8_HOST_DEVICE bool starts_at(int64_t row, int64_t col) const {
     return (row >> rows << rows) == row && (col >> cols << cols) == col;
   }
+};
+
+// An fp8_scale_rule with its defaults filled in, so that applying it takes no branch.
+struct Rule {
+  float largest, max_amax, headroom, max_multiplier;
+  uint32_t kept_bits;
 };
 
 // An array of amaxes in f32, f16 or bf16.
@@ -95,7 +105,7 @@ struct Target {
   const float* given = nullptr;
   int32_t partials = 0;
   int64_t partial_stride = 0;
-  ScaleRule rule{};
+  Rule rule{};
   bool saturates = true;
 
   FP8_HOST_DEVICE bool is_dynamic() const { return scaling == FP8_SCALING_DYNAMIC; }
@@ -215,7 +225,7 @@ struct CountParams {
 
 struct UpdateParams {
   fp8_update_scales_args args;
-  ScaleRule rule;
+  Rule rule;
 };
 
 }  // namespace fp8::quantize

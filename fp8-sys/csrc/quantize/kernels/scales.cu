@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     const float largest = row_reduce_amax(push_amax(history, args.history.cols, newest));
     if (threadIdx.x != 0) continue;
     const float amax = args.choice == FP8_AMAX_CHOICE_MAX ? largest : newest;
-    const float multiplier = params.rule.multiplier_for(amax);
+    const float multiplier = multiplier_for(amax, params.rule);
     args.multipliers[tensor] = multiplier;
     if (args.scales) args.scales[tensor] = __frcp_rn(multiplier);
   }

@@ -1,10 +1,21 @@
 // Computes a scale block's multiplier and scale from its amax, or from what the caller gave.
 #pragma once
 
+#include <cfloat>
+
 #include "quantize/kernels/memory.cuh"
 #include "quantize/kernels/reduce.cuh"
 
 namespace fp8::quantize {
+
+constexpr float kAmaxFloor = 1e-12f;
+
+FP8_DEVICE float multiplier_for(float amax, const Rule& rule) {
+  const float exact = __fdiv_rn(rule.largest, fmaxf(fminf(amax, rule.max_amax), kAmaxFloor));
+  const float limited = fmaxf(fminf(exact * rule.headroom, rule.max_multiplier), FLT_MIN);
+  const bool finite = magnitude_bits(amax) < kInfinityBits;
+  return __uint_as_float(finite ? __float_as_uint(limited) & rule.kept_bits : 0x7FFFFFFF);
+}
 
 // The amax of partials first, first + step and so on below `end`, which lie `stride` apart.
 template <class Index>
@@ -34,7 +45,7 @@ FP8_DEVICE float read_given(const Target& target, int64_t index, bool is_wanted)
 // scale. `basis` is the block's amax, or else the given multiplier or scale. The one thread that
 // `owns` the block also stores its scale and its amax.
 FP8_DEVICE float finalize_scale(const Target& target, float basis, int64_t index, bool owns) {
-  const float factor = target.uses_rule() ? target.rule.multiplier_for(basis) : basis;
+  const float factor = target.uses_rule() ? multiplier_for(basis, target.rule) : basis;
   if (owns) {
     if (target.scales) target.scales[index] = target.divides() ? factor : __frcp_rn(factor);
     if (target.amaxes.data) store_from_float(target.amaxes.data, index, target.amaxes.dtype, basis);

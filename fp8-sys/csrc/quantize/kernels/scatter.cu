@@ -13,7 +13,7 @@ FP8_DEVICE void scatter_frag(Fragment<Access, kChunks>& frag, float row_multipli
   const Target& target = params.rows.target;
   const bool per_block = target.blocks.cols == k128;
   const float multiplier =
-      per_block ? target.rule.multiplier_for(block_amax(frag)) : row_multiplier;
+      per_block ? multiplier_for(block_amax(frag), target.rule) : row_multiplier;
   Codes codes[kChunks];
   Access::with_encoder(target, [&](auto encode) {
     FP8_UNROLL for (int c = 0; c < kChunks; ++c) {
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(Row::kThreads, 1)
     row.combine();
     float multiplier = 0;
     if (target.blocks.cols == kWhole) {
-      multiplier = target.rule.multiplier_for(row_reduce_amax(thread_amax(row)));
+      multiplier = multiplier_for(row_reduce_amax(thread_amax(row)), target.rule);
     }
     row.for_each([&](auto& frag) { scatter_frag(frag, multiplier, params, destinations); });
   });

@@ -18,12 +18,14 @@ struct Stub {
     version: u32,
     init_status: u32,
     major: u32,
+    emulates: &'static str,
 }
 
 const HOPPER: Stub = Stub {
     version: RECENT_VERSION,
     init_status: 0,
     major: 9,
+    emulates: "",
 };
 
 impl Stub {
@@ -52,8 +54,12 @@ fn assert_refused(stub: Option<Stub>, ordinal: usize, kind: ErrorKind, words: &[
     let folder = tempfile::tempdir().expect("there is a temporary folder");
     let library = folder.path().join("libcuda.so.1");
     fs::write(&library, "").expect("it is writable");
+    let emulates = stub.as_ref().map_or("", |stub| stub.emulates);
     stub.inspect(|stub| stub.build(&library));
-    run_in_child(&[("LD_LIBRARY_PATH", &folder.path())]);
+    run_in_child(&[
+        ("LD_LIBRARY_PATH", &folder.path()),
+        ("FP8_EMULATE_ARCH", &emulates),
+    ]);
 }
 
 #[test]
@@ -91,12 +97,39 @@ fn no_such_ordinal() {
 }
 
 #[test]
-fn older_than_ada() {
-    let stub = Stub { major: 8, ..HOPPER };
-    assert_refused(
-        Some(stub),
-        0,
-        ErrorKind::Unsupported,
-        &["8.9 or later", "Stub GPU", "8.0"],
-    );
+fn a_driver_that_cannot_decompress_the_kernels() {
+    let stub = Stub {
+        version: 12_020,
+        ..HOPPER
+    };
+    let words = ["too old", "12.2", "update the driver"];
+    assert_refused(Some(stub), 0, ErrorKind::NoDevice, &words);
+}
+
+#[test]
+fn older_than_ampere() {
+    let stub = Stub { major: 7, ..HOPPER };
+    let words = ["Stub GPU", "7.0", "Ampere (8.0) or later", "newer GPU"];
+    assert_refused(Some(stub), 0, ErrorKind::Unsupported, &words);
+}
+
+#[test]
+fn an_unknown_architecture_to_emulate() {
+    let stub = Stub {
+        emulates: "ada",
+        ..HOPPER
+    };
+    let words = ["FP8_EMULATE_ARCH", "80 or 89", "`ada`"];
+    assert_refused(Some(stub), 0, ErrorKind::InvalidArgument, &words);
+}
+
+#[test]
+fn a_newer_architecture_to_emulate() {
+    let stub = Stub {
+        major: 8,
+        emulates: "89",
+        ..HOPPER
+    };
+    let words = ["FP8_EMULATE_ARCH is 89", "Stub GPU", "8.0"];
+    assert_refused(Some(stub), 0, ErrorKind::Unsupported, &words);
 }

@@ -1,0 +1,45 @@
+// What a launch tells the GEMM kernel.
+#pragma once
+
+#include "gemm/sm80/shape.h"
+
+namespace fp8::gemm::sm80 {
+
+// A or B. A sparse B has its panels at `data`, and its `pitch` leads to the next row of panels.
+struct Source : Operand {
+  const uint8_t* data;
+  int64_t pitch, batch_pitch;  // In bytes.
+  fp8_dtype format;
+};
+
+// How a problem is divided among thread blocks, and among the teams of a block.
+struct Tiling {
+  // The tiles along each side of one GEMM. For groups of rows, `m_tiles` is the planner's guess.
+  int m_tiles, n_tiles;
+  // Tiles are rasterized in bands of this many along M, so that a wave reuses L2.
+  int band;
+  // The blocks in the grid. Each takes every `blocks`-th tile.
+  int blocks;
+  // This many teams take turns along K. A gated GEMM has as many again, for the up projection.
+  int splits, teams;
+  // Each team has a pipeline of its own.
+  int stages, stage_bytes;
+  int shared_bytes;
+};
+
+struct Params {
+  Source a, b;
+  // The columns of the output, and of the operands.
+  int n, k;
+  bool block_scaled;
+  // Every row of the output starts at a multiple of four elements.
+  bool vector_stores;
+  // The commonest epilogue: such rows of f16 or bf16, one team, and no option but a bias.
+  bool plain_output;
+  Output out;
+  Gate gate;
+  Batch batch;
+  Tiling tiling;
+};
+
+}  // namespace fp8::gemm::sm80
