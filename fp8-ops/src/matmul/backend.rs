@@ -28,10 +28,11 @@ use fp8_core::{Error, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Backend {
-    /// This library's kernels on Hopper. On Ada and Blackwell cuBLASLt, or cuDNN if that refuses.
+    /// This library's kernels. On Ada and Blackwell, a GEMM with scales per tensor goes to cuBLASLt
+    /// instead, unless that is missing or refuses it.
     #[default]
     Auto,
-    /// This library's tensor-core kernels, which need a Hopper.
+    /// This library's tensor-core kernels, for Ampere and every later GPU.
     Cutlass,
     /// NVIDIA's cuBLASLt, 12.1 or later. Run it once before you capture it.
     CublasLt,

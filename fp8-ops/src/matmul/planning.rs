@@ -2,11 +2,11 @@
 
 use std::ptr;
 
-use fp8_core::plumbing::{DeviceInfo, device_info, ffi, raw_dtype, sys};
+use fp8_core::plumbing::{device_info, ffi, raw_dtype, sys};
 use fp8_core::{Device, Granularity, Result};
 
 use super::{Batching, Kind, MatmulProblem, Plan, Route};
-use crate::vendor;
+use crate::vendor::{self, Vendor};
 
 /// Room for every plan of a problem, so that one ranking lists them all.
 const USUAL_PLANS: usize = 4096;
@@ -30,17 +30,18 @@ impl MatmulProblem {
             return Ok(0);
         };
         let mut bytes = 0;
-        if let Some(problem) = self.for_planner(info)? {
+        if let Some(problem) = self.for_planner()? {
             // SAFETY: the problem states its size, and `bytes` is writable.
             unsafe { ffi!(fp8_gemm_workspace_size(&problem, &mut bytes) as self.op()) }?;
         }
         let [m, n, _] = self.sizes;
-        let for_vendors = match Route::of(self, info.is_hopper()) {
-            Some(Route::Vendor(vendor)) => {
-                vendor.workspace_size([m, n], self.batching.count().unwrap_or(1))
-            }
-            Some(_) if !self.settings.times_vendors() => 0,
-            _ => vendor::LARGEST_WORKSPACE_BYTES,
+        let for_vendor =
+            |one: Vendor| one.workspace_size([m, n], self.batching.count().unwrap_or(1));
+        let for_vendors = match Route::of(self) {
+            Route::Vendor(vendor) => for_vendor(vendor),
+            _ if self.settings.times_vendors() => vendor::LARGEST_WORKSPACE_BYTES,
+            _ if Route::may_prefer_cublaslt(self, info) => for_vendor(Vendor::CublasLt),
+            _ => 0,
         };
         Ok(bytes.max(for_vendors))
     }
@@ -70,7 +71,7 @@ impl MatmulProblem {
         let Some(info) = device_info(device) else {
             return Ok(Vec::new());
         };
-        let Some(problem) = self.for_planner(info)? else {
+        let Some(problem) = self.for_planner()? else {
             return Ok(Vec::new());
         };
         let list = |plans: &mut [*const sys::fp8_gemm_plan]| {
@@ -99,8 +100,8 @@ impl MatmulProblem {
     }
 
     /// A checked problem in the planner's terms, unless it does not run on our kernels.
-    fn for_planner(&self, info: &DeviceInfo) -> Result<Option<sys::fp8_gemm_problem>> {
-        if !info.is_hopper() || !matches!(Route::of(self, true), Some(Route::Kernels(_))) {
+    fn for_planner(&self) -> Result<Option<sys::fp8_gemm_problem>> {
+        if !matches!(Route::of(self), Route::Kernels(_)) {
             return Ok(None);
         }
         self.check_tensor_core_dtypes()?;

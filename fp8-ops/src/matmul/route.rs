@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use fp8_core::plumbing::Launch;
-use fp8_core::{Error, ErrorKind, Result};
+use fp8_core::plumbing::{DeviceInfo, Launch, device_info, in_op};
+use fp8_core::{Device, Error, ErrorKind, Result};
 
-use super::{Backend, Call, MatmulProblem, Outputs, Plan};
-use crate::vendor::Vendor;
+use super::{Backend, Batching, Call, Kind, MatmulProblem, Outputs, Plan};
+use crate::vendor::{Vendor, multiplies_fp8};
 
 /// One way to compute a GEMM on a GPU.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,18 +18,34 @@ pub(crate) enum Route {
 }
 
 impl Route {
-    /// The route that a GPU takes without tuning. `None` is each vendor in turn.
+    /// The route that a GPU takes without tuning, unless it
+    /// [prefers cuBLASLt](Self::may_prefer_cublaslt).
     #[inline]
-    pub fn of(problem: &MatmulProblem, is_hopper: bool) -> Option<Self> {
+    pub fn of(problem: &MatmulProblem) -> Self {
         let plan = problem.settings.plan;
-        Some(match problem.settings.backend {
+        match problem.settings.backend {
             _ if problem.needs_our_kernels() => Self::Kernels(plan),
-            Backend::Auto if !is_hopper && plan.is_none() => return None,
             Backend::Auto | Backend::Cutlass => Self::Kernels(plan),
             Backend::CublasLt => Self::Vendor(Vendor::CublasLt),
             Backend::Cudnn => Self::Vendor(Vendor::Cudnn),
             Backend::Reference => Self::Reference,
-        })
+        }
+    }
+
+    /// Whether `auto` tries cuBLASLt first, if each operand has one scale for its tensor.
+    ///
+    /// That is the one kind of scales that it documents for Ada and Blackwell too. NVIDIA has tuned
+    /// it on those GPUs, and our kernels are tuned on Hopper alone.
+    #[inline]
+    pub fn may_prefer_cublaslt(problem: &MatmulProblem, gpu: &DeviceInfo) -> bool {
+        let settings = &problem.settings;
+        !gpu.is_hopper()
+            && multiplies_fp8(gpu)
+            && (settings.backend, settings.plan) == (Backend::Auto, None)
+            && (problem.kind, problem.blocks, problem.gated) == (Kind::Scaled, None, false)
+            && matches!(problem.batching, Batching::Single | Batching::Batched(_))
+            // It would take a limit for a hint.
+            && settings.sm_limit == 0
     }
 
     /// Queues the GEMM. An error does not name the op.
@@ -57,6 +73,33 @@ impl Route {
             Self::Kernels(_) => Backend::Cutlass,
             Self::Vendor(vendor) => vendor.backend(),
             Self::Reference => Backend::Reference,
+        }
+    }
+}
+
+impl MatmulProblem {
+    /// Whether `device` can compute this problem. It needs no data, so ask before loading a model.
+    ///
+    /// A vendor's back end may still refuse a call for its scales, its bias or its alignment.
+    ///
+    /// ```
+    /// use fp8_ops::{DType, Device, MatmulOptions, MatmulProblem};
+    ///
+    /// let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+    /// let options = MatmulOptions::new(DType::BF16);
+    /// MatmulProblem::new([1, 4096, 4096], [DType::BF16, DType::E4M3], &options)
+    ///     .check_support(&device)?;
+    /// # Ok::<(), fp8_ops::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// With the reason, if it cannot.
+    pub fn check_support(&self, device: &Device) -> Result<()> {
+        self.plans(device)?;
+        match (Route::of(self), device_info(device)) {
+            (Route::Vendor(vendor), Some(gpu)) => vendor.check(gpu, self).map_err(in_op(self.op())),
+            _ => Ok(()),
         }
     }
 }

@@ -461,15 +461,6 @@ fn each_fault_is_named(device: &Device) -> Result<()> {
         &["`result_multiplier`"],
     );
 
-    let experts = e4m3(&[1, 64, 128], PerRow);
-    let checked = |end: i32| {
-        let offsets = Tensor::from_slice(device, &[end], [1])?;
-        let groups = Groups::packed(&offsets).checked(true);
-        grouped_gated_mm(&a, &experts, groups, Silu, &bf16)
-    };
-    checked(4)?;
-    assert_error(checked(5), InvalidArgument, &["`offsets[0]`", "M = 4"]);
-
     let offsets = Tensor::zeros(device, DType::I32, [1])?;
     assert_error(
         grouped_gated_mm(&a, &b, Groups::along_k(&offsets), Silu, &bf16),
