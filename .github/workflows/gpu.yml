@@ -18,7 +18,7 @@ jobs:
   test:
     if: ${{ !github.event.repository.fork }}
     runs-on: [self-hosted, linux, x64, hopper]
-    timeout-minutes: 90
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
         with:
@@ -30,3 +30,12 @@ jobs:
           CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER: >-
             compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no
         run: cargo test --workspace --exclude xtask --features cuda --test all -- --ignored --skip large
+      - name: compute-sanitizer, on the code for Ampere and Ada
+        run: |
+          for architecture in 80 89; do
+            for tool in memcheck racecheck; do
+              FP8_EMULATE_ARCH=$architecture \
+                CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="compute-sanitizer --tool $tool --error-exitcode 1 --report-api-errors no" \
+                cargo test --workspace --exclude xtask --features cuda --test all -- --ignored --skip large --skip backends::
+            done
+          done

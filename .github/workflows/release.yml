@@ -12,7 +12,10 @@ jobs:
   build:
     # The binaries need a C library at least as new as this one.
     runs-on: ubuntu-22.04
-    timeout-minutes: 60
+    timeout-minutes: 90
+    env:
+      FP8_CUDA_ARCHS: all
+      FP8_DENY_WARNINGS: "1"
     steps:
       - uses: actions/checkout@v4
         with:

@@ -16,6 +16,7 @@ usage: run.sh COMMAND
   bench [NAME] [...]    The benchmarks against the peers. `bench --help` lists them.
   program NAME [...]    A Rust benchmark or example. With no name, lists them.
 
+  FP8_EMULATE_ARCH  80 or 89: a Hopper runs the code for Ampere or Ada. Add `--skip backends::`.
   FP8_TIMEOUT       Seconds that a command may take (300). Reruns get as long again.
   FP8_TEST_TIMEOUT  Seconds for a test that is rerun alone (30).
   FP8_RESULTS       The folder for logs and CSV files (./results).

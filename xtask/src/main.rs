@@ -9,6 +9,7 @@ mod dist;
 mod environment;
 mod gpu;
 mod python;
+mod report;
 mod test;
 
 use std::ffi::OsString;
@@ -30,8 +31,10 @@ usage: cargo xtask COMMAND
       Quantize and multiply a layer, or each linear layer of a model. --help lists more.
       --cuda builds the CUDA kernels even if there is no GPU.
   test [--gpu | --no-cuda] [--no-install] [FILTER]
-      Run all the tests that this machine can. --gpu fails if it has no Hopper GPU.
+      Run all the tests that this machine can. --gpu fails if it has no GPU.
       --no-cuda builds with Rust alone. --no-install fetches neither PyTorch nor candle.
+  report
+      Run the tests and benchmarks on this machine's GPU, and write target/fp8-report.txt.
   python
       Print the path of the tests' Python interpreter, after installing it if need be.
   bench [BENCHMARK] [OPTIONS]
@@ -48,7 +51,8 @@ usage: cargo xtask COMMAND
       Regenerate fp8-sys/src/bindings.rs from fp8.h. Needs libclang.
 
 PYTHON names an interpreter that has PyTorch. Without it, `test` installs one into the user's
-cache, and the other commands use python3.
+cache, as does `report`, and the other commands use python3.
+FP8_CUDA_ARCHS lists the GPUs to compile for, as in `86,89`, or is `all`.
 ";
 
 /// Whether the `cuda` feature can be built here.
@@ -78,9 +82,10 @@ fn run(mut args: Arguments) -> Result<()> {
     match args.subcommand()?.as_deref() {
         Some("demo") => demo(&sh, args),
         Some("test") => test::run(&sh, args),
+        Some("report") => report::run(&sh, args),
         Some("python") => {
             finish(args)?;
-            let python = environment::interpreter(&sh, gpu::find_hopper().is_ok())?;
+            let python = environment::interpreter(&sh, gpu::find().is_ok())?;
             println!("{}", python.display());
             Ok(())
         }
@@ -127,7 +132,8 @@ fn hand_over(command: xshell::Cmd) -> Result<()> {
 }
 
 fn demo(sh: &Shell, mut args: Arguments) -> Result<()> {
-    let cuda = args.contains("--cuda") || (CUDA_BUILDS && gpu::compute_capability_major().is_ok());
+    let cuda = args.contains("--cuda") || (CUDA_BUILDS && gpu::find().is_ok());
+    gpu::build_for_this_machine(sh);
     if CUDA_BUILDS && !cuda {
         eprintln!(
             "There is no GPU, so the CUDA kernels are not built. \
@@ -146,7 +152,8 @@ fn bench(sh: &Shell, args: Vec<OsString>) -> Result<()> {
         .any(|arg| arg == "chart" || arg == "--help" || arg == "-h");
     let mut command = cmd!(sh, "{python} {scripts} {args...}");
     if needs_gpu {
-        gpu::find_hopper().context("the benchmarks need a Hopper GPU")?;
+        gpu::find().context("the benchmarks need a GPU")?;
+        gpu::build_for_this_machine(sh);
         let build = Build::new(sh, "release", true, &["--lib"])?;
         command = command.env("PYTHONPATH", python::search_path(sh, &build)?);
     }

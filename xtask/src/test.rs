@@ -7,6 +7,10 @@ use xshell::{Shell, cmd};
 use crate::cargo::{self, Build, Workspace};
 use crate::{CUDA_BUILDS, c_examples, environment, gpu, python};
 
+/// Under this variable, a Hopper runs the GPU tests again on the code of each of these GPUs.
+const SWITCH: &str = "FP8_EMULATE_ARCH";
+const EMULATED: [(&str, &str); 2] = [("80", "Rust, as Ampere"), ("89", "Rust, as Ada")];
+
 pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
     let require_gpu = args.contains("--gpu");
     let cuda = !args.contains("--no-cuda") && CUDA_BUILDS;
@@ -20,12 +24,14 @@ pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
     crate::finish(args)?;
 
     let gpu = if cuda {
-        gpu::find_hopper()
+        gpu::find()
     } else {
         Err(anyhow::anyhow!("`cuda` is off"))
     };
+    gpu::build_for_this_machine(sh);
+    let on_hopper = matches!(gpu, Ok(gpu::HOPPER));
     let no_gpu = match gpu {
-        Err(reason) if require_gpu => return Err(reason).context("--gpu needs a Hopper GPU"),
+        Err(reason) if require_gpu => return Err(reason).context("--gpu needs a GPU"),
         gpu => gpu.err(),
     };
     let on_gpu = no_gpu
@@ -34,17 +40,29 @@ pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
 
     let (selection, filter) = (&cargo::selection(cuda), &filter);
     cmd!(sh, "cargo test {selection...} -- {filter...}").run()?;
-    if no_gpu.is_none() {
+    let rust_on_gpu = |is_hopper: bool| {
+        // Those tests hold the vendors' libraries to what they do on Hopper.
+        let skip = (!is_hopper).then_some("--skip=backends::");
         cmd!(
             sh,
-            "cargo test {selection...} --test all -- --ignored {filter...}"
+            "cargo test {selection...} --test all -- --ignored {skip...} {filter...}"
         )
-        .run()?;
+        .run()
+    };
+    if no_gpu.is_none() {
+        rust_on_gpu(on_hopper)?;
     }
     let mut summary = vec![
         ("Rust, on the CPU", "passed".to_owned()),
         ("Rust, on the GPU", on_gpu),
     ];
+
+    let emulated = if on_hopper { EMULATED.as_slice() } else { &[] };
+    for &(architecture, suite) in emulated {
+        let _switch = sh.push_env(SWITCH, architecture);
+        rust_on_gpu(false)?;
+        summary.push((suite, "passed".to_owned()));
+    }
 
     if filter.is_some() {
         summary.push((
@@ -61,7 +79,7 @@ pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
             "not run: `cuda` is off".to_owned()
         };
         summary.push(("C", c));
-        summary.push(("Python", python_tests(sh, &build, gpu, install)?));
+        summary.push(("Python", python_tests(sh, &build, gpu, emulated, install)?));
         let candle = if install {
             candle_tests(sh, gpu)?
         } else {
@@ -88,7 +106,13 @@ fn c_tests(sh: &Shell, build: &Build, gpu: bool) -> Result<String> {
     Ok(passed(gpu))
 }
 
-fn python_tests(sh: &Shell, build: &Build, gpu: bool, install: bool) -> Result<String> {
+fn python_tests(
+    sh: &Shell,
+    build: &Build,
+    gpu: bool,
+    emulated: &[(&str, &str)],
+    install: bool,
+) -> Result<String> {
     let python = if install {
         environment::interpreter(sh, gpu)?
     } else {
@@ -110,10 +134,14 @@ fn python_tests(sh: &Shell, build: &Build, gpu: bool, install: bool) -> Result<S
     } else {
         &["-m", "not gpu"]
     };
-    cmd!(sh, "{python} -m pytest -q {cpu_only...}")
-        .env("PYTHONPATH", python::search_path(sh, build)?)
-        .env("FP8_COMMAND", &build.artifact("fp8")?.path)
-        .run()?;
+    let _path = sh.push_env("PYTHONPATH", python::search_path(sh, build)?);
+    let _command = sh.push_env("FP8_COMMAND", &build.artifact("fp8")?.path);
+    cmd!(sh, "{python} -m pytest -q {cpu_only...}").run()?;
+    for (architecture, _) in emulated.iter().filter(|_| gpu) {
+        cmd!(sh, "{python} -m pytest -q -m gpu fp8-python")
+            .env(SWITCH, architecture)
+            .run()?;
+    }
     Ok(passed(gpu))
 }
 
