@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import torch
@@ -109,13 +110,54 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(scheme):
     assert torch.equal(layer(x), y)
 
 
-def test_a_tensor_that_is_assigned_is_the_one_that_is_read(device):
-    layer, other = frozen("row", device), frozen("row", device)
-    x = tokens(layer, 4)
-    layer(x)
-    layer.weight.data = other.weight.contiguous()
-    layer.weight_scale, layer.bias = other.weight_scale, other.bias
-    assert torch.equal(layer(x), other(x))
+@pytest.mark.parametrize("scheme", SCHEMES)
+@torch.no_grad()
+def test_a_repeated_call_gives_the_same_bits_and_errors(device, scheme):
+    layer = frozen(scheme, device, 64)
+    x = tokens(layer, 3, 5)
+    wide = torch.cat([x, x], 2)
+    views = [x, x[0, 0], wide[..., 1:65], wide[..., ::2], x[:, :0], x.float(), x[:1], x.half()]
+    for view in views:
+        with torch.enable_grad():
+            wanted = layer(view)
+        for _ in range(3):
+            y = layer(view)
+            assert (y.dtype, y.is_contiguous()) == (view.dtype, True)
+            assert torch.equal(y, wanted)
+    with pytest.raises(ValueError, match="must have 64 columns"):
+        layer(wide)
+    with pytest.raises(ValueError, match="f32, f16 or bf16"):
+        layer(x.int())
+    if device.type == "cuda":
+        with pytest.raises(ValueError, match="device"):
+            layer(x.cpu())
+    assert torch.equal(copy.deepcopy(layer)(views[-1]), y)
+
+
+@pytest.mark.parametrize("k", [50, 64])
+@torch.no_grad()
+def test_whatever_is_assigned_is_what_the_next_call_reads(device, k):
+    layer, other = frozen("row", device, k), frozen("row", device, k)
+    x, old = tokens(layer, 4), weakref.ref(layer.weight.untyped_storage())
+    changes = [
+        lambda: setattr(layer.weight, "data", other.weight.contiguous()),
+        lambda: layer._parameters.update(weight_scale=other.weight_scale),
+        lambda: layer.weight_scale.mul_(2),
+        lambda: layer._parameters.update(bias=None),
+        lambda: layer._parameters.update(bias=other.bias),
+        lambda: setattr(layer, "input_cap", 0.5),
+    ]
+    for change in changes:
+        before = [layer(x), layer(x)][1]
+        change()
+        assert old() is None
+        with torch.enable_grad():
+            wanted = layer(x)
+        assert torch.equal(layer(x), wanted)
+        assert not torch.equal(wanted, before)
+    layer.weight_scale.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="weight_scale"):
+        layer(x)
 
 
 def test_autocast_chooses_the_dtype(device):
@@ -172,6 +214,7 @@ def test_flops_are_counted():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", SCHEMES)
+@torch.no_grad()
 def test_a_graph_replays_with_new_inputs_and_new_weights(scheme):
     layer, other = frozen(scheme, "cuda"), frozen(scheme, "cuda")
     x, graph = tokens(layer, 4), torch.cuda.CUDAGraph()

@@ -99,8 +99,8 @@ def test_a_mixture_of_experts_is_converted_and_fuses_its_attention(family):
 @pytest.mark.parametrize("scheme", ["row", "block"])
 def test_a_long_prompt_in_16_bits_is_as_close_to_the_model(device, scheme):
     original = build("llama", device, torch.bfloat16, num_key_value_heads=4, mlp_bias=True)
-    wanted = copy.deepcopy(original).float()(ids(original, 260)).logits
-    errors = [(it(ids(it, 260)).logits - wanted).norm() for it in pair(original, scheme)]
+    wanted = copy.deepcopy(original).float()(ids(original, 515)).logits
+    errors = [(it(ids(it, 515)).logits - wanted).norm() for it in pair(original, scheme)]
     assert errors[0] < 1.1 * errors[1]
 
 
@@ -175,6 +175,8 @@ def test_gradients_reach_the_embeddings():
 
 def test_it_compiles_into_one_graph(device):
     model, graphs = pair(build("llama", device))[0], []
+    # Under the compiler transformers would give `sdpa` a mask, and so get another kernel.
+    model.set_attn_implementation("eager")
 
     def backend(graph, _):
         graphs.append([str(node.target) for node in graph.graph.nodes])

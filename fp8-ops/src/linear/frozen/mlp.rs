@@ -15,9 +15,6 @@ use crate::linear::weight::Weight;
 use crate::matmul::Matmul;
 use crate::{Activation, GatedOutput, MatmulOptions, MatmulProblem, Source};
 
-/// With fewer rows, the gated GEMM's large tiles leave too many SMs idle.
-const GATED_ROWS: usize = 512;
-
 /// A gated MLP for inference: `down(activation(gate(x)) × up(x))`.
 ///
 /// The activation never takes a pass of its own. With many rows and a dense weight it is the first
@@ -83,7 +80,7 @@ impl<W: FrozenWeight> FrozenMlp<W> {
             self.with_pass(x.into(), options, |pass| pass.workspace_size())
         };
         // Without the gated GEMM, each row takes more.
-        Ok(size(rows)?.max(size(rows.min(GATED_ROWS - 1))?))
+        Ok(size(rows)?.max(size(rows.min(gated_rows(&self.down.view()) - 1))?))
     }
 
     /// [`FrozenLinear::forward_into`], for the whole MLP.
@@ -145,13 +142,12 @@ pub(super) fn activate<'r>(
     let mut options = pass.options.add_to_output(false);
     (options.bias, options.settings.plan) = (None, None);
     let ([rows, _], [_, width]) = (matrix_of(pass.x.shape(FORWARD)?), down.sizes());
-    // A tile of the gated GEMM holds whole blocks of 1×128, but not whole rows.
-    let writes_codes = matches!(down.input_scaling(), Some((Granularity::Group1x128, _)));
     let mut gated = options;
-    if writes_codes {
+    if takes_codes(down) {
         gated.settings.out_dtype = DType::E4M3;
     }
-    let Some((layer, weight)) = gated_weight(pass.layers, rows, &gated) else {
+    let chosen = (rows >= gated_rows(down)).then(|| gated_weight(pass.layers, rows, &gated));
+    let Some((layer, weight)) = chosen.flatten() else {
         let both = runner.take(options.out_dtype(), [rows, 2 * width])?;
         pass.side_by_side(runner, &options, sum, both)?;
         let (gate, up) = (both.slice_cols(..width)?, both.slice_cols(width..)?);
@@ -161,7 +157,7 @@ pub(super) fn activate<'r>(
     let Prepared::Quantized(x) = layer.prepare(runner, pass.x, sum)? else {
         unreachable!("`gated_weight` refuses a weight-only layer")
     };
-    let (hidden, out): (Source, GatedOutput) = if writes_codes {
+    let (hidden, out): (Source, GatedOutput) = if takes_codes(down) {
         let codes = runner.take_scaled(
             Shape::new(FORWARD, &[rows, width])?,
             Granularity::Group1x128,
@@ -181,7 +177,17 @@ pub(super) fn activate<'r>(
     down.prepare(runner, hidden, None)
 }
 
-/// The one layer and its weight, if the gated GEMM takes them and is the faster way.
+/// Whether the gated GEMM can quantize for `down`. A tile holds whole blocks, but not whole rows.
+fn takes_codes(down: &FrozenRef) -> bool {
+    matches!(down.input_scaling(), Some((Granularity::Group1x128, _)))
+}
+
+/// The fewest rows at which the gated GEMM's large tiles pay. It saves less if a quantize follows.
+fn gated_rows(down: &FrozenRef) -> usize {
+    if takes_codes(down) { 512 } else { 1024 }
+}
+
+/// The one layer and its weight, if the gated GEMM suits them.
 fn gated_weight<'r>(
     layers: &'r [FrozenRef<'r>],
     rows: usize,
@@ -195,8 +201,7 @@ fn gated_weight<'r>(
     let problem = MatmulProblem::new([rows, n / 2, k], [Format::E4M3, weight.format()], options);
     let problem = problem.b_granularity(weight.granularity()).gated();
     // The two ways round differently, so a choice by M would break batch invariance.
-    let is_chosen = rows >= GATED_ROWS
-        && !options.settings.batch_invariant
+    let is_chosen = !options.settings.batch_invariant
         && layer.input_scaling().is_some()
         && device_info(device).is_none_or(DeviceInfo::is_hopper)
         && problem.workspace_size(device).is_ok();

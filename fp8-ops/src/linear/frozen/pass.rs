@@ -62,6 +62,24 @@ impl<'a> FrozenPass<'a> {
         Writing { pass: self, out }.execute(stream, &inputs, outputs, workspace)
     }
 
+    /// [`run`](Self::run) without its dry run, for a call that repeats one which succeeded.
+    ///
+    /// # Safety
+    ///
+    /// `out` and `workspace` are foreign memory, which nothing has to retain. They overlap neither
+    /// each other nor anything that the pass reads.
+    pub unsafe fn repeat(
+        &self,
+        stream: &Stream,
+        out: TensorMut,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let (memory, out) = (workspace.view_mut(), out.view());
+        let arena =
+            (memory.as_ref()).map_or(Arena::empty(stream.device()), |it| Arena::over(it.view()));
+        Writing { pass: self, out }.steps(&mut Runner::new(FORWARD, arena, Some(stream)))
+    }
+
     /// Runs on the default stream, with a new output and a new workspace.
     pub(super) fn allocate_and_run(&self) -> Result<Tensor> {
         let (device, dtype) = (self.layers[0].device(), self.options.out_dtype());

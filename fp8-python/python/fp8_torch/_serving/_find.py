@@ -147,7 +147,7 @@ def _bypass(model: nn.Module, name: str) -> str | None:
 
 @functools.cache
 def _read_weights(kind: type[nn.Module]) -> frozenset[tuple[str, ...]]:
-    """The path of each `self.a.b.weight` in the code of `forward`, and of the methods that it names.
+    """The path of each `self.a.b.weight` in `forward`, and in the methods that it names.
 
     Such code may cast the codes and drop their scales, which nothing could detect when it runs.
     """

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .. import _autotune
 from .._ops import check_tensor
 from .._quantize import BLOCK, dequantize, quantize
 from .._sources import Granularity
 from .._sparse import sparse_compress, sparse_prune
 from .._stored import StoredModule, aligned
-from ._op import SPARSE_MULTIPLE, Fields, linear, unpack
+from ._op import SPARSE_MULTIPLE, Fields, is_plain_inference, linear, new_handle, unpack
 from ._schemes import Activations, SchemeName, as_scheme
 from ._weights import check_weight, dense_weight
 
@@ -41,6 +42,8 @@ class FrozenLinear(StoredModule, nn.Linear):
     """
 
     _stored = ("weight", "weight_scale", "input_scale")
+    _handle: Any = None
+    """What the last eager call read of the layer. It checks the tensors at each call."""
 
     def __init__(
         self,
@@ -108,7 +111,14 @@ class FrozenLinear(StoredModule, nn.Linear):
         return layer.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self._fields())
+        if not is_plain_inference(input):
+            return linear(input, self._fields())
+        handle = self._handle
+        out: Tensor | None = handle and handle.run(self._parameters, input, _autotune.current())
+        if out is None:
+            out = linear(input, fields := self._fields())
+            self._handle = new_handle(fields)
+        return out
 
     def codes(self) -> Tensor:
         """The weight's N×K codes, with the zeros of a sparse one."""
@@ -145,6 +155,10 @@ class FrozenLinear(StoredModule, nn.Linear):
             self.out_features,
             self.in_features,
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)["_handle"] = None
+        super().__setattr__(name, value)
 
     def _find_granularity(self) -> Granularity:
         """As in PyTorch's GEMMs, the shape of the scales states it."""
@@ -201,6 +215,7 @@ class FrozenLinear(StoredModule, nn.Linear):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state["_handle"] = None
         if self.sparse:
             state["_parameters"] = {**self._parameters, "weight": _frozen(self.codes())}
         return state

@@ -21,6 +21,8 @@ from .._stored import ROW_ALIGNMENT, aligned
 SPARSE_MULTIPLE = 32
 """The K of a packed weight is a multiple of this."""
 
+_autocast_is_on = torch._C._is_any_autocast_enabled
+
 Fields: TypeAlias = tuple[
     Tensor, Tensor, Tensor | None, Tensor | None, Granularity, str | None, float | None, int, int
 ]
@@ -58,6 +60,20 @@ def linear(input: Tensor, fields: Fields) -> Tensor:
     return result
 
 
+def is_plain_inference(input: Tensor) -> bool:
+    """Whether a call needs nothing of PyTorch's but memory, so that a handle can make it."""
+    return is_plain_eager(input) and not (torch.is_grad_enabled() or _autocast_is_on())
+
+
+def new_handle(fields: Fields) -> Any:
+    """For a layer that `linear` has just run. There is none if that had to copy an operand."""
+    weight, k = fields[0], fields[-1]
+    is_ready = is_plain_eager(*(it for it in fields[:4] if it is not None)) and not (
+        _needs_padded_input(weight, k) or _needs_padded_weight(weight, k)
+    )
+    return _native.FrozenHandle(fields) if is_ready else None
+
+
 def can_fuse(layers: list[Fields], input: Tensor, *others: Tensor | None) -> bool:
     """Whether `fused` serves these tensors. It has no gradient, and keeps the input's dtype."""
     if torch.is_grad_enabled() and needs_gradient(input, *others, *itertools.chain(*layers)):
@@ -81,7 +97,7 @@ def fused(
 
 
 def _output_dtype(input: Tensor) -> torch.dtype:
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
+    if _autocast_is_on() and torch.is_autocast_enabled(input.device.type):
         return torch.get_autocast_dtype(input.device.type)
     return input.dtype
 
@@ -96,14 +112,22 @@ def _allocate(input: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:
         raise OutOfMemoryError(*error.args) from None
 
 
+def _needs_padded_input(weight: Tensor, k: int) -> bool:
+    return k % SPARSE_MULTIPLE > 0 and weight.dtype == torch.uint8
+
+
+def _needs_padded_weight(weight: Tensor, k: int) -> bool:
+    """An exported program that was moved or saved has lost the padding of its rows."""
+    return k % ROW_ALIGNMENT > 0 and weight.dim() == 2 and weight.stride(0) % ROW_ALIGNMENT > 0
+
+
 def _compute(input: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:
     out = _allocate(input, dtype, *fields)
     weight, *rest, k = fields
-    if k % SPARSE_MULTIPLE and weight.dtype == torch.uint8:
+    if _needs_padded_input(weight, k):
         input = torch.nn.functional.pad(input, (0, -k % SPARSE_MULTIPLE))
         fields = (weight, *rest, input.shape[-1])
-    elif k % ROW_ALIGNMENT and weight.dim() == 2 and weight.stride(0) % ROW_ALIGNMENT:
-        # An exported program that was moved or saved has lost the padding.
+    elif _needs_padded_weight(weight, k):
         fields = (aligned(weight), *rest, k)
     _native.frozen_forward(out, input, [fields], _autotune.current())
     return out

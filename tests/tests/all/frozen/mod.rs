@@ -136,10 +136,10 @@ fn an_input_of_another_scheme_is_refused(device: &Device) -> Result<()> {
 }
 
 fn an_mlp_follows_the_oracle_with_few_rows_and_with_many(device: &Device) -> Result<()> {
-    let (k, most) = (64, 520);
+    let (k, most) = (32, 1030);
     // The gated GEMM takes block scales only for the first width, and no f32.
     for (width, dtype) in [(128, BF16), (72, BF16), (128, F32)] {
-        let weights = [[2 * width, k], [k, width]].map(|shape| normal(device, 0.1, &shape));
+        let weights = [[2 * width, k], [k, width]].map(|shape| normal(device, 0.14, &shape));
         let (x, bias) = (
             normal(device, 1.0, &[most, k]),
             normal(device, 0.5, &[2 * width]),
@@ -149,7 +149,7 @@ fn an_mlp_follows_the_oracle_with_few_rows_and_with_many(device: &Device) -> Res
             let gate_up = FrozenLinear::quantize(&weights[0], Some(bias.view()), activations)?;
             let down = FrozenLinear::quantize(&weights[1], None, activations)?;
             let mlp = FrozenMlp::new(gate_up, Activation::Silu, down)?;
-            for rows in [3, 511, most] {
+            for rows in [3, 511, 1023, most] {
                 let y = added_to_one(&mlp, x.view().slice_rows(..rows)?, dtype, most)?;
                 let decibels = sqnr(&expected[..rows * k], &y);
                 assert!(

@@ -1,20 +1,14 @@
-//! Frozen layers, over the tensors of a `FrozenLinear` module.
-//!
-//! Each call reads the module's tensors anew, so it never uses memory that they have left.
+//! Reads the tensors of a `FrozenLinear` module.
 
 use fp8_ops::Granularity::{Block128x128, Group1x128, PerRow, PerTensor};
-use fp8_ops::linear::{Activations, FrozenPass, FrozenRef};
-use fp8_ops::{Activation, DType, Format, Granularity, MatmulOptions, ScaledTensorRef, Source};
+use fp8_ops::linear::{Activations, FrozenRef};
+use fp8_ops::{DType, Format, Granularity, ScaledTensorRef, TensorRef};
 use fp8_sparse::{PANEL_ROWS, SparseWeightRef};
-use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
-use crate::autotune::Autotuner;
-use crate::call::run_with_workspace;
-use crate::error::{Result, choose, ensure, restate};
-use crate::tensor::{Object, Op, Tensor, view_optional};
-
-const OP: Op = Op("FrozenLinear");
+use super::OP;
+use crate::error::{Result, choose};
+use crate::tensor::{Object, Tensor, view_optional};
 
 const GRANULARITIES: [(&str, Granularity); 4] = [
     ("row", PerRow),
@@ -24,7 +18,7 @@ const GRANULARITIES: [(&str, Granularity); 4] = [
 ];
 
 /// A layer as Python passes it: see `Fields` in `_serving/_op.py`.
-type Fields<'py> = (
+pub type Fields<'py> = (
     Object<'py>,
     Object<'py>,
     Option<Object<'py>>,
@@ -36,24 +30,38 @@ type Fields<'py> = (
     usize,
 );
 
-struct Layer<'py> {
-    weight: Tensor<'py>,
-    scales: Tensor<'py>,
-    bias: Option<Tensor<'py>>,
-    input_scale: Option<Tensor<'py>>,
+pub struct Layer<'py> {
+    pub weight: Tensor<'py>,
+    pub scales: Tensor<'py>,
+    pub bias: Option<Tensor<'py>>,
+    pub input_scale: Option<Tensor<'py>>,
     granularity: Granularity,
-    activations: Activations,
+    pub activations: Activations,
     /// N and K of a weight that is packed.
     packed: Option<[usize; 2]>,
 }
 
-enum Weight<'a> {
+pub enum Weight<'a> {
     Dense(ScaledTensorRef<'a>),
     Sparse(SparseWeightRef<'a>),
 }
 
+impl Weight<'_> {
+    pub fn layer<'a>(
+        &'a self,
+        bias: Option<TensorRef<'a>>,
+        activations: Activations,
+        input_scale: Option<TensorRef<'a>>,
+    ) -> FrozenRef<'a> {
+        match self {
+            Self::Dense(weight) => FrozenRef::new(weight, bias, activations, input_scale),
+            Self::Sparse(weight) => FrozenRef::new(weight, bias, activations, input_scale),
+        }
+    }
+}
+
 impl<'py> Layer<'py> {
-    fn read(fields: &Fields<'py>) -> Result<Self> {
+    pub fn read(fields: &Fields<'py>) -> Result<Self> {
         let (weight, scales, bias, input_scale, granularity, activations, cap, n, k) = fields;
         let parse = |name, given| choose(OP.0, name, &GRANULARITIES, given);
         let weight = OP.tensor("weight", weight.clone())?;
@@ -103,7 +111,7 @@ impl<'py> Layer<'py> {
         true
     }
 
-    fn weight(&self) -> Result<Weight<'_>> {
+    pub fn weight(&self) -> Result<Weight<'_>> {
         let granularity = self.granularity;
         let Some(shape) = self.packed else {
             return Ok(Weight::Dense(
@@ -117,22 +125,19 @@ impl<'py> Layer<'py> {
             .map_err(|error| self.weight.blame(error))
     }
 
-    fn view<'a>(&'a self, weight: &'a Weight) -> Result<FrozenRef<'a>> {
+    pub fn view<'a>(&'a self, weight: &'a Weight) -> Result<FrozenRef<'a>> {
         let (bias, scale) = (
             view_optional(&self.bias)?,
             view_optional(&self.input_scale)?,
         );
-        let layer = match weight {
-            Weight::Dense(weight) => FrozenRef::new(weight, bias, self.activations, scale),
-            Weight::Sparse(weight) => FrozenRef::new(weight, bias, self.activations, scale),
-        };
+        let layer = weight.layer(bias, self.activations, scale);
         layer.check(OP.0)?;
         Ok(layer)
     }
 }
 
 /// Reads layers that share an input, and joins the neighbours that are one layer in memory.
-fn read_neighbours<'py>(layers: &[Fields<'py>]) -> Result<Vec<Layer<'py>>> {
+pub fn read_neighbours<'py>(layers: &[Fields<'py>]) -> Result<Vec<Layer<'py>>> {
     let mut joined: Vec<Layer> = Vec::with_capacity(layers.len());
     for fields in layers {
         let layer = Layer::read(fields)?;
@@ -154,71 +159,4 @@ fn follows(first: &Tensor, next: &Tensor) -> bool {
         && first.is_packed()
         && next.is_packed()
         && start.as_ptr().addr() + start.len() * first.dtype.size() == end.as_ptr().addr()
-}
-
-/// Reads an input of any strides.
-fn read_input<'py>(name: &'static str, object: Object<'py>) -> Result<Tensor<'py>> {
-    let input = OP.tensor(name, object)?;
-    if input.even_rows().is_some() {
-        return Ok(input);
-    }
-    OP.tensor(name, input.object.call_method0("contiguous")?)
-}
-
-/// Writes the results of `layers` side by side, for `input` or for its RMSNorm.
-///
-/// With a `residual`, the layers are a gate, an up and a down projection. The norm is then that of
-/// `input + residual`, and `out` is that sum plus the MLP's result.
-#[pyfunction(signature = (out, input, layers, autotuner, norm = None, residual = None))]
-fn frozen_forward<'py>(
-    out: Object<'py>,
-    input: Object<'py>,
-    layers: Vec<Fields<'py>>,
-    autotuner: Option<Py<Autotuner>>,
-    norm: Option<(Object<'py>, f32)>,
-    residual: Option<Object<'py>>,
-) -> Result<()> {
-    let (input, mut out) = (read_input("input", input)?, OP.tensor("out", out)?);
-    let residual = residual.map(|it| read_input("residual", it)).transpose()?;
-    let (norm_weight, epsilon) = norm.unzip();
-    let norm_weight = OP.optional("norm.weight", norm_weight)?;
-    let mut source = Source::from(input.view()?);
-    if let Some((weight, epsilon)) = norm_weight.as_ref().zip(epsilon) {
-        let norm = Source::rms_norm(input.view()?).weight(weight.view()?);
-        source =
-            (view_optional(&residual)?.into_iter()).fold(norm.epsilon(epsilon), Source::residual);
-    }
-
-    let downs = usize::from(residual.is_some());
-    ensure!(layers.len() > downs, OP.0, "layers" => "has only {} entries", layers.len());
-    let (neighbours, down) = layers.split_at(layers.len() - downs);
-    let mut layers = read_neighbours(neighbours)?;
-    layers.extend(down.first().map(Layer::read).transpose()?);
-    let weights: Vec<_> = layers.iter().map(Layer::weight).collect::<Result<_>>()?;
-    let views = layers
-        .iter()
-        .zip(&weights)
-        .map(|(layer, weight)| layer.view(weight));
-    let views: Vec<_> = views.collect::<Result<_>>()?;
-    let (neighbours, down) = views.split_at(views.len() - downs);
-
-    let mut options = MatmulOptions::new(out.dtype);
-    if let Some(tuner) = &autotuner {
-        options = options.autotuner(&tuner.get().0);
-    }
-    let mut pass = FrozenPass::new(source, neighbours, &options);
-    if let [down] = down {
-        pass = pass.gated(Activation::Silu, down).residual_block();
-    }
-    let bytes = pass
-        .workspace_size()
-        .map_err(|error| restate(OP.0, error))?;
-    let out = out.view_mut()?;
-    run_with_workspace(&input, bytes, |stream, workspace| {
-        pass.run(stream, out, workspace)
-    })
-}
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(frozen_forward, module)?)
 }
