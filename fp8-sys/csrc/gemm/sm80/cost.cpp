@@ -24,7 +24,8 @@ std::optional<double> Plan::estimate(const Problem& problem, const fp8_device_in
   const bool ragged = problem.grouped && !(problem.flags & FP8_GEMM_GROUPS_ALONG_K);
   const double m_tiles = ragged ? std::max(double(problem.m) / shape.m + 0.5, 1.0) : tiling.m_tiles;
   const double tiles = m_tiles * tiling.n_tiles * batches;
-  const double sm_tiles = std::ceil(tiles / std::clamp(tiling.blocks, 1, device.sm_count));
+  const double sm_tiles =
+      std::ceil(std::max(tiles, 1.0) / std::clamp(tiling.blocks, 1, device.sm_count));
   const double resident = tiling.blocks <= device.sm_count
                               ? 1
                               : std::min<double>(count_resident_blocks(tiling, device), sm_tiles);
