@@ -101,6 +101,8 @@ def test_bad_arguments_are_named(device):
     ]:
         with pytest.raises(ValueError, match=f"grouped_linear: {message}"):
             grouped_linear(*args)
+    with pytest.raises(ValueError, match=r"`codes` must be those of .* 'blockwise', but"):
+        grouped_linear(x, weight, offs, "blockwise", codes=fp8_torch.grouped_weight_codes(weight))
 
 
 def test_groups_along_k_take_pytorchs_form(device):

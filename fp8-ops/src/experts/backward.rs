@@ -62,7 +62,8 @@ impl<'a> GroupedBackward<'a> {
         self
     }
 
-    /// What [`GroupedForward::save`](super::GroupedForward::save) filled, with the same offsets.
+    /// What [`GroupedForward::save`](super::GroupedForward::save) filled, with the same recipe and
+    /// offsets.
     pub fn saved(mut self, saved: impl Into<TensorRef<'a>>) -> Self {
         self.saved = Some(saved.into());
         self

@@ -1,6 +1,6 @@
 """The grouped linear layer: joins the library's passes to autograd."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,13 +12,21 @@ from .._recipe import Recipe, RecipeName, as_recipe
 RECIPES = ("rowwise", "blockwise")
 
 
+class WeightCodes(NamedTuple):
+    """The bytes have a layout of their own for each recipe and shape, which they do not record."""
+
+    data: Tensor
+    recipe: str
+    shape: tuple[int, ...]
+
+
 def grouped_linear(
     input: Tensor,
     weight: Tensor,
     offs: Tensor,
     recipe: Recipe | RecipeName = "rowwise",
     *,
-    codes: Tensor | None = None,
+    codes: WeightCodes | None = None,
 ) -> Tensor:
     """Multiplies each group of rows by the transpose of its expert, with all three products in FP8.
 
@@ -38,22 +46,34 @@ def grouped_linear(
     check_tensor("grouped_linear", "input", input)
     if input.dim() != 2:
         raise ValueError(f"grouped_linear: `input` must be M×K, but it is {list(input.shape)}")
+    if codes is not None and (codes.recipe, codes.shape) != (recipe.name, tuple(weight.shape)):
+        raise ValueError(
+            f"grouped_linear: `codes` must be those of {list(weight.shape)} under {recipe.name!r}, "
+            f"but they are of {list(codes.shape)} under {codes.recipe!r}"
+        )
     dtype, device = input.dtype, "cuda" if input.is_cuda else "cpu"
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
-    operands = input.contiguous(), weight.contiguous(), offs, codes, dtype
+    operands = (
+        input.contiguous(),
+        weight.contiguous(),
+        offs,
+        None if codes is None else codes.data,
+        dtype,
+    )
     if needs_gradient(input, weight):
         return apply(_GroupedLinear, *operands, recipe)
     return _FORWARD.new(*operands, recipe.name, recipe.emulate, recipe.fast_accum, False)[0]
 
 
-def grouped_weight_codes(weight: Tensor, recipe: Recipe | RecipeName = "rowwise") -> Tensor:
+def grouped_weight_codes(weight: Tensor, recipe: Recipe | RecipeName = "rowwise") -> WeightCodes:
     """Quantizes a weight for both passes of `grouped_linear`, into about two bytes for each value.
 
     The codes give the same bits as quantizing in each pass. They are stale once the weight changes.
     """
     recipe = _check("grouped_weight_codes", weight, recipe)
-    return _CODES.new(weight.detach().contiguous(), recipe.name)
+    data = _CODES.new(weight.detach().contiguous(), recipe.name)
+    return WeightCodes(data, recipe.name, tuple(weight.shape))
 
 
 def _check(op: str, weight: Tensor, recipe: Recipe | RecipeName) -> Recipe:
