@@ -1,6 +1,7 @@
 //! Reading and writing checkpoints, for `_transformers`.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::PathBuf;
 
 use fp8_checkpoint::plumbing::{self, Outline};
@@ -30,17 +31,21 @@ fn exception(error: Error) -> PyErr {
     }
 }
 
-/// Copies packed elements into a new tensor on the CPU.
+/// Copies runs of bytes, one after another, into a new tensor on the CPU.
 fn to_torch<'py>(
     py: Python<'py>,
-    bytes: &[u8],
+    runs: &[&[u8]],
     dtype: &str,
     shape: &[usize],
 ) -> PyResult<Object<'py>> {
     let torch = py.import("torch")?;
     let options = PyDict::new(py);
     options.set_item("dtype", torch.getattr(dtype)?)?;
-    let flat = torch.call_method("frombuffer", (PyByteArray::new(py, bytes),), Some(&options))?;
+    let length = runs.iter().map(|run| run.len()).sum();
+    let bytes = PyByteArray::new_with(py, length, |mut out| {
+        Ok(runs.iter().try_for_each(|run| out.write_all(run))?)
+    })?;
+    let flat = torch.call_method("frombuffer", (bytes,), Some(&options))?;
     flat.call_method1("view", (shape,))
 }
 
@@ -63,14 +68,12 @@ fn weight<'py>(
     {
         *side = block.map_or(1, |block| side.div_ceil(block));
     }
+    // The rows of codes may be padded.
+    let rows = Vec::from_iter((0..codes.rows()).map(|row| codes.host_row(row)));
+    let scales = bytemuck::cast_slice::<f32, u8>(scales.host_slice());
     Ok((
-        to_torch(py, codes.host_slice(), dtype, &codes.shape())?,
-        to_torch(
-            py,
-            bytemuck::cast_slice::<f32, _>(scales.host_slice()),
-            "float32",
-            &grid,
-        )?,
+        to_torch(py, &rows, dtype, &codes.shape())?,
+        to_torch(py, &[scales], "float32", &grid)?,
     ))
 }
 
@@ -179,7 +182,7 @@ impl Checkpoint {
             .map_err(exception)?;
         to_torch(
             py,
-            bytemuck::cast_slice(&values),
+            &[bytemuck::cast_slice(&values)],
             "float32",
             &[values.len()],
         )

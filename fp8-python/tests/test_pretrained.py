@@ -59,6 +59,17 @@ def test_a_fused_model_is_saved_under_the_standard_names(device, scheme, tmp_pat
         assert decibels(logits(without_us(tmp_path)), logits(model)) > 30
 
 
+@pytest.mark.parametrize("scheme", ["row", "block", "sparse"])
+@pytest.mark.filterwarnings("ignore:save_pretrained")
+def test_any_width_loads(device, scheme, tmp_path):
+    model = tiny(intermediate_size=132).to(device)
+    fp8_torch.quantize_(model, scheme, prune=scheme == "sparse")
+    model.save_pretrained(tmp_path)
+    assert torch.equal(
+        logits(fp8_torch.from_pretrained(tmp_path, device_map=device)), logits(model)
+    )
+
+
 def test_each_layer_keeps_its_own_scheme(tmp_path):
     model = tiny()
     fp8_torch.quantize_(model, "sparse", lambda _, name: ".0.mlp" in name, prune=True)
