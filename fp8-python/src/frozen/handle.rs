@@ -13,16 +13,14 @@ use fp8_ops::plumbing::OPERAND_ALIGNMENT;
 use fp8_ops::{DType, TensorMut, TensorRef};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString, PyTuple, PyWeakrefReference};
 
 use super::layer::{Fields, Layer, Weight};
 use super::{OP, options};
 use crate::autotune::Autotuner;
-use crate::call::run_with_workspace;
+use crate::call::{empty, run_with_workspace};
 use crate::error::Result;
 use crate::tensor::{Object, Tensor, view_optional};
-use crate::torch;
 
 /// All of an input that its workspace depends on: the rows, their stride, the address modulo the
 /// alignment, and the dtype.
@@ -124,7 +122,13 @@ impl FrozenHandle {
         };
         let Some(bytes) = bytes else { return Ok(None) };
 
-        let result = new_result(&input, n)?;
+        let (py, shape) = (parameters.py(), x.shape().with_cols(n));
+        let dtype = input.object.getattr(intern!(py, "dtype"))?;
+        let result = empty(
+            &input.object,
+            PyTuple::new(py, shape.iter())?.into_any(),
+            &dtype,
+        )?;
         let data = ptr::with_exposed_provenance_mut(address_of(&result)?);
         // SAFETY: `result` has these packed rows, and is ours alone.
         let out = unsafe {
@@ -170,34 +174,4 @@ fn address_of(tensor: &Object) -> PyResult<usize> {
     tensor
         .call_method0(intern!(tensor.py(), "data_ptr"))?
         .extract()
-}
-
-/// A packed tensor like `input`, with `n` columns.
-fn new_result<'py>(input: &Tensor<'py>, n: usize) -> PyResult<Object<'py>> {
-    // Compiled code allocates with these. They skip the dispatcher, which costs as much again.
-    const MODULE: &str = "torch._C._dynamo.guards";
-    static ON_CPU: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    static ON_CURRENT_GPU: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-
-    let py = input.object.py();
-    let mut shape = input.shape.clone();
-    shape.pop();
-    shape.push(n);
-    let strides = (1..=shape.len()).map(|axis| shape[axis..].iter().product::<usize>());
-    let (sizes, strides) = (
-        PyTuple::new(py, &shape)?,
-        PyTuple::new(py, Vec::from_iter(strides))?,
-    );
-    let allocate = match input.ordinal {
-        None => ON_CPU.import(py, MODULE, "_empty_strided_cpu")?,
-        Some(ordinal) if ordinal == torch::current_gpu(py)? => {
-            ON_CURRENT_GPU.import(py, MODULE, "_empty_strided_cuda")?
-        }
-        Some(_) => {
-            return input
-                .object
-                .call_method1(intern!(py, "new_empty"), (sizes,));
-        }
-    };
-    allocate.call1((sizes, strides, input.object.getattr(intern!(py, "dtype"))?))
 }

@@ -11,8 +11,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .. import _autotune, _native
 from .._autograd import refuse_transforms
-from .._errors import OutOfMemoryError
-from .._ops import Op, check_tensor, is_plain_eager, needs_gradient
+from .._ops import Op, check_tensor, empty, is_plain_eager, needs_gradient
 from .._quantize import dequantize
 from .._sources import Granularity
 from .._sparse import SparseWeight, sparse_decompress
@@ -106,10 +105,7 @@ def _allocate(input: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:
     shape, (n, k) = input.shape, fields[-2:]
     if not shape or shape[-1] != k:
         raise ValueError(f"FrozenLinear: `input` must have {k} columns, but it is {tuple(shape)}")
-    try:
-        return input.new_empty((*shape[:-1], n), dtype=dtype)
-    except torch.OutOfMemoryError as error:
-        raise OutOfMemoryError(*error.args) from None
+    return empty(input, (*shape[:-1], n), dtype)
 
 
 def _needs_padded_input(weight: Tensor, k: int) -> bool:
@@ -164,7 +160,7 @@ def _split(fields: tuple[Any, ...]) -> list[Any]:
 def _allocate_fused(input: Tensor, _: Any, __: Any, residual: Any, *fields: Any) -> Tensor:
     first, second, third = _split(fields)
     n = third[-2] if residual is not None else first[-2] + second[-2] + third[-2]
-    return input.new_empty((*input.shape[:-1], n))
+    return empty(input, (*input.shape[:-1], n), input.dtype)
 
 
 def _write_fused(
