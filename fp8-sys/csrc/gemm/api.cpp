@@ -87,7 +87,14 @@ fp8_status fp8_gemm_check_groups(fp8_context* context, const fp8_gemm_args* args
                                  void* raw_stream) {
   return guard("fp8_gemm_check_groups", [&] {
     const auto stream = static_cast<cudaStream_t>(raw_stream);
-    const Call call = check_call(read_request(args, {}), Engine::kReference);
+    Request request = read_request(args, {});
+    // The `out` of a gated GEMM has half the columns. The groups do not depend on any.
+    if (fp8_gemm_args& gated = request.args; gated.b.rows / 2 == gated.out.cols) {
+      gated.b.rows = gated.out.cols = 0;
+      gated.b_scales.rows = gated.b_scales.block_rows == FP8_WHOLE_AXIS;
+      gated.bias = {};
+    }
+    const Call call = check_call(request, Engine::kReference);
     require(call.problem.grouped, "`args` has no `batch` with `offsets` or `counts`");
     const DeviceScope scope = enter(context, call, stream);
     refuse_capture(stream);
