@@ -158,7 +158,7 @@ impl Autotuner {
         Ok(unsafe { self.choose(stream, call, outputs, bucket, routes) }?.plan())
     }
 
-    /// The vendor that beats `ours`, or beats the other where there are no kernels of ours.
+    /// The vendor that beats `ours`, if one does.
     ///
     /// # Safety
     ///
@@ -168,7 +168,7 @@ impl Autotuner {
         stream: &Stream,
         call: &Call,
         outputs: &Outputs,
-        ours: Option<Route>,
+        ours: Route,
     ) -> Result<Option<Vendor>> {
         let bucket = self.times_vendors.then(|| Bucket::of_backends(call));
         let Some(bucket) = bucket.flatten() else {
@@ -176,7 +176,7 @@ impl Autotuner {
         };
         let routes = || {
             Ok(Vec::from_iter(
-                ours.into_iter().chain(Vendor::ALL.map(Route::Vendor)),
+                [ours].into_iter().chain(Vendor::ALL.map(Route::Vendor)),
             ))
         };
         // SAFETY: the caller's promise is passed on.

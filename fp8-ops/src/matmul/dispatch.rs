@@ -50,7 +50,7 @@ impl Call<'_> {
                 route = Route::Kernels(unsafe { tuner.choose_plan(gpu.queue(), self, outputs) }?);
             }
             // SAFETY: as above.
-            let winner = unsafe { tuner.choose_vendor(gpu.queue(), self, outputs, Some(route)) }?;
+            let winner = unsafe { tuner.choose_vendor(gpu.queue(), self, outputs, route) }?;
             // It was the fastest for a bucket of problems, and may yet refuse this one.
             if let Some(outcome) = winner.and_then(offer) {
                 return outcome;
