@@ -54,9 +54,10 @@ impl Stamp {
         })
     }
 
-    fn holds(&self, tensor: &Object) -> bool {
-        self.storage.bind(tensor.py()).upgrade().is_some()
-            && address_of(tensor).is_ok_and(|address| address == self.address)
+    /// The storage, if `tensor` is still at this place in it.
+    fn storage_of<'py>(&self, tensor: &Object<'py>) -> Option<Object<'py>> {
+        let storage = self.storage.bind(tensor.py()).upgrade()?;
+        (address_of(tensor).ok()? == self.address).then_some(storage)
     }
 }
 
@@ -110,7 +111,7 @@ impl FrozenHandle {
     ) -> Result<Option<Object<'py>>> {
         let (input, [n, k]) = (OP.tensor("input", input)?, self.sizes);
         let fits = input.ordinal == self.ordinal && input.shape.last() == Some(&k);
-        let (true, Ok(x)) = (fits && self.is_current(parameters), input.view()) else {
+        let (true, Some(_storages), Ok(x)) = (fits, self.storages(parameters), input.view()) else {
             return Ok(None);
         };
         let layers = [(self.weight).layer(self.bias, self.activations, self.input_scale)];
@@ -143,12 +144,18 @@ impl FrozenHandle {
 }
 
 impl FrozenHandle {
-    fn is_current(&self, parameters: &Bound<PyDict>) -> bool {
-        (self.stamps.iter()).all(|(name, stamp)| match (parameters.get_item(name), stamp) {
-            (Ok(Some(tensor)), Some(stamp)) => stamp.holds(&tensor),
-            (Ok(Some(tensor)), None) => tensor.is_none(),
-            _ => false,
-        })
+    /// Keeps the views' memory alive while other threads run. `None` if a tensor has changed.
+    fn storages<'py>(&self, parameters: &Bound<'py, PyDict>) -> Option<Vec<Object<'py>>> {
+        let mut storages = Vec::with_capacity(self.stamps.len());
+        for (name, stamp) in &self.stamps {
+            let tensor = parameters.get_item(name).ok()??;
+            match stamp {
+                Some(stamp) => storages.push(stamp.storage_of(&tensor)?),
+                None if tensor.is_none() => {}
+                None => return None,
+            }
+        }
+        Some(storages)
     }
 
     /// `None` if the pass refuses `x`.

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
+from .._families import FAMILIES, family_of
 from .._quantize import BLOCK
 from ._linear import FrozenLinear
 from ._op import SPARSE_MULTIPLE, can_fuse, fused
 
-_FAMILIES = ("Llama", "Mistral", "Mixtral", "SmolLM3", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe")
 _QKV = ("q_proj", "k_proj", "v_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
 
@@ -39,7 +39,7 @@ def fuse_(model: nn.Module) -> list[str]:
 def check_fusable(op: str, model: nn.Module) -> None:
     if not any(_family(type(it)) or isinstance(it, _FusedLayer) for it in model.modules()):
         raise ValueError(
-            f"{op}: `fuse` needs the decoder layers of one of transformers' {list(_FAMILIES)}, but "
+            f"{op}: `fuse` needs the decoder layers of one of transformers' {list(FAMILIES)}, but "
             f"this {type(model).__name__} has none; leave it off"
         )
 
@@ -138,9 +138,7 @@ class _FusedLayer(nn.Module):
 
 
 def _family(kind: type) -> str | None:
-    family = kind.__name__.removesuffix("DecoderLayer")
-    is_known = family in _FAMILIES and kind.__module__.startswith("transformers.")
-    return family if is_known and not issubclass(kind, _FusedLayer) else None
+    return family_of(kind, "DecoderLayer")
 
 
 @functools.cache
