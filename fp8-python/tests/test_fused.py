@@ -44,6 +44,7 @@ def test_a_shared_input_is_saved_once_and_changes_no_code(device, name):
     shared = step(layers, x, gradient, lambda x: torch.cat(shared_linear(x, *layers), -1))
     torch.testing.assert_close(shared[1], apart[1])
     assert_same((shared[0], *shared[2:]), (apart[0], *apart[2:]))
+    assert not any(y._is_view() for y in shared_linear(x, *layers))
     share = saved_bytes(lambda: shared_linear(x, *layers), *layers.parameters()) / x.nbytes
     assert round(share, 1) == (1 if name == "rowwise_with_gw_hp" else 0.3)
 

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
@@ -95,4 +96,4 @@ def parallel_linear(input: Tensor, weight: Tensor, bias: Tensor | None, recipe: 
     shape = *input.shape[:-1], weight.shape[0]
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     placements = [one.output for one in plan]
-    return DTensor.from_local(out, mesh, placements, shape=input.shape[:0] + shape, stride=strides)
+    return DTensor.from_local(out, mesh, placements, shape=torch.Size(shape), stride=strides)

@@ -73,7 +73,8 @@ def project(
     rows = x.reshape(math.prod(leading), k).contiguous()
     parameters = [tensor for weight, bias in layers for tensor in (weight.contiguous(), bias)]
     outputs: Any = apply(_Projections, settings, rows, gain, *parameters)
-    return tuple(out.view(*leading, out.shape[1]) for out in outputs)
+    # As in `matmul`, these are no views to autograd, or writing to one would drop FSDP's hook.
+    return tuple(torch.ops.aten._unsafe_view(out, [*leading, out.shape[1]]) for out in outputs)
 
 
 def _by_weight(
