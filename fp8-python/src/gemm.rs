@@ -20,6 +20,14 @@ pub fn last_backend() -> Option<String> {
     Backend::last_used().map(|backend| backend.to_string())
 }
 
+/// "cublas" is FlashInfer's name for cuBLASLt.
+pub fn parse_backend(Op(op): Op, name: &str) -> Result<Backend> {
+    match name {
+        "cublas" => Ok(Backend::CublasLt),
+        _ => name.parse().map_err(|error| restate(op, error)),
+    }
+}
+
 /// The last arguments of any GEMM, as Python passed them.
 pub type RawSettings<'py> = Bound<'py, PyTuple>;
 
@@ -45,12 +53,8 @@ impl Settings {
         ) = settings.extract()?;
         let dtype = dtype.map_or(Ok(default_dtype), |dtype| op.dtype("out_dtype", &dtype))?;
         let restate = |error| restate(op.0, error);
-        let backend = match &*backend {
-            "cublas" => "cublaslt",
-            name => name,
-        };
         let mut options = MatmulOptions::new(dtype)
-            .backend(backend.parse().map_err(restate)?)
+            .backend(parse_backend(op, &backend)?)
             .overlap(overlap)
             .batch_invariant(batch_invariant);
         if fast {

@@ -23,6 +23,7 @@ mod recompute;
 mod replay;
 mod rows;
 mod sparse;
+mod support;
 mod tensor;
 mod torch;
 
@@ -46,6 +47,7 @@ mod _native {
             list_sparse_plans, sparse_compress, sparse_decompress, sparse_linear,
             sparse_packed_size, sparse_prune,
         },
+        support::{check_support, compute_capability},
     };
 
     #[pymodule_export]

@@ -86,6 +86,7 @@ def test_torchao_s_spellings():
         Float8LinearConfig.from_recipe_name("rows")
 
 
+@pytest.mark.hopper
 def test_pytorch_s_and_flashinfer_s_spellings(device):
     a, b, one = (
         codes(4, 32, device=device),

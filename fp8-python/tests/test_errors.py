@@ -46,3 +46,13 @@ def test_both_sides_of_an_overlap_are_renamed(device):
     x, w, one = codes(16, 16, device=device), codes(16, 16, device=device), ONE.to(device)
     message = message_of(fp8_torch.scaled_mm, x, w.T, one, one, out=x)
     assert message.startswith("scaled_mm: `out` must not overlap `input`, but")
+
+
+def test_support_is_checked_without_tensors(device):
+    capability, e4m3 = fp8_torch.compute_capability(device), torch.float8_e4m3fn
+    assert capability is None if device.type == "cpu" else capability >= (8, 0)
+    fp8_torch.check_support(1, 4096, 4096, BF16, device=device)
+    fp8_torch.check_support(8, 256, 256, e4m3, weight_granularity="128x128", device=device)
+    for arguments in (8, 256, 256, torch.int32), (8, 256, 256, e4m3, BF16), (-1, 16, 16, e4m3):
+        message = message_of(fp8_torch.check_support, *arguments, device=device)
+        assert message.startswith("check_support: "), message

@@ -210,6 +210,7 @@ def test_devices_do_not_mix():
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("backend", ["cutlass", "cublaslt"])
 def test_it_agrees_with_pytorch(backend):
     args = operands("cuda", 64, 128, 256) | {"out_dtype": BF16}
@@ -218,6 +219,7 @@ def test_it_agrees_with_pytorch(backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("block_cols", [1, 128])
 def test_block_scales_agree_with_pytorch(block_cols):
     a, b = codes(256, 512, device="cuda"), codes(384, 512, device="cuda").T

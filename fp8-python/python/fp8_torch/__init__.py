@@ -8,7 +8,7 @@ from . import _calibration, _experts, _native, _serving, _training, _transformer
 from ._autotune import autotune, reset_autotune
 from ._batched import bmm_fp8, scaled_grouped_mm
 from ._calibration import *  # noqa: F403
-from ._device import warm_up
+from ._device import check_support, compute_capability, warm_up
 from ._experts import *  # noqa: F403
 from ._gemm import last_backend
 from ._linear import Float8Linear
@@ -48,7 +48,9 @@ __all__ = [
     "autotune",
     "bmm_fp8",
     "cast",
+    "check_support",
     "combine_rows",
+    "compute_capability",
     "count_codes",
     "dequantize",
     "fake_quantize",

@@ -58,7 +58,7 @@ def scaled_mm(
 
     Raises:
         ValueError: An argument breaks a rule.
-        RuntimeError: The GPU is older than Ada, or CUDA failed.
+        RuntimeError: The GPU is older than Ampere, or CUDA failed.
     """
     if add_to_output and out is None:
         raise ValueError(

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, dtype
 
 from ._settings import Backend
+from ._sources import Granularity
 
 VERSION: str
 
@@ -44,3 +45,18 @@ sparse_decompress: Callable[..., None]
 sparse_linear: Callable[..., None]
 sparse_prune: Callable[..., None]
 weight_only_mm: Callable[..., None]
+
+def empty(like: Tensor, shape: Sequence[int], dtype: dtype) -> Tensor: ...
+def recipe_casts(name: str) -> list[list[tuple[bool, Granularity, bool]] | None]: ...
+def quantize_backward(
+    outputs: Sequence[Tensor],
+    x: Tensor,
+    first: Tensor,
+    second: Tensor | None,
+    granularity: str,
+    power_of_two: bool,
+) -> None: ...
+def compute_capability(on: Tensor) -> tuple[int, int] | None: ...
+def check_support(
+    on: Tensor, sizes: Sequence[int], dtypes: Sequence[dtype], granularity: str, backend: str
+) -> None: ...

@@ -68,8 +68,7 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """`like.new_empty`, at less cost to the host. `shape` is a tuple or a list."""
     if is_dynamo_compiling() or _dispatch_modes() or _jit_is_tracing():
         return like.new_empty(shape, dtype=dtype)
-    result: Tensor = _native.empty(like, shape, dtype)
-    return result
+    return _native.empty(like, shape, dtype)
 
 
 def apply(function: Any, *args: Any) -> Tensor:

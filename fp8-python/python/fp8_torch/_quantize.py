@@ -74,7 +74,7 @@ def quantize(
 
     Raises:
         ValueError: An argument breaks a rule.
-        RuntimeError: The GPU is older than Ada, or CUDA failed.
+        RuntimeError: The GPU is older than Ampere, or CUDA failed.
     """
     given, rule = (multiplier, scale, amax), (power_of_two, margin, max_amax, max_multiplier)
     if multiplier is not None or scale is not None or margin:
