@@ -92,11 +92,12 @@ impl MatmulProblem {
     /// The flags of its `fp8_gemm_args`.
     #[inline]
     pub(super) fn raw_flags(&self) -> u32 {
-        let along_k = self
-            .batching
-            .is_along_k()
-            .then_some(sys::FP8_GEMM_GROUPS_ALONG_K);
-        self.settings.raw_flags() | along_k.unwrap_or(0)
+        let flags = self.settings.raw_flags();
+        match self.batching {
+            // To the planner, a count of 0 means no batch.
+            Batching::AlongK(1..) => flags | sys::FP8_GEMM_GROUPS_ALONG_K,
+            _ => flags,
+        }
     }
 
     /// A checked problem in the planner's terms, unless it does not run on our kernels.
