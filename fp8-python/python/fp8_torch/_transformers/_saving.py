@@ -163,8 +163,9 @@ def _rename(
         first, *others = (origins[n] for n in number.unique().tolist())
         name, codes, scales = key.removesuffix(".weight"), files[key], moved[key]
         layer = first._replace(name=name, codes=codes)
-        if id(scales) not in unchanged:
-            layer = _with_row_scales(layer, scales)
+        if id(scales) not in unchanged and codes.dim() == 2:
+            # transformers 5.17 squeezes every axis of one as it splits a stack.
+            layer = _with_row_scales(layer, scales.reshape(len(codes), -1))
         if codes.dtype != torch.float8_e4m3fn:
             reason = f"`{name}` is not E4M3"
         elif name == key or codes.dim() != 2:
@@ -182,7 +183,7 @@ def _with_row_scales(layer: Layer, scales: Tensor) -> Layer:
     """A rearranged weight keeps its 128×128 blocks only if they are still whole."""
     if layer.granularity in ("tensor", "row"):
         return layer._replace(scales=scales, granularity="row")
-    blocks = scales[..., ::BLOCK, :]
+    blocks = scales[::BLOCK]
     if torch.equal(scale_for_each_row(layer.codes, blocks), scales):
         return layer._replace(scales=blocks, granularity="128x128")
     return layer._replace(scales=scales, granularity="1x128")
