@@ -29,7 +29,7 @@ Layout workspace_layout(Shape values, int64_t count) {
     return (layout.size += bytes) - bytes;
   };
   layout.ends = take(count);
-  layout.pending = take(count);
+  layout.pending = take(count * across);
   layout.amaxes[0] = take(values.rows);
   layout.amaxes[1] = take(count * values.cols);
   return layout;
@@ -122,6 +122,14 @@ void quantize_grouped(fp8_context* context, const fp8_quantize_grouped_args& arg
                           {in, indices, offsets, out.codes_region, out.scales_region,
                            transposed.codes_region, transposed.scales_region, scratch});
   if (args.count == 0) return;
+  Target& first = params.targets[0];
+  if (!args.offsets && !is_given(transposed.codes) && first.blocks.rows == kOne &&
+      !is_empty(params.source.in)) {
+    // These scales do not depend on where a matrix ends, and the row kernel reads its input once.
+    first.scaling = FP8_SCALING_DYNAMIC;
+    Launcher(stream).rows(params.source, first, {});
+    return;
+  }
   char* bytes = static_cast<char*>(args.workspace);
   params.schedule = reinterpret_cast<Band*>(bytes);
   params.ends = reinterpret_cast<int32_t*>(bytes + layout.ends);

@@ -9,6 +9,9 @@
 // amaxes and in the reverse order. So they find their input in L2, or as much of it as fits there.
 // A cast waits for its group's amaxes. Those are from earlier thread blocks, which wait for nothing
 // and which the GPU starts first.
+//
+// If only the columns of a stack need two steps, a cast waits just for its strip of 128 columns of
+// one matrix. The grid then goes strip by strip, so L2 serves a matrix of any width.
 #include "quantize/kernels/tile_cast.cuh"
 #include "rows/kernels/scan.cuh"
 
@@ -17,6 +20,10 @@ namespace {
 
 FP8_DEVICE bool spans_tiles(const Target& target) {
   return target.scaling == FP8_SCALING_GIVEN_AMAX;
+}
+
+FP8_DEVICE bool goes_by_strips(const GroupedParams& params) {
+  return !params.offsets && params.steps == 2 && !spans_tiles(params.targets[0]);
 }
 
 // The groups' rows and bands. Bands are numbered like the blocks of the padded layout, so some
@@ -90,11 +97,49 @@ FP8_DEVICE void write_schedule(const GroupedParams& params) {
   }
 }
 
-// Block 0 writes the schedule. The others clear the amaxes, and give each column of each group the
-// scale that it keeps if the group is empty.
+// What one thread block does, and the count of tiles that its amaxes belong to.
+struct Work {
+  Band band;
+  int64_t left;
+  uint32_t* pending;
+};
+
+FP8_DEVICE Work scheduled_work(const GroupedParams& params) {
+  const uint32_t position = blockIdx.x / params.tiles_across;
+  const Band band = params.schedule[position];
+  return {band, int64_t{blockIdx.x - position * params.tiles_across} * kTileSize,
+          params.pending + band.group};
+}
+
+// Amaxes and casts alternate, with the casts `lag` tiles behind.
+FP8_DEVICE Work work_in_strips(const GroupedParams& params) {
+  const uint32_t id = blockIdx.x, tiles = gridDim.x / 2;
+  const uint32_t down = ceil_div(params.matrix_rows, kTileSize);
+  const uint32_t lag = min(down + params.lag * params.tiles_across, tiles);
+  const bool is_early = id < lag, is_late = id >= 2 * tiles - lag;
+  const bool casts = is_late || (!is_early && (id - lag) % 2 == 0);
+  const uint32_t tile = is_early ? id : is_late ? id - tiles : (id - lag) / 2 + (casts ? 0 : lag);
+  const uint32_t strip = tile / down;
+  const int group = strip / params.tiles_across, block = tile - strip * down;
+  const int above = block * kTileSize;
+  return {{group * params.matrix_rows + above, int16_t(min(params.matrix_rows - above, kTileSize)),
+           casts ? Step::kCast : Step::kFindAmaxes, group, block},
+          int64_t{strip - group * params.tiles_across} * kTileSize,
+          params.pending + strip};
+}
+
+// Block 0 writes the schedule, or the counts of the strips. The others clear the amaxes, and give
+// each column of each group the scale that it keeps if the group is empty.
 __global__ void __launch_bounds__(kMaxThreads)
     prepare_groups(const __grid_constant__ GroupedParams params) {
   pdl_wait_and_release();
+  if (blockIdx.x == 0 && goes_by_strips(params)) {
+    const uint32_t strips = params.count * params.tiles_across;
+    for (uint32_t strip = threadIdx.x; strip < strips; strip += blockDim.x) {
+      params.pending[strip] = ceil_div(params.matrix_rows, kTileSize);
+    }
+    return;
+  }
   if (blockIdx.x == 0) {
     if (params.offsets) clamp_offsets(params);
     return write_schedule(params);
@@ -148,10 +193,10 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm)
   __shared__ TileAmaxes amaxes;
   __shared__ __align__(16) float factors[2][kTileSize];
   const Target(&targets)[2] = params.targets;
-  const uint32_t position = blockIdx.x / params.tiles_across;
-  const int64_t left = int64_t{blockIdx.x - position * params.tiles_across} * kTileSize;
   pdl_wait_and_release();
-  const Band band = params.schedule[position];
+  const Work work = goes_by_strips(params) ? work_in_strips(params) : scheduled_work(params);
+  const Band band = work.band;
+  const int64_t left = work.left;
   if (band.step == Step::kNone) return;
 
   Tile<Access, kTallRows> tile(params.source, {band.top, left}, band.top + band.rows);
@@ -166,13 +211,13 @@ __global__ void __launch_bounds__(kTileThreads, kBlocksPerSm)
     if (spans_tiles(own) && channel.inside) {
       atomicMax(shared_amax, __float_as_uint(amaxes.of_channel(own, channel.number)));
     }
-    return count_down(params.pending + band.group);
+    return count_down(work.pending);
   }
 
   prefetch_if(channel.owns_block && has_scattered_scales(own), own.scales + channel.index);
   float amax = 0;
   if (spans_tiles(own)) {
-    wait_for_zero(params.pending + band.group);
+    wait_for_zero(work.pending);
     if (channel.inside) amax = __uint_as_float(__ldcg(shared_amax));
   }
   if (targets[0].is_dynamic() || targets[1].is_dynamic()) reduce_dynamic(tile, targets, amaxes);

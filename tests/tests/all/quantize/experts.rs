@@ -441,10 +441,12 @@ fn blocks_start_afresh_in_each_matrix(device: &Device) -> Result<()> {
         [3, 130, 136],
         [2, 15, 264],
         [5, 129, 15],
-        [300, 8, 8],
         [2, 0, 8],
         [2, 8, 0],
         [0, 8, 8],
+        // More tiles than the casts lag behind the amaxes.
+        [200, 129, 8],
+        [200, 8, 136],
     ];
     for (shape @ [count, rows, cols], (dtype, format)) in
         shapes.into_iter().zip(TYPES.into_iter().cycle())
