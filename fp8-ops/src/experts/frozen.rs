@@ -27,6 +27,10 @@ const FORWARD: &str = "FrozenExperts::forward";
 /// That of the results of both GEMMs, whatever the tokens' is: f16 could overflow between them.
 const INNER_DTYPE: DType = DType::BF16;
 
+/// With fewer rows for an average expert, the plain GEMM's small tiles read the weights faster than
+/// the gated GEMM's. On an H100 the plain one wins at 8 rows, and the gated one at 32.
+const GATED_ROWS: usize = 16;
+
 /// A mixture-of-experts layer for inference, from the router's choices to their weighted sum:
 ///
 /// `out[t] = Σⱼ weights[t, j] × down(activation(gate(x[t])) × up(x[t]))`, by expert `choices[t, j]`.
@@ -185,6 +189,16 @@ impl<T: Storage> FrozenExperts<T> {
     ///
     /// If the device cannot run the layer, or the size overflows.
     pub fn workspace_size(&self, tokens: usize, choices: usize) -> Result<usize> {
+        // Without the gated GEMM, each token takes more.
+        let most_ungated = (GATED_ROWS - 1).saturating_mul(self.total_experts) / choices.max(1);
+        let size = self.exact_workspace_size(tokens, choices)?;
+        match most_ungated < tokens {
+            true => Ok(size.max(self.exact_workspace_size(most_ungated, choices)?)),
+            false => Ok(size),
+        }
+    }
+
+    fn exact_workspace_size(&self, tokens: usize, choices: usize) -> Result<usize> {
         let mut arena = Arena::unbacked(self.device());
         let x = arena.take(FORWARD, INNER_DTYPE, [tokens, self.down.sizes()[1]])?;
         let choices = arena.take(FORWARD, DType::I32, [tokens, choices])?;
@@ -295,6 +309,10 @@ impl<T: Storage> Inference<'_, T> {
         self.choices.len()
     }
 
+    fn average_rows(&self) -> usize {
+        self.rows().div_ceil(self.layer.total_experts)
+    }
+
     fn options<'r>(&self, projection: &'r Projection<T>, dtype: DType) -> MatmulOptions<'r> {
         let options = MatmulOptions::new(dtype).accumulation(self.layer.accumulation);
         projection.with_bias(options.pad_k(true))
@@ -330,7 +348,7 @@ impl<T: Storage> Inference<'_, T> {
             }
         };
         let out = runner.writable_scaled(activated)?;
-        let values = if !layer.can_fuse_gate() {
+        let values = if self.average_rows() < GATED_ROWS || !layer.can_fuse_gate() {
             let both = runner.take(INNER_DTYPE, [self.rows(), 2 * width])?;
             let options = self.options(&layer.gate_up, INNER_DTYPE);
             runner.multiply_groups([a, b], groups, &options, both)?;
@@ -375,8 +393,7 @@ unsafe impl<T: Storage> Pass for Inference<'_, T> {
                 None,
             )?;
         }
-        let groups =
-            Groups::packed(offsets).expected_rows(self.rows().div_ceil(layer.total_experts));
+        let groups = Groups::packed(offsets).expected_rows(self.average_rows());
 
         let activated = self.take_input(runner, &layer.down)?;
         runner.scope(|runner| {

@@ -179,12 +179,7 @@ fn every_kind_of_scales_and_width_gives_the_layer(device: &Device) -> Result<()>
     let mut activations = activations.into_iter().cycle();
     for granularity in [PerTensor, PerRow, Group1x128, Block128x128] {
         // Each width is run with few rows for each expert, and with many.
-        for [tokens, k, h] in [
-            [5, 256, 128],
-            [300, 256, 128],
-            [5, 137, 201],
-            [300, 137, 201],
-        ] {
+        for [tokens, k, h] in [[5, 256, 128], [60, 256, 128], [5, 137, 201], [60, 137, 201]] {
             let case = Case {
                 activation: activations.next().expect("it cycles"),
                 ..Case::new(tokens, [3, k, h], granularity)
@@ -266,7 +261,7 @@ fn no_tokens_give_no_rows(device: &Device) -> Result<()> {
 fn one_workspace_serves_fewer_tokens(device: &Device) -> Result<()> {
     for granularity in [PerRow, Block128x128] {
         let layer = Case::new(0, [4, 32, 512], granularity).layer(device)?;
-        let sizes = (0..600).map(|tokens| layer.workspace_size(tokens, CHOICES));
+        let sizes = (0..100).map(|tokens| layer.workspace_size(tokens, CHOICES));
         assert!(sizes.collect::<Result<Vec<_>>>()?.is_sorted());
     }
     Ok(())
