@@ -42,6 +42,7 @@ mod _native {
         matmul::{list_plans, scaled_mm, weight_only_mm},
         quantize::{amax, cast, count_codes, dequantize, quantize, quantize_both},
         recompute::quantize_backward,
+        replay::count_replays,
         rows::combine_rows,
         sparse::{
             list_sparse_plans, sparse_compress, sparse_decompress, sparse_linear,

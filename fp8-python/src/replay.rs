@@ -5,9 +5,11 @@
 //! the pass is captured, and from then on costs one launch of a CUDA graph.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use fp8_ops::{Backend, Graph, Stream, Workspace};
+use pyo3::pyfunction;
 
 use crate::call::{run_with_scratch, run_with_workspace};
 use crate::error::{Result, restate};
@@ -19,6 +21,14 @@ const REPEATS: usize = 8;
 const CAPACITY: usize = 2048;
 /// The largest M × N × K whose launches the GPU may have to wait for.
 const MOST_PRODUCTS: usize = 1 << 36;
+
+static REPLAYS: AtomicUsize = AtomicUsize::new(0);
+
+/// How many passes have been replayed. Tests need it, since a replay has the same results.
+#[pyfunction]
+pub fn count_replays() -> usize {
+    REPLAYS.load(Ordering::Relaxed)
+}
 
 /// All that a pass's launches depend on, but for the address of its workspace.
 #[derive(PartialEq, Eq, Hash)]
@@ -95,6 +105,7 @@ pub fn run_pass<P: Send>(
         if repeats < REPEATS || backend != Backend::last_used() || !stream.may_synchronize()? {
             run(pass, stream, workspace)?;
         } else if let Some(graph) = &graph {
+            REPLAYS.fetch_add(1, Ordering::Relaxed);
             return graph.launch(stream);
         } else {
             let captured = stream.device().capture(|own| run(pass, own, workspace))?;

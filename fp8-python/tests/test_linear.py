@@ -246,15 +246,19 @@ def test_a_graph_replays_both_passes_on_new_data(name):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_step_that_repeats_is_replayed_on_its_new_values(name):
     layer = Float8Linear(256, 384, device="cuda", dtype=BF16, recipe=name)
-    x, gradient = batch("cuda", 200, k=256, n=384, dtype=BF16)
-    inputs, gradients = x.new_empty(25, *x.shape), x.new_empty(25, *gradient.shape)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for index in range(1, 25):
-            for tensor in x, gradient, layer.weight:
-                tensor.detach().normal_(0, index)
-            got = step(layer, x, gradient)
-            # No earlier call had these copies' addresses, so their passes are not replayed.
-            fresh = inputs[index].copy_(x.detach()).detach().requires_grad_()
-            assert_same(got, step(layer, fresh, gradients[index].copy_(gradient)))
-            del got
-    assert any("GraphLaunch" in event.name for event in profile.events())
+    batches = [batch("cuda", 200, k=256, n=384, dtype=BF16) for _ in range(24)]
+    weights = [index * torch.randn_like(layer.weight) for index in range(1, 25)]
+    # Each batch has addresses of its own, so none of these steps is replayed.
+    expected, before = [], _native.count_replays()
+    for one, weight in zip(batches, weights, strict=True):
+        layer.weight.detach().copy_(weight)
+        expected.append([result.cpu() for result in step(layer, *one)])
+    assert _native.count_replays() == before
+
+    x, gradient = batches[0]
+    for one, weight, results in zip(batches, weights, expected, strict=True):
+        for tensor, values in zip((x, gradient, layer.weight), (*one, weight), strict=True):
+            tensor.detach().copy_(values.detach())
+        assert_same([result.cpu() for result in step(layer, x, gradient)], results)
+    # One pass alone would be replayed at most 16 times.
+    assert _native.count_replays() - before > 16
