@@ -24,6 +24,8 @@ using namespace fp8::gemm::sm90;
 
 // Estimates within about this share of the lowest count as nearly chosen, which smooths the loss.
 constexpr double kSoftness = 0.012;
+// The weight of the square of a regret, so that one bad choice costs more than many near misses.
+constexpr double kCliffWeight = 8;
 // The weight of getting the times right, beside that of ranking them.
 constexpr double kAccuracyWeight = 0.3;
 // The cost of moving a constant by a factor of e. It holds those that the sweeps say little about.
@@ -92,7 +94,8 @@ Score score(const std::vector<Case>& cases, const Costs& costs) {
     for (size_t i = 0; i < timings.size(); ++i) {
       const double weight = std::exp((estimates[chosen] - estimates[i]) / kSoftness);
       weights += weight;
-      regret += weight * std::log(timings[i].microseconds / fastest);
+      const double slower = std::log(timings[i].microseconds / fastest);
+      regret += weight * slower * (1 + kCliffWeight * slower);
       error += std::pow(estimates[i] - std::log(timings[i].microseconds), 2);
     }
     total.loss += (regret / weights + kAccuracyWeight * error / timings.size()) / cases.size();

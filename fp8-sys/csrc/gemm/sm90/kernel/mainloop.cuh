@@ -152,14 +152,20 @@ class Mainloop {
 
   template <class Callback>
   FP8_DEVICE void run_pipelined(Accumulators<Config>& accum, int blocks, Callback all_started) {
-    static_assert(kParts == 1);
+    static_assert(kParts == kAtoms && kAtoms <= 2, "a slot stands for one atom");
     Partial partials[2];
+    Factors factors;
     const auto start = [&](int slot, bool) {
-      wait_for(next_);
-      start_partial(partials[slot], 0, load_metadata(next_, 0));
+      const int atom = slot % kAtoms;
+      if (atom == 0) wait_for(next_);
+      start_partial(partials[slot], atom, load_metadata(next_, atom));
     };
-    const auto finish = [&](int slot) { promote(partials[slot], accum, 0, promoter_.fetch()); };
-    pipeline_steps(blocks, start, finish, all_started);
+    const auto finish = [&](int slot) {
+      const int atom = slot % kAtoms;
+      if (atom == 0) factors = promoter_.fetch();
+      promote(partials[slot], accum, atom, factors);
+    };
+    pipeline_steps(blocks * kAtoms, start, finish, all_started);
   }
 
   // While this warpgroup promotes, the other keeps the tensor cores busy, but only for the length

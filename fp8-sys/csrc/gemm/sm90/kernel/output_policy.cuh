@@ -58,7 +58,10 @@ FP8_DEVICE void with_output_policy(OutputKind kind, Use use) {
     if (use_16_bits(std::true_type{})) return;
   }
   if constexpr (kShape.has_every_policy() || kShape.gated) {
-    if (use_if_fitting(StraightOutput<1, false>{})) return;
+    // Two ping-pong teams have no room for a buffer for each subtile.
+    using Codes =
+        std::conditional_t<kShape.teams() == 1, StraightOutput<1, false>, FixedOutput<1, false>>;
+    if (use_if_fitting(Codes{})) return;
   }
   if constexpr (kShape.has_every_policy()) {
     if (use_if_fitting(FixedOutput<4, false>{})) return;

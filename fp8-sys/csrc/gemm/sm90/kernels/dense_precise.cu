@@ -10,6 +10,7 @@ void add_dense_precise(KernelList& list) {
                128, 144>(list);
   Dense<>::add<Accumulation::kPromoted, Schedule::kCooperative, 128, 160, 192, 208, 256>(list);
   Dense<>::add<Accumulation::kPromoted, Schedule::kCooperative, 256, 112, 128>(list);
+  Dense<>::add<Accumulation::kPipelined, Schedule::kPingPong, 128, 96>(list);
 }
 
 }  // namespace fp8::gemm::sm90

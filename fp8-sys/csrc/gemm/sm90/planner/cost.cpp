@@ -58,8 +58,17 @@ class Model {
     const double a_reads = a_bytes() * tiling_.n_tiles / l2_rate;
     const double b_reads = b_bytes() * tiling_.m_tiles / l2_rate * costs_.cold_reads;
     return blend({sm_cycles * (1 + crowding) / cycles_per_us(),
-                  share * power_cycles() / cycles_per_us(), share * (a_reads + b_reads),
+                  share * power_cycles() / cycles_per_us(),
+                  share * (a_reads + b_reads + drift_microseconds()),
                   share * (memory_microseconds(1 - busy) + costs_.hot_reads * a_reads)});
+  }
+
+  // L2 serves simultaneous requests for a line as one. Over several waves the blocks drift apart,
+  // and then only multicast spares it those requests.
+  double drift_microseconds() const {
+    const double requested = a_bytes() * tiling_.n_tiles + b_bytes() * tiling_.m_tiles;
+    const double drift = 1 - std::pow(waves(), -costs_.drift_growth);
+    return drift * requested / (costs_.drifted_l2_bytes_per_cycle * cycles_per_us());
   }
 
   // The next kernel's blocks set themselves up early where they find room. If only some do, the
@@ -209,7 +218,8 @@ class Model {
       return tiling_.buffers == shape_.subtiles() ? 1 : 1 + costs_.branch_work;
     const bool loads_by_threads = adds && (tiling_.splits > 1 || shape_.teams() == 2);
     const bool fixed = !loads_by_threads && (shape_.has_every_policy() || shape_.gated) &&
-                       !plan_.swap_ab && (bytes > 1 || tiling_.buffers == shape_.subtiles());
+                       !plan_.swap_ab &&
+                       (bytes > 1 || shape_.teams() == 2 || tiling_.buffers == shape_.subtiles());
     return 1 + (fixed ? costs_.fixed_policy_work : costs_.any_policy_work) +
            adds * costs_.add_work + !by_tma * costs_.thread_store_work +
            loads_by_threads * costs_.thread_load_work;
