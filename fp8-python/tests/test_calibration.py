@@ -274,6 +274,41 @@ def test_tied_weights_get_the_same_codes():
     assert torch.equal(model[0].dequantize(), model[1].dequantize())
 
 
+@pytest.mark.parametrize("scheme", ["row", "tensor", "block"])
+def test_each_expert_is_fitted_to_its_own_tokens(device, scheme):
+    experts = fp8_torch.Float8Experts(3, 128, 128, device)
+    plain = fp8_torch.FrozenExperts.from_float(experts, scheme)
+    weight, x = experts.gate_up_proj.detach().clone(), correlated(2048, 128, device)
+    # The second expert's tokens lie near another subspace, and the third has none.
+    x[1024:] = x[1024:].flip(1)
+    batch = x, torch.arange(2048, device=device)[:, None] // 1024, x.new_ones(2048, 1)
+    with pytest.warns(UserWarning, match=r"experts \[2\] rounded plainly: no token reached it"):
+        calibrate(experts, [batch], scheme)
+    assert isinstance(experts, fp8_torch.FrozenExperts)
+    for expert, tokens in enumerate(x.split(1024)):
+        ours, theirs = (
+            it.gate_up_proj[expert].float()
+            * it.gate_up_proj_scale[expert].repeat_interleave(
+                256 // it.gate_up_proj_scale.shape[1], 0
+            )
+            for it in (experts, plain)
+        )
+        expected = tokens @ weight[expert].T
+        assert sqnr(tokens @ ours.T, expected) > sqnr(tokens @ theirs.T, expected) + 4
+    assert torch.equal(experts.down_proj[2].float(), plain.down_proj[2].float())
+    assert not torch.equal(experts.down_proj[0].float(), plain.down_proj[0].float())
+
+
+def test_a_mixture_of_experts_converts_the_layers_that_quantize_does():
+    sizes = {"num_local_experts": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES, **sizes))
+    conversion = fp8_torch.quantize_(copy.deepcopy(model))
+    report = calibrate(model, token_batches())
+    assert {layer.name for layer in report.layers} == set(conversion.converted)
+    assert isinstance(model.model.layers[1].mlp.experts, fp8_torch.FrozenExperts)
+    assert all(layer.sqnr > 22 for layer in report.layers)
+
+
 X = torch.ones(4, 32)
 
 

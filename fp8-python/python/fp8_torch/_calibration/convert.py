@@ -1,7 +1,7 @@
 """The conversion of a model for inference, guided by data."""
 
 import warnings
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._serving import dense_weight, find_layers, replace_
+from .._serving import find_experts, find_layers, replace_
 from .._serving._convert import finish
 from .._serving._find import Filter
 from .._serving._fuse import check_fusable
@@ -73,6 +73,8 @@ def calibrate(
     batches = _as_list("batches", batches)
     eval_batches = None if eval_batches is None else _as_list("eval_batches", eval_batches)
     layers, left = find_layers(model, filter)
+    stacks, left_stacks = find_experts(model, scheme, filter)
+    layers, left = layers | stacks, left | left_stacks
     for name, layer in layers.items():
         _check_layer(name, layer)
     if not layers:
@@ -83,9 +85,9 @@ def calibrate(
             f"calibrate: `keep_worst` must be less than the {len(layers)} layers to convert, but "
             f"it is {keep_worst}"
         )
-    holders = Counter(id(layer.weight) for layer in layers.values())
+    tied = _tied(layers.values())
     plans = {
-        layer: Plan(name, scheme, compensate, static, holders[id(layer.weight)] > 1)
+        layer: Plan(name, scheme, compensate, static, layer in tied)
         for name, layer in layers.items()
     }
 
@@ -152,13 +154,22 @@ def _as_list(argument: str, batches: Iterable[Any]) -> list[Any]:
 
 
 def _check_layer(name: str, layer: nn.Module) -> None:
-    subject, weight = f"calibrate: the weight of layer {name!r}", dense_weight(layer)
-    if weight.device.type not in ("cpu", "cuda"):
-        raise ValueError(
-            f"{subject} must be on the CPU or a GPU, but it is on {weight.device}; load a large "
-            "model on the CPU, and pass `device='cuda'`"
-        )
-    check_weight(subject, weight, sparse=False)
+    subject = f"calibrate: a parameter of layer {name!r}"
+    for weight in layer.parameters():
+        if weight.device.type not in ("cpu", "cuda"):
+            raise ValueError(
+                f"{subject} must be on the CPU or a GPU, but it is on {weight.device}; load a "
+                "large model on the CPU, and pass `device='cuda'`"
+            )
+        check_weight(subject, weight, sparse=False)
+
+
+def _tied(layers: Iterable[nn.Module]) -> set[nn.Module]:
+    """The layers that share their weight with another."""
+    holders = defaultdict(list)
+    for layer in layers:
+        holders[id(next(layer.parameters()))].append(layer)
+    return {layer for group in holders.values() if len(group) > 1 for layer in group}
 
 
 def _warn_of_fallbacks(reports: list[LayerReport]) -> None:

@@ -1,13 +1,17 @@
 """Layers that share an input: what they gather from it, and how they become frozen layers."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._experts import FrozenExperts
+from .._experts._modules import ACTIVATIONS
+from .._quantize import dequantize
 from .._serving import SCHEMES, FrozenLinear, dense_weight
 from .._serving._schemes import SchemeName
 from .solver import LARGEST, Moments, Solution, solve
@@ -15,6 +19,7 @@ from .solver import LARGEST, Moments, Solution, solve
 UNREACHED = "no token reached it"
 SINGULAR = "its inputs' moments are singular"
 TIED = "its weight is tied to another layer's"
+_PROJECTIONS = ("gate_up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -108,6 +113,59 @@ class LinearGroup:
             compute_dtype=weight.dtype,
         )
         return Converted(frozen, unrounded, "; ".join(fallbacks))
+
+
+class ExpertGroup:
+    """A stack of experts. Their moments together could be far larger than their weights, so it
+    keeps the tokens in the host's memory, and fits one expert at a time."""
+
+    needs_original = False
+
+    def __init__(self, stack: nn.Module, plan: Plan) -> None:
+        self.leader, self.plan = stack, plan
+        self.calls: list[tuple[Tensor, Tensor]] = []
+
+    def observe(self, arguments: Sequence[Tensor], original: Sequence[Tensor] | None) -> None:
+        if self.plan.compensate:
+            self.calls.append((arguments[0].cpu(), arguments[1].cpu()))
+
+    def convert(self) -> dict[nn.Module, Converted]:
+        frozen = FrozenExperts.from_float(self.leader, self.plan.scheme)
+        causes = defaultdict(list)
+        for expert in range(len(frozen.down_proj)) if self.plan.compensate else []:
+            if cause := self._fit(frozen, expert):
+                causes[cause].append(expert)
+        self.calls.clear()
+        fallbacks = [f"experts {ids} rounded plainly: {cause}" for cause, ids in causes.items()]
+        if self.plan.static:
+            fallbacks.append("dynamic activations: experts have no static scales")
+        return {self.leader: Converted(frozen, None, "; ".join(fallbacks))}
+
+    def _fit(self, frozen: FrozenExperts, expert: int) -> str | None:
+        """Overwrites one expert's codes and scales, or says why it cannot."""
+        weights = [self.leader.get_parameter(name)[expert] for name in _PROJECTIONS]
+        routed = [tokens[(ids == expert).any(1)] for tokens, ids in self.calls]
+        if not any(map(len, routed)):
+            return UNREACHED
+        granularity, solutions = SCHEMES[self.plan.scheme].weight, []
+        x = torch.cat(routed).to(weights[0].device)
+        for weight in weights:
+            if solutions:
+                gate_up = dequantize(solutions[0].codes, solutions[0].scales, granularity, x.dtype)
+                gate, up = functional.linear(x, gate_up).chunk(2, 1)
+                x = ACTIVATIONS[frozen.activation](gate) * up
+            moments = Moments(x.shape[1], x.device)
+            moments.add(x, None)
+            if not (found := solve([weight], moments, granularity, sparse=False)):
+                return SINGULAR
+            solutions += found
+        for name, (codes, scales, _) in zip(_PROJECTIONS, solutions, strict=True):
+            frozen.get_buffer(name)[expert] = codes
+            frozen.get_buffer(f"{name}_scale")[expert] = scales
+        return None
+
+
+Group: TypeAlias = LinearGroup | ExpertGroup
 
 
 def _in_fours(matrix: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .groups import Converted, LinearGroup, Plan
+from .._experts import is_experts
+from .groups import Converted, ExpertGroup, Group, LinearGroup, Plan
 from .replay import Progress, Replay, Stop, Wrapper, wrapped
 from .report import Divergence, LayerReport, Sqnr
 
@@ -64,7 +65,7 @@ class Passes:
         return divergence.figures()
 
     def _observe(
-        self, block: nn.Module, stage: list[LinearGroup], converted: Mapping[nn.Module, Converted]
+        self, block: nn.Module, stage: list[Group], converted: Mapping[nn.Module, Converted]
     ) -> None:
         leaders = {group.leader: group for group in stage}
         for index, (original, new) in enumerate(self.fitted):
@@ -162,18 +163,20 @@ def each_block(replay: Replay, title: str, show: bool) -> Iterable[nn.Module]:
     return blocks
 
 
-def _stages(
-    replay: Replay, plans: Mapping[nn.Module, Plan], block: nn.Module
-) -> list[list[LinearGroup]]:
+def _stages(replay: Replay, plans: Mapping[nn.Module, Plan], block: nn.Module) -> list[list[Group]]:
     """The block's layers, grouped by their input, in the order in which to convert them."""
     inputs: dict[nn.Module, list[int]] = defaultdict(list)
     for layer, input in replay.calls:
         inputs[layer].append(input)
     layers = [layer for layer in block.modules() if layer in plans]
-    members: dict[object, dict[nn.Module, Plan]] = defaultdict(dict)
+    members: dict[Any, dict[nn.Module, Plan]] = defaultdict(dict)
     for layer in sorted(layers, key=lambda layer: min(inputs[layer], default=math.inf)):
-        members[tuple(inputs[layer]) or layer][layer] = plans[layer]
-    groups = [LinearGroup(group) for group in members.values()]
+        is_alone = is_experts(layer) or not inputs[layer]
+        members[layer if is_alone else tuple(inputs[layer])][layer] = plans[layer]
+    groups: list[Group] = [
+        ExpertGroup(key, group[key]) if key in group and is_experts(key) else LinearGroup(group)
+        for key, group in members.items()
+    ]
     size = math.ceil(len(groups) / MOST_STAGES) or 1
     return [groups[start : start + size] for start in range(0, len(groups), size)]
 
