@@ -10,42 +10,27 @@ import re
 import time
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import torch
-import transformers
 
 import fp8_torch
 from fp8_torch._serving._schemes import SchemeName
+from model_problem import llama
 from options import positive
 from report import Goal, goal_table, table
 
-SHAPE = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    # The embedding and the head stay on the GPU, and are no part of a block.
-    "vocab_size": 1024,
-}
+SIZES = {"vocab_size": 1024}
+"""The embedding and the head stay on the GPU, and are no part of a block."""
 TOKENS = (4, 2048)
 MOST_SECONDS = 60
 MOST_GROWTH = 1.02
 
 
-def random_model(blocks: int, device: torch.device) -> Any:
-    """It is drawn on the device, where that is fast."""
-    config = transformers.LlamaConfig(**SHAPE, num_hidden_layers=blocks)
-    with device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).cpu()
-
-
 def measure(scheme: SchemeName, blocks: int, device: torch.device) -> tuple[float, float]:
     """The seconds for each block, and the peak in GiB."""
-    model, batches = (
-        random_model(blocks, device),
-        torch.randint(SHAPE["vocab_size"], TOKENS).split(1),
-    )
+    model = llama(device, **SIZES, num_hidden_layers=blocks).cpu()
+    batches = torch.randint(SIZES["vocab_size"], TOKENS).split(1)
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
     fp8_torch.calibrate(model, batches, scheme, device=device, progress=False)

@@ -285,12 +285,10 @@ def test_each_expert_is_fitted_to_its_own_tokens(device, scheme):
     with pytest.warns(UserWarning, match=r"experts \[2\] rounded plainly: no token reached it"):
         calibrate(experts, [batch], scheme)
     assert isinstance(experts, fp8_torch.FrozenExperts)
+    decoding = "128x128" if scheme == "block" else scheme, torch.float32
     for expert, tokens in enumerate(x.split(1024)):
         ours, theirs = (
-            it.gate_up_proj[expert].float()
-            * it.gate_up_proj_scale[expert].repeat_interleave(
-                256 // it.gate_up_proj_scale.shape[1], 0
-            )
+            fp8_torch.dequantize(it.gate_up_proj[expert], it.gate_up_proj_scale[expert], *decoding)
             for it in (experts, plain)
         )
         expected = tokens @ weight[expert].T

@@ -63,6 +63,7 @@ class Replay:
     """A model, divided into blocks by watching it run one batch.
 
     Attributes:
+        entry: The device that the batches go to.
         blocks: In the order in which they run. Those that the batch did not reach come first, as a
             vision tower would.
         calls: The calls of the layers in that run, each with a number for its input. Successive
@@ -73,6 +74,7 @@ class Replay:
         self, model: nn.Module, layers: Collection[nn.Module], device: torch.device | None
     ) -> None:
         self.model, self.layers, self.device = model, layers, device
+        self.entry = device or next(model.parameters()).device
         self.lists = dict(_find_blocks(model, set(layers)))
         self.blocks = list(self.lists)
         self.calls: list[tuple[nn.Module, int]] = []
@@ -134,11 +136,10 @@ class Replay:
                 progress.outputs[other] = block, kept
 
     def _call(self, batch: Any) -> Any:
-        device = self.device or next(self.model.parameters()).device
         is_named = isinstance(batch, Mapping)
         # A copy, since a model may also change its input in place.
         batch = dict(batch) if is_named else batch
-        batch = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), batch)
+        batch = tree_map_only(Tensor, lambda tensor: tensor.to(self.entry, copy=True), batch)
         args, kwargs = ((), batch) if is_named else (batch, {})
         if self._has_cache:
             kwargs["use_cache"] = False

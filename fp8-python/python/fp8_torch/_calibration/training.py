@@ -56,5 +56,5 @@ def convert_to_sparse_training(model: Model, recipe: Recipe | RecipeName = "roww
         sizes = layer.in_features, layer.out_features
         trained = SparseFloat8Linear(*sizes, bias=False, device="meta", recipe=recipe)
         trained.weight, trained.bias = nn.Parameter(layer.dequantize()), layer.bias
-        replace_(model, name, trained)
+        replace_(model, name, trained.train(layer.training))
     return model
