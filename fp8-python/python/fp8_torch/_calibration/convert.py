@@ -105,10 +105,10 @@ def calibrate(
             for layer, (frozen, report) in passes.convert(block).items():
                 replace_(model, report.name, frozen.to(next(layer.parameters()).device))
                 reports.append(report)
-        figures = passes.compare_outputs()
+        divergence = passes.compare_outputs()
     finish("calibrate", model, [report.name for report in reports], left, fuse)
     _warn_of_fallbacks(reports)
-    return CalibrationReport(reports, left | kept, **figures)
+    return CalibrationReport(reports, left | kept, **divergence.figures())
 
 
 def _check_options(model: nn.Module, scheme: str, static: bool, keep_worst: int) -> None:

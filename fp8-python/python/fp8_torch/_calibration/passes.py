@@ -57,12 +57,12 @@ class Passes:
             results[layer] = frozen, LayerReport(plan.name, plan.scheme, *ratios, note)
         return results
 
-    def compare_outputs(self) -> dict[str, Any]:
-        """The report's figures for the whole model, once every block is passed."""
+    def compare_outputs(self) -> Divergence:
+        """Runs the rest of both models, once every block is passed."""
         divergence = Divergence()
         for original, new in self.measured:
             divergence.add(new, self.replay.run(new), self.replay.run(original))
-        return divergence.figures()
+        return divergence
 
     def _observe(
         self, block: nn.Module, stage: list[Group], converted: Mapping[nn.Module, Converted]

@@ -163,7 +163,7 @@ class Replay:
         warnings.warn(
             "calibrate: the model's blocks share state or run more than once, so it is calibrated "
             "as one block, which must fit in the device's memory",
-            stacklevel=6,
+            stacklevel=5,
         )
         self.blocks, self.lists = [self.model], {self.model: self.model}
 
