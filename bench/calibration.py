@@ -13,24 +13,49 @@ from pathlib import Path
 from typing import get_args
 
 import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
 import fp8_torch
 from fp8_torch._serving._schemes import SchemeName
-from model_problem import llama
 from options import positive
 from report import Goal, goal_table, table
 
-SIZES = {"vocab_size": 1024}
-"""The embedding and the head stay on the GPU, and are no part of a block."""
+HIDDEN, INTERMEDIATE, HEAD, QUERIES_PER_KEY = 4096, 14336, 128, 4
 TOKENS = (4, 2048)
 MOST_SECONDS = 60
 MOST_GROWTH = 1.02
 
 
+class Block(nn.Module):
+    """Llama's layers and attention, without its positions."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        keys = HIDDEN // QUERIES_PER_KEY
+        self.q, self.k, self.v, self.o, self.gate, self.up = (
+            nn.Linear(HIDDEN, width, bias=False)
+            for width in (HIDDEN, keys, keys, HIDDEN, INTERMEDIATE, INTERMEDIATE)
+        )
+        self.down = nn.Linear(INTERMEDIATE, HIDDEN, bias=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        x = functional.rms_norm(hidden, [HIDDEN])
+        q, k, v = (
+            it(x).unflatten(2, (-1, HEAD)).transpose(1, 2) for it in (self.q, self.k, self.v)
+        )
+        heads = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        hidden = hidden + self.o(heads.transpose(1, 2).flatten(2))
+        x = functional.rms_norm(hidden, [HIDDEN])
+        output: Tensor = hidden + self.down(functional.silu(self.gate(x)) * self.up(x))
+        return output
+
+
 def measure(scheme: SchemeName, blocks: int, device: torch.device) -> tuple[float, float]:
     """The seconds for each block, and the peak in GiB."""
-    model = llama(device, **SIZES, num_hidden_layers=blocks).cpu()
-    batches = torch.randint(SIZES["vocab_size"], TOKENS).split(1)
+    with device:
+        model = nn.Sequential(*(Block().bfloat16().cpu() for _ in range(blocks)))
+        batches = torch.randn(*TOKENS, HIDDEN, dtype=torch.bfloat16).cpu().split(1)
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
     fp8_torch.calibrate(model, batches, scheme, device=device, progress=False)

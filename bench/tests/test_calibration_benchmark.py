@@ -6,9 +6,9 @@ import calibration
 
 
 def test_each_scheme_is_timed_and_memory_that_grows_is_a_miss(monkeypatch, rows):
-    shape = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 64}
     peaks = iter([100, 110, 500])
-    monkeypatch.setattr(calibration, "SIZES", shape | {"num_key_value_heads": 2})
+    for name, size in {"HIDDEN": 64, "INTERMEDIATE": 96, "HEAD": 16}.items():
+        monkeypatch.setattr(calibration, name, size)
     monkeypatch.setattr(calibration, "TOKENS", (2, 16))
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: next(peaks))

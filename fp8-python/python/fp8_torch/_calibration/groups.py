@@ -147,7 +147,8 @@ class ExpertGroup:
         routed = [tokens[(ids == expert).any(1)] for tokens, ids in self.calls]
         if not any(map(len, routed)):
             return UNREACHED
-        granularity, solutions = SCHEMES[self.plan.scheme].weight, []
+        granularity = SCHEMES[self.plan.scheme].weight
+        solutions: list[Solution] = []
         x = torch.cat(routed).to(weights[0].device)
         for weight in weights:
             if solutions:

@@ -86,7 +86,7 @@ def solve(
     try:
         with torch.autocast(moments.gram.device.type, enabled=False):
             return _solve(weights, moments, granularity, sparse)
-    except torch.linalg.LinAlgError:
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
         return []
 
 
