@@ -121,11 +121,12 @@ class Model {
            (1 + costs_.empty_warpgroup_gain * empty_warpgroups());
   }
 
-  // The share of the warpgroups that lie beyond the end of their group, and sit the tile out.
+  // The share of the warpgroups that lie beyond the end of their group, and sit the tile out. A
+  // cluster moves at the pace of its first block, which has the most rows.
   double empty_warpgroups() const {
-    if (!problem_.grouped || !shape_.skips_empty_atoms()) return 0;
-    const int64_t rows = plan_.swap_ab ? plan_.tile_m() : plan_.tile_m() / 2;
-    return 1 - double(round_up(problem_.m, rows)) / (tiling_.m_tiles * plan_.cluster_m());
+    if (!problem_.grouped || !shape_.skips_empty_atoms() || plan_.swap_ab) return 0;
+    const int64_t last_rows = problem_.m - (tiling_.m_tiles - 1) * int64_t{plan_.cluster_m()};
+    return last_rows <= plan_.tile_m() / 2 ? 0.5 / tiling_.m_tiles : 0;
   }
 
   // Decoding is bound by latency, which more warpgroups on the SM hide better.
@@ -270,8 +271,11 @@ class Model {
   }
 
   double memory_microseconds(double idle) const {
-    const double slowdown =
-        1 + costs_.half_smem_memory * plan_.half_smem + costs_.idle_memory * idle;
+    // The groups' weights are all read once, so a grouped GEMM depends on deep prefetching.
+    const double in_flight = (tiling_.stages - 1.0) * plan_.tile_n() * shape_.stage_k();
+    const double slowdown = 1 + costs_.half_smem_memory * plan_.half_smem +
+                            costs_.idle_memory * idle +
+                            (problem_.grouped ? costs_.grouped_flight_bytes / in_flight : 0);
     return memory_bytes() * slowdown / (device_.memory_bandwidth * 1e-6 * costs_.memory_efficiency);
   }
 

@@ -8,97 +8,99 @@ namespace fp8::gemm::sm90 {
 
 struct Costs {
   // The share of the peak clock that the model's cycles run at.
-  double clock_share = 0.799;
+  double clock_share = 0.818;
 
   // Cycles to read an atom of the row operand from shared memory, for each 128 values of K.
-  double dense_atom_cycles = 71.3, sparse_atom_cycles = 48.3;
+  double dense_atom_cycles = 72.7, sparse_atom_cycles = 49.1;
   // Cycles that an atom loses to promotion. A pair is two atoms of one warpgroup.
-  double promoted_cycles = 59.9, promoted_pair_cycles = 37, pipelined_cycles = 40;
-  double sparse_promoted_cycles = 1.98, sparse_pipelined_cycles = 20.9;
+  double promoted_cycles = 60.5, promoted_pair_cycles = 37.5, pipelined_cycles = 40;
+  double sparse_promoted_cycles = 1.44, sparse_pipelined_cycles = 20.4;
   // More of them to apply block scales there: for an atom, or for each column that has its own.
-  double block_scale_cycles = 47.9, block_scale_pair_cycles = 7.65, weight_scale_cycles = 19.4;
-  double column_scale_cycles = 2.72, column_scale_pair_cycles = 1.82;
+  double block_scale_cycles = 48.9, block_scale_pair_cycles = 6.16, weight_scale_cycles = 16.1;
+  double column_scale_cycles = 2.68, column_scale_pair_cycles = 1.9;
   // Cycles to decode an atom of weights, and those in which that stalls the tensor cores anyway.
-  double decode_cycles = 351, decode_stall_cycles = 34.3;
+  double decode_cycles = 357, decode_stall_cycles = 38.7;
   // The share of those that remains beside a second block, and what a single warpgroup needs.
   double paired_decode = 0.452, solo_decode = 1.18;
   // Cycles for the warps to issue one block of K, and more to fetch a sparse one's metadata.
-  double issue_cycles = 73.3, metadata_cycles = 32.2;
+  double issue_cycles = 70.6, metadata_cycles = 34.3;
   // The share of its instructions' time that a single warpgroup cannot overlap with that, alone
   // and in ping-pong.
-  double solo_share = 0.596, ping_pong_share = 0.19;
+  double solo_share = 0.596, ping_pong_share = 0.176;
   // What one SM can take in, and how much more while its neighbour idles.
-  double sm_bytes_per_cycle = 169, lone_sm_gain = 0.022;
+  double sm_bytes_per_cycle = 167, lone_sm_gain = 0.0186;
   // How much slower that is with every SM busy, without multicast and with it.
-  double contention = 1.3, multicast_contention = 0.4;
+  double contention = 1.3, multicast_contention = 0.195;
   // Cycles that multicast costs in each block of K, since the blocks wait for each other.
-  double multicast_cycles = 39.6;
+  double multicast_cycles = 53.9;
   // Cycles from a stage's release until it is full again.
   double refill_cycles = 1530;
   // TMA is slow to fill a row that lies beyond a matrix's edge.
-  double edge_row_cycles = 2.97;
+  double edge_row_cycles = 2.75;
   // A row that straddles two lines of L2: its extra cycles, and its extra share of L2's time.
-  double straddle_cycles = 0.619, straddle_reads = 0.282;
+  double straddle_cycles = 0.619, straddle_reads = 0.274;
   // How much faster the tensor cores are for each share of the warpgroups that sits a tile out.
-  double empty_warpgroup_gain = 0.424;
+  double empty_warpgroup_gain = 0.431;
 
   // Cycles that the tensor cores wait for an epilogue: for each column of each atom, and in any
   // case.
-  double epilogue_cycles = 5.22, tile_cycles = 890;
+  double epilogue_cycles = 5.39, tile_cycles = 864;
   // The extra work of an epilogue: for 16-bit output that is not staged whole, for other output
   // with a policy of its own and without one, to add to the output, and to store without TMA.
-  double branch_work = 0.815, fixed_policy_work = 0.878, any_policy_work = 2.17, add_work = 1.61,
+  double branch_work = 0.826, fixed_policy_work = 0.878, any_policy_work = 2.17, add_work = 1.63,
          thread_store_work = 2.02;
   // The same to load the values to add without TMA.
   double thread_load_work = 27.3;
   // How much longer an epilogue takes on the one warpgroup of a ping-pong team.
-  double lone_epilogue = 1.32;
+  double lone_epilogue = 1.33;
   // Cycles for TMA to store one byte of each row of an atom, and to start a round of subtiles.
-  double drain_cycles = 0.0881, round_cycles = 290;
+  double drain_cycles = 0.0488, round_cycles = 290;
   // The least time for a tile, which is that of fetching its scales.
   double epilogue_load_cycles = 1080;
   // Cycles to replace a finished block by a new one, and the same beside another that runs on.
-  double relaunch_cycles = 7590, paired_relaunch_cycles = 3460;
+  double relaunch_cycles = 7950, paired_relaunch_cycles = 3460;
   // Slowdowns. Two blocks may land on one SM, which is worse if they stay for several tiles.
-  double crowding = 0.00374, long_crowding = 0.254;
+  double crowding = 0.00259, long_crowding = 0.223;
 
   // The share of L2 that a band of A can keep, and the weight of a byte of it that is read again.
-  double l2_share = 0.46, rereads = 1.89;
+  double l2_share = 0.464, rereads = 2.07;
   // Extra traffic when clusters ask for the same weights at once, and how it grows with their
   // number.
-  double repeated_reads = 2.61, repeat_growth = 2.44;
+  double repeated_reads = 2.41, repeat_growth = 2.43;
   // The weight of a written byte.
-  double writes = 0.0522;
+  double writes = 0.0361;
   // Memory runs slower with fewer loads in flight: with half the stages, and as SMs go idle.
-  double memory_efficiency = 1.09, half_smem_memory = 0.0947, idle_memory = 0.418;
+  double memory_efficiency = 1.11, half_smem_memory = 0.096, idle_memory = 0.47;
+  // With only this many bytes of B in flight to each SM, a grouped GEMM reads at half speed.
+  double grouped_flight_bytes = 7570;
   // What L2 delivers, the weight of a byte of B, and the share of A's time that delays B's.
-  double l2_bytes_per_cycle = 151000, cold_reads = 1.96, hot_reads = 0.0171;
+  double l2_bytes_per_cycle = 216000, cold_reads = 0.907, hot_reads = 0.0167;
   // What it delivers to blocks that have drifted apart, and how soon they do as the waves go by.
-  double drifted_l2_bytes_per_cycle = 8780, drift_growth = 0.476;
+  double drifted_l2_bytes_per_cycle = 7080, drift_growth = 0.395;
   // The power limit, as a cost on each cycle of tensor-core work on whichever SM, and in such
   // cycles on each row that comes from L2, of A and of B, and on each row of an atom.
-  double power = 0.629, a_power = 1.28, b_power = 0.0446, atom_power = 0.77;
+  double power = 0.626, a_power = 1.47, b_power = 0.0254, atom_power = 0.681;
   // The same for a row of a sparse atom.
-  double sparse_atom_power = 0.351;
+  double sparse_atom_power = 0.461;
   // The power of a ping-pong kernel, relative to a cooperative one.
-  double ping_pong_power = 0.821;
+  double ping_pong_power = 0.787;
   // More power for each column of an atom, in proportion to the width of its instruction.
-  double width_power = 0.248;
+  double width_power = 0.292;
 
   // The last epilogue, which nothing hides, for each column of a warpgroup's atoms, and the share
   // of the usual wait for TMA that it has.
-  double last_epilogue_cycles = 7.5, last_drain = 3.02;
+  double last_epilogue_cycles = 7.69, last_drain = 3.23;
   // Cycles for split-K: in any case, with every SM busy, for each part, and for each byte received.
-  double split_cycles = 184, busy_split_cycles = 226, part_cycles = 6.35,
+  double split_cycles = 187, busy_split_cycles = 195, part_cycles = 5.19,
          split_cycles_per_byte = 0.0572;
   // Microseconds for any launch, more behind multicast, and more again in clusters of four.
-  double launch_microseconds = 1.18, multicast_microseconds = 0.844,
-         large_cluster_microseconds = 0.0753;
+  double launch_microseconds = 1.19, multicast_microseconds = 0.822,
+         large_cluster_microseconds = 0.0476;
   // More again if the next kernel finds no room: behind one block to an SM, and behind two.
-  double no_room_microseconds = 0.326, paired_microseconds = 0.977;
+  double no_room_microseconds = 0.346, paired_microseconds = 1.09;
   // How far late blocks trail early ones: as a share of a wave, at most, and relatively in
   // clusters.
-  double trailing_share = 0.0966, trailing_microseconds = 0.735, trailing_multicast = 0.35;
+  double trailing_share = 0.0885, trailing_microseconds = 0.674, trailing_multicast = 0.283;
 };
 
 }  // namespace fp8::gemm::sm90
