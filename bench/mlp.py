@@ -5,7 +5,7 @@ residual. The unfused side writes gate and up, and fuses SiLU into the second qu
 """
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +16,15 @@ from checker import Candidate, Case, Checker, Tolerance
 from command import Parser
 from fp8_torch import FrozenLinear
 from fp8_torch._serving._op import fused
-from operands import BF16, normal
+from operands import BF16, Granularity, normal
 from report import Comparison, Floor, floor_goals
 from shapes import Shape
 
 SHAPES = [Shape(m, 14336, 4096) for m in (1, 16, 64, 256, 512, 1024, 2048, 8192)]
-SCHEMES = {"row": ("row", "row"), "block": ("128x128", "1x128")}
+SCHEMES: dict[str, tuple[Granularity, Literal["row", "1x128"]]] = {
+    "row": ("row", "row"),
+    "block": ("128x128", "1x128"),
+}
 # At decode both sides launch the same kernels, so the floor allows for noise alone.
 FLOORS = (Floor(1.04, "1024x*,large"), Floor(0.99, "decode"))
 COMPARISONS = [
@@ -64,8 +67,8 @@ def prepare(shape: Shape, device: torch.device) -> Case:
             source = fp8_torch.RmsNorm(x, norm, EPS, residual, out)
             a, scales = fp8_torch.quantize(source, granularity=activations)
             both = fp8_torch.scaled_mm(a, gate_up[0].T, scales, gate_up[1].T, out_dtype=BF16)
-            source = fp8_torch.SiluMul(*both.chunk(2, 1))
-            a, scales = fp8_torch.quantize(source, granularity=activations)
+            hidden = fp8_torch.SiluMul(*both.chunk(2, 1))
+            a, scales = fp8_torch.quantize(hidden, granularity=activations)
             return fp8_torch.scaled_mm(a, down[0].T, scales, down[1].T, out=out, add_to_output=True)
 
         call = (lambda _: fused(layers, x, norm, EPS, residual)) if is_fused else unfused

@@ -137,7 +137,7 @@ def _obstacle(layer: nn.Module) -> str | None:
 def _bypass(model: nn.Module, name: str) -> str | None:
     parts = tuple(name.split("."))
     for depth in range(len(parts)):
-        kind = type(model.get_submodule(".".join(parts[:depth])))
+        kind: Any = type(model.get_submodule(".".join(parts[:depth])))
         # Only the encoder layer's fast path reads its weights, and `replace_` turns that off.
         is_encoder = kind.forward is nn.TransformerEncoderLayer.forward
         if not is_encoder and parts[depth:] in _read_weights(kind):

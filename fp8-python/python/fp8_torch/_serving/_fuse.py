@@ -26,9 +26,10 @@ def fuse_(model: nn.Module) -> list[str]:
     """Fuses the decoder layers of `model` that have frozen layers, and returns their names."""
     names = []
     for name, layer in model.named_modules():
-        if _family(type(layer)):
-            layer.__class__ = _fused_class(type(layer))
-            layer.register_load_state_dict_post_hook(_join_after_load)  # type: ignore[no-untyped-call]
+        kind: type = type(layer)
+        if _family(kind):
+            layer.__class__ = _fused_class(kind)
+            layer.register_load_state_dict_post_hook(_join_after_load)
         if isinstance(layer, _FusedLayer):
             layer.join()
             if _frozen_parts(layer.self_attn, _QKV) or _frozen_parts(layer.mlp, _MLP):
@@ -153,7 +154,7 @@ def _fused_class(unfused: type[nn.Module]) -> type[_FusedLayer]:
     return type(unfused.__name__, (_FusedLayer, unfused), members)
 
 
-def _new_fused(unfused: type[nn.Module]) -> _FusedLayer:
+def _new_fused(unfused: type) -> _FusedLayer:
     return object.__new__(_fused_class(unfused))
 
 

@@ -171,7 +171,7 @@ def _write_fused(
 
 
 def _flops(input: Tensor, layers: list[Any]) -> int:
-    return 2 * math.prod(input.shape[:-1]) * sum(n * k for *_, n, k in layers)  # type: ignore[no-any-return]
+    return 2 * math.prod(input.shape[:-1]) * sum(n * k for *_, n, k in layers)
 
 
 def _schema(suffix: object = "") -> str:
