@@ -1,22 +1,35 @@
-"""FP8 quantization and GEMMs for PyTorch tensors, on NVIDIA Hopper and on the CPU.
+"""FP8 quantization and GEMMs for PyTorch tensors, on NVIDIA GPUs and on the CPU.
 
 Ops run on the current stream, allocate through PyTorch, and can be compiled and captured in a CUDA
 graph. Bad input raises ValueError, and a GPU that cannot serve raises RuntimeError.
 """
 
-from . import _calibration, _experts, _native, _serving, _training, _transformers
+from . import _native
 from ._autotune import autotune, reset_autotune
 from ._batched import bmm_fp8, scaled_grouped_mm
-from ._calibration import *  # noqa: F403
+from ._calibration import (
+    CalibrationReport,
+    SparseFloat8Linear,
+    calibrate,
+    convert_to_sparse_training,
+)
 from ._device import check_support, compute_capability, warm_up
-from ._experts import *  # noqa: F403
+from ._experts import (
+    Float8Experts,
+    FrozenExperts,
+    Routing,
+    grouped_linear,
+    grouped_weight_codes,
+    route,
+    scaled_gated_mm,
+)
 from ._gemm import last_backend
 from ._linear import Float8Linear
 from ._matmul import list_plans, scaled_mm
 from ._quantize import amax, cast, count_codes, dequantize, fake_quantize, quantize, quantize_both
 from ._recipe import Recipe
 from ._rows import combine_rows
-from ._serving import *  # noqa: F403
+from ._serving import Conversion, FrozenLinear, quantize_
 from ._settings import Backend
 from ._sources import Gather, Granularity, LayerNorm, RmsNorm, Scaled, SiluMul
 from ._sparse import (
@@ -27,41 +40,70 @@ from ._sparse import (
     sparse_linear,
     sparse_prune,
 )
-from ._training import *  # noqa: F403
-from ._transformers import *  # noqa: F403
+from ._training import (
+    Float8GatedMLP,
+    Float8LinearConfig,
+    Float8RmsNormLinear,
+    convert_to_float8_training,
+    keep_weight_codes,
+    shared_linear,
+)
+from ._transformers import from_pretrained, save_pretrained
 from ._weight_only import weight_only_mm
 
 __version__: str = _native.VERSION
 
 __all__ = [
     "Backend",
+    "CalibrationReport",
+    "Conversion",
+    "Float8Experts",
+    "Float8GatedMLP",
     "Float8Linear",
+    "Float8LinearConfig",
+    "Float8RmsNormLinear",
+    "FrozenExperts",
+    "FrozenLinear",
     "Gather",
     "Granularity",
     "LayerNorm",
     "Recipe",
     "RmsNorm",
+    "Routing",
     "Scaled",
     "SiluMul",
+    "SparseFloat8Linear",
     "SparseWeight",
     "amax",
     "autotune",
     "bmm_fp8",
+    "calibrate",
     "cast",
     "check_support",
     "combine_rows",
     "compute_capability",
+    "convert_to_float8_training",
+    "convert_to_sparse_training",
     "count_codes",
     "dequantize",
     "fake_quantize",
+    "from_pretrained",
+    "grouped_linear",
+    "grouped_weight_codes",
+    "keep_weight_codes",
     "last_backend",
     "list_plans",
     "list_sparse_plans",
     "quantize",
+    "quantize_",
     "quantize_both",
     "reset_autotune",
+    "route",
+    "save_pretrained",
+    "scaled_gated_mm",
     "scaled_grouped_mm",
     "scaled_mm",
+    "shared_linear",
     "sparse_compress",
     "sparse_decompress",
     "sparse_linear",
@@ -69,8 +111,3 @@ __all__ = [
     "warm_up",
     "weight_only_mm",
 ]
-__all__ += _calibration.__all__
-__all__ += _experts.__all__
-__all__ += _serving.__all__
-__all__ += _training.__all__
-__all__ += _transformers.__all__
