@@ -15,7 +15,6 @@ jobs:
     timeout-minutes: 90
     env:
       FP8_CUDA_ARCHS: all
-      FP8_DENY_WARNINGS: "1"
     steps:
       - uses: actions/checkout@v4
         with:

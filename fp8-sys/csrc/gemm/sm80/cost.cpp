@@ -1,4 +1,7 @@
 // Estimates the time of a plan, well enough to rank those of one problem.
+//
+// The rate at which a scheduler issues instructions bounds these kernels, even small ones. The
+// constants are cycles on an H100 that runs Ampere's code.
 #include <algorithm>
 #include <cmath>
 
@@ -7,13 +10,38 @@
 namespace fp8::gemm::sm80 {
 namespace {
 
-// What one SM does in a cycle.
-constexpr double kMultiplyAddsPerCycle = 1200, kDecodedCodesPerCycle = 32,
-                 kLoadedBytesPerCycle = 28;
-// One warp alone cannot keep its scheduler busy. Two for each of the four nearly can.
-constexpr double kWarpsToFill = 7;
-constexpr double kLoadLatencyCycles = 1300, kTileCycles = 2500, kCyclesPerOutput = 0.15;
+constexpr int kSchedulers = 4;
+// What a warp's work on one stage takes of its scheduler.
+constexpr double kMultiplyAddCycles = 1.0 / 350, kDecodedCodeCycles = 0.1, kCopiedByteCycles = 0.03;
+constexpr double kStageCycles = 100;
+// A warp that has a scheduler to itself waits for its own results.
+constexpr double kLoneWarpFactor = 1.4;
+// What a whole SM takes.
+constexpr double kL2ByteCycles = 1.0 / 35, kWaveCycles = 2500, kOutputCycles = 0.15;
 constexpr double kMemoryEfficiency = 0.9;
+
+// The cycles in which an SM computes `blocks` tiles at once.
+double count_wave_cycles(const Plan& plan, const Problem& problem, const Tiling& tiling,
+                         int blocks) {
+  if (blocks == 0) return 0;
+  const KernelShape& shape = plan.shape;
+  const double b_codes = shape.n * shape.depth / (shape.sparse ? 2 : 1);
+  const double a_codes = shape.is_weight_only() ? 0 : shape.m * shape.depth;
+  const double decoded = b_codes * shape.warps_m + a_codes * shape.warps_n;
+  const double multiplying = b_codes * shape.m * kMultiplyAddCycles;
+  const double team =
+      shape.operand_bytes() * kCopiedByteCycles +
+      (plan.multiplies_fp8 ? multiplying / 2 : multiplying + decoded * kDecodedCodeCycles);
+
+  const int teams = blocks * tiling.teams;
+  const double turns = ceil_div(teams * shape.warps(), kSchedulers);
+  const double issuing = (team / shape.warps() + kStageCycles) * std::max(turns, kLoneWarpFactor);
+  const double a_bytes =
+      std::min<int64_t>(problem.m, shape.m) * shape.depth * size_of(problem.a_dtype);
+  const double loading = teams * (shape.b_bytes() + a_bytes) * kL2ByteCycles;
+  return ceil_div(problem.k, shape.depth * plan.splits) * std::max(issuing, loading) + kWaveCycles +
+         teams * shape.n * shape.m * kOutputCycles;
+}
 
 }  // namespace
 
@@ -23,34 +51,15 @@ std::optional<double> Plan::estimate(const Problem& problem, const fp8_device_in
   // A group of rows ends anywhere within a tile.
   const bool ragged = problem.grouped && !(problem.flags & FP8_GEMM_GROUPS_ALONG_K);
   const double m_tiles = ragged ? std::max(double(problem.m) / shape.m + 0.5, 1.0) : tiling.m_tiles;
-  const double tiles = m_tiles * tiling.n_tiles * batches;
-  const double sm_tiles =
-      std::ceil(std::max(tiles, 1.0) / std::clamp(tiling.blocks, 1, device.sm_count));
-  const double resident = tiling.blocks <= device.sm_count
-                              ? 1
-                              : std::min<double>(count_resident_blocks(tiling, device), sm_tiles);
-
-  // One stage of one team, if it had the SM to itself.
-  const double b_codes = shape.n * shape.depth / (shape.sparse ? 2 : 1);
-  const double a_codes = shape.is_weight_only() ? 0 : shape.m * shape.depth;
-  const double multiplying = b_codes * shape.m / kMultiplyAddsPerCycle / (multiplies_fp8 ? 2 : 1);
-  const double decoding =
-      multiplies_fp8 ? 0
-                     : (b_codes * shape.warps_m + a_codes * shape.warps_n) / kDecodedCodesPerCycle;
-  const double a_bytes =
-      std::min<int64_t>(problem.m, shape.m) * shape.depth * size_of(problem.a_dtype);
-  const double loading = (shape.b_bytes() + a_bytes) / kLoadedBytesPerCycle;
-
-  const double teams = resident * tiling.teams;
-  const double busy = std::min(1.0, teams * shape.warps() / kWarpsToFill);
-  const double round = std::max({teams * std::hypot(multiplying, decoding) / busy, teams * loading,
-                                 kLoadLatencyCycles / (tiling.stages - 1)});
-  const double rounds = ceil_div(problem.k, shape.depth * splits);
-  const double tile = rounds * round + kTileCycles + teams * shape.n * shape.m * kCyclesPerOutput;
-  const double computing = sm_tiles / resident * tile / device.sm_clock_khz * 1e3;
+  const int sms = std::clamp(tiling.blocks, 1, device.sm_count);
+  const int64_t sm_tiles = std::ceil(m_tiles * tiling.n_tiles * batches / sms);
+  const int resident = tiling.blocks <= sms ? 1 : count_resident_blocks(tiling, device);
+  const double cycles = sm_tiles / resident * count_wave_cycles(*this, problem, tiling, resident) +
+                        count_wave_cycles(*this, problem, tiling, sm_tiles % resident);
 
   const double bytes = batches * problem.n * problem.k * shape.b_bytes() / shape.n / shape.depth;
-  return std::hypot(computing, bytes / (device.memory_bandwidth * kMemoryEfficiency) * 1e6);
+  return std::hypot(cycles / device.sm_clock_khz * 1e3,
+                    bytes / (device.memory_bandwidth * kMemoryEfficiency) * 1e6);
 }
 
 }  // namespace fp8::gemm::sm80

@@ -2,7 +2,7 @@
 //
 // Without FP8 instructions this is most of a mainloop's work, so it takes two liberties that
 // `unpack_codes` cannot. The values may be short of a power of two, which the accumulators make up.
-// And a NaN may spread to the codes beside it, which meet it in every sum anyway.
+// And a NaN may spread or move to the codes beside it, which meet it in every sum anyway.
 #pragma once
 
 #include "common/numbers.cuh"
@@ -16,7 +16,7 @@ FP8_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t digits) {
 }
 
 // Only E4M3's NaN has seven ones, so only its sign changes when one is added to each byte.
-constexpr uint32_t kOnes = 0x01010101;
+constexpr uint32_t kOnes = 0x01010101, kSigns = 0x80808080;
 
 // To f16, with the same instructions for both formats, so that one kernel serves either.
 class ShiftingDecoder {
@@ -28,7 +28,7 @@ class ShiftingDecoder {
 
   FP8_DEVICE uint2 operator()(uint32_t codes) const {
     // In E4M3, the exponent's missing top bit takes the place of the sign. It is set for NaN.
-    const uint32_t fields = codes ^ ((codes + kOnes) & (e4m3_ ? 0x80808080 : 0));
+    const uint32_t fields = codes ^ ((codes + kOnes) & (e4m3_ ? kSigns : 0));
     const auto pair = [&](uint32_t digits) {
       return permute(fields, codes, digits) * (e4m3_ ? 128 : 256) &
              (e4m3_ ? 0xFF80FF80 : 0xFF00FF00);
@@ -55,17 +55,15 @@ struct WeightDecoder {
       return ShiftingDecoder(Format)(codes);
     } else {
       // In the fields of a bf16, a code is 2^-120 of its value, which is too little to multiply.
-      // The multiply-add that corrects that adds zero, or NaN.
-      constexpr uint32_t kRebias = 0x7B807B80;
-      const uint32_t nan_signs = codes ^ (codes + kOnes);
-      const auto pair = [&](uint32_t extended, uint32_t signs) {
-        uint32_t halves = permute(codes, 0, extended) << 4 & 0x87F087F0;
-        asm("fma.rn.bf16x2 %0, %0, %1, %2;"
-            : "+r"(halves)
-            : "r"(kRebias), "r"(permute(nan_signs, 0, signs)));
+      // Ampere corrects that with a multiply-add, since it has no multiply for bf16.
+      const auto pair = [&](uint32_t digits) {
+        constexpr uint32_t kRebias = 0x7B807B80;
+        uint32_t halves = permute(codes, 0, digits) << 4 & 0x87F087F0;
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(halves) : "r"(kRebias), "r"(0));
         return halves;
       };
-      return {pair(0x9180, 0x9988), pair(0xB3A2, 0xBBAA)};
+      const bool has_nan = (codes ^ (codes + kOnes)) & kSigns;
+      return {has_nan ? ~0u : pair(0x9180), pair(0xB3A2)};
     }
   }
 };

@@ -8,6 +8,7 @@ void add_dense(KernelList& list) {
   using E4M3 = Kernels<false, FP8_DTYPE_E4M3, FP8_DTYPE_E4M3>;
   E4M3::add<32, 8, 1, 1>(list);
   E4M3::add<32, 16, 1, 1>(list);
+  E4M3::add<64, 16, 1, 1>(list);
   E4M3::add<128, 16, 4, 1>(list);
   E4M3::add<64, 32, 2, 1>(list);
   E4M3::add<128, 64, 2, 2>(list);
