@@ -116,9 +116,9 @@ def _open(name: str, subfolder: str = "", **hub: Any) -> tuple[Path, Any]:
     if has_pickles and not any(path.glob("*.safetensors")):
         return path, None
     checkpoint = _native.Checkpoint(path)
-    if checkpoint.folder() is None:
+    if (folder := checkpoint.folder()) is None:
         raise ValueError(f"from_pretrained: {name!r} has no config; name the model's folder")
-    return checkpoint.folder(), checkpoint
+    return folder, checkpoint
 
 
 def _config(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:

@@ -50,7 +50,7 @@ class Fp8Config(QuantizationConfigMixin):  # type: ignore[misc]
         return self
 
 
-@register_quantizer(METHOD)  # type: ignore[untyped-decorator]
+@register_quantizer(METHOD)
 class Fp8Quantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = True
     is_compileable = True

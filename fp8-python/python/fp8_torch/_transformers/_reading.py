@@ -94,8 +94,8 @@ class Reader:
             weights = tuple(f"{name}.{last}" for last in STACKS)
             parts = [self._experts(weight, routes.get(weight, [])) for weight in weights]
             if all(parts):
-                load = functools.partial(self._freeze_experts, name, parts)
-                targets.append(Target(name, weights, load))
+                fill = functools.partial(self._freeze_experts, name, parts)
+                targets.append(Target(name, weights, fill))
                 taken.update(weights)
 
         state = self._plain_tensors()
