@@ -1,7 +1,7 @@
 // Estimates the time of a plan, well enough to rank those of one problem.
 //
 // The rate at which a scheduler issues instructions bounds these kernels, even small ones. The
-// constants are cycles on an H100 that runs Ampere's code.
+// constants are cycles, fitted to the times of an H100 that runs Ampere's code.
 #include <algorithm>
 #include <cmath>
 
@@ -12,13 +12,15 @@ namespace {
 
 constexpr int kSchedulers = 4;
 // What a warp's work on one stage takes of its scheduler.
-constexpr double kMultiplyAddCycles = 1.0 / 350, kDecodedCodeCycles = 0.1, kCopiedByteCycles = 0.03;
-constexpr double kStageCycles = 100;
+constexpr double kMultiplyAddCycles = 1.0 / 350, kDecodedCodeCycles = 0.054,
+                 kCopiedByteCycles = 0.039;
+constexpr double kStageCycles = 180;
 // A warp that has a scheduler to itself waits for its own results.
-constexpr double kLoneWarpFactor = 1.4;
+constexpr double kLoneWarpFactor = 1.2;
 // What a whole SM takes.
-constexpr double kL2ByteCycles = 1.0 / 35, kWaveCycles = 2500, kOutputCycles = 0.15;
-constexpr double kMemoryEfficiency = 0.9;
+constexpr double kL2ByteCycles = 1.0 / 34, kWaveCycles = 5900, kOutputCycles = 0.23;
+// The weight of reading B once from memory, which overlaps all that.
+constexpr double kMemoryWeight = 0.7;
 
 // The cycles in which an SM computes `blocks` tiles at once.
 double count_wave_cycles(const Plan& plan, const Problem& problem, const Tiling& tiling,
@@ -59,7 +61,7 @@ std::optional<double> Plan::estimate(const Problem& problem, const fp8_device_in
 
   const double bytes = batches * problem.n * problem.k * shape.b_bytes() / shape.n / shape.depth;
   return std::hypot(cycles / device.sm_clock_khz * 1e3,
-                    bytes / (device.memory_bandwidth * kMemoryEfficiency) * 1e6);
+                    kMemoryWeight * bytes / device.memory_bandwidth * 1e6);
 }
 
 }  // namespace fp8::gemm::sm80
