@@ -9,6 +9,14 @@
 
 namespace fp8::gemm::sm80 {
 
+// The compiler would compute what depends on threadIdx once, and keep it in registers through every
+// mainloop.
+FP8_DEVICE unsigned reread_thread_index() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // One thread's four columns.
 class QuadWriter {
  public:
@@ -122,8 +130,9 @@ FP8_DEVICE void prefetch_epilogue_inputs(const Params& params, const Tile& tile)
   const auto prefetch = [](const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
   };
-  const int n = min(tile.n + int(threadIdx.x % Config::shape().n), params.n - 1);
-  const int m = min(tile.m + int(threadIdx.x % Config::shape().m), tile.m_end - 1);
+  const unsigned thread = reread_thread_index();
+  const int n = min(tile.n + int(thread % Config::shape().n), params.n - 1);
+  const int m = min(tile.m + int(thread % Config::shape().m), tile.m_end - 1);
   const Output& out = params.out;
   prefetch(params.b.scales_of(tile.batch) + params.b.scale_index(n));
   if (!Config::kWeightOnly) prefetch(params.a.scales_of(tile.batch) + params.a.scale_index(m));
@@ -143,7 +152,8 @@ FP8_DEVICE void run_epilogue(const Params& params, const Tile& tile,
   using Threads = Team<Config>;
   const int splits = Threads::kMostTeams == 1 ? 1 : params.tiling.splits;
   const bool gated = Config::kTakesGate && params.gate.activation;
-  const int col = threadIdx.x % kQuads * kQuad, rows_at_once = blockDim.x / kQuads;
+  const unsigned thread = reread_thread_index();
+  const int col = thread % kQuads * kQuad, rows_at_once = blockDim.x / kQuads;
   const QuadWriter writer(params, tile, tile.n + col);
   const auto columns = writer.load_columns(0);
   const auto up_columns = gated ? writer.load_columns(params.n) : columns;
@@ -152,12 +162,12 @@ FP8_DEVICE void run_epilogue(const Params& params, const Tile& tile,
 #pragma unroll 1
   for (int first = 0; first < kShape.m; first += kRows) {
     __syncthreads();
-    if (Threads::warp_m() / kRows * kRows == first) {
-      float* const corner = shared + Threads::index() * kTeamFloats +
-                            Threads::warp_m() % kRows * kPitch + Threads::warp_n();
+    if (Threads::warp_m(thread) / kRows * kRows == first) {
+      float* const corner = shared + Threads::index(thread) * kTeamFloats +
+                            Threads::warp_m(thread) % kRows * kPitch + Threads::warp_n(thread);
       sums.for_each([&](int i, int j, int value) {
-        corner[(j * kAtomM + sums.m_of(value)) * kPitch + i * kAtomN + sums.n_of(value)] =
-            sums.atoms[i][j][value];
+        corner[(j * kAtomM + sums.m_of(value, thread)) * kPitch + i * kAtomN +
+               sums.n_of(value, thread)] = sums.atoms[i][j][value];
       });
     }
     __syncthreads();
@@ -166,14 +176,14 @@ FP8_DEVICE void run_epilogue(const Params& params, const Tile& tile,
     float values[kQuad];
     if (Config::kIsLarge && params.plain_output && tile.n + kShape.n <= params.n) {
 #pragma unroll 4
-      for (int row = threadIdx.x / kQuads; row < rows; row += Threads::kThreads / kQuads) {
+      for (int row = thread / kQuads; row < rows; row += Threads::kThreads / kQuads) {
         writer.finish(values, shared + row * kPitch + col, 1, 0, m + row, columns);
         writer.store_halves(values, m + row);
       }
       continue;
     }
 #pragma unroll 1
-    for (int row = threadIdx.x / kQuads; row < rows; row += rows_at_once) {
+    for (int row = thread / kQuads; row < rows; row += rows_at_once) {
       const float* staged = shared + row * kPitch + col;
       writer.finish(values, staged, splits, kTeamFloats, m + row, columns);
       if (gated) {

@@ -26,14 +26,16 @@ struct Team {
   static constexpr int kThreads = Config::shape().threads();
   static constexpr int kMostTeams = kMaxWarps * kWarpSize / kThreads;
 
-  FP8_DEVICE static int index() { return kMostTeams == 1 ? 0 : threadIdx.x / kThreads; }
-  FP8_DEVICE static int thread() { return threadIdx.x % kThreads; }
-  // Where this warp's part of the tile starts.
-  FP8_DEVICE static int warp_n() {
-    return thread() / kWarpSize % Config::shape().warps_n * Config::kAtomsN * kAtomN;
+  FP8_DEVICE static int index(unsigned in_block = threadIdx.x) {
+    return kMostTeams == 1 ? 0 : in_block / kThreads;
   }
-  FP8_DEVICE static int warp_m() {
-    return thread() / kWarpSize / Config::shape().warps_n * Config::kAtomsM * kAtomM;
+  FP8_DEVICE static int thread(unsigned in_block = threadIdx.x) { return in_block % kThreads; }
+  // Where this warp's part of the tile starts.
+  FP8_DEVICE static int warp_n(unsigned in_block = threadIdx.x) {
+    return thread(in_block) / kWarpSize % Config::shape().warps_n * Config::kAtomsN * kAtomN;
+  }
+  FP8_DEVICE static int warp_m(unsigned in_block = threadIdx.x) {
+    return thread(in_block) / kWarpSize / Config::shape().warps_n * Config::kAtomsM * kAtomM;
   }
 
   // With a barrier's number in a register, a block would be given all 16, and fewer would fit an
@@ -57,8 +59,12 @@ struct Accumulators {
   float atoms[Config::kAtomsN][Config::kAtomsM][4];
 
   // Where value i of an atom lies in it.
-  FP8_DEVICE static int n_of(int i) { return lane() / 4 + i / 2 * 8; }
-  FP8_DEVICE static int m_of(int i) { return lane() % 4 * 2 + i % 2; }
+  FP8_DEVICE static int n_of(int i, unsigned in_block = threadIdx.x) {
+    return in_block % kWarpSize / 4 + i / 2 * 8;
+  }
+  FP8_DEVICE static int m_of(int i, unsigned in_block = threadIdx.x) {
+    return in_block % 4 * 2 + i % 2;
+  }
 
   // Calls `visit` with the three indices of each value.
   template <class Visit>
