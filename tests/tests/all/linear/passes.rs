@@ -5,8 +5,8 @@ use fp8_ops::Format::{E4M3, E5M2};
 use fp8_ops::Granularity::{Block128x128, Group1x128, PerRow, PerTensor};
 use fp8_ops::linear::{Backward, Cast, Forward, GradientsMut, Keep, Recipe};
 use fp8_ops::{
-    Device, Format, Granularity, MatmulOptions, QuantizeOptions, Result, ScaleRule, Tensor,
-    quantize_with, scaled_mm,
+    Backend, Device, Format, Granularity, MatmulOptions, QuantizeOptions, Result, ScaleRule,
+    Tensor, quantize_with, scaled_mm,
 };
 use fp8_tests::{download, on_each_device, upload};
 
@@ -243,6 +243,8 @@ fn column_slices_work_and_their_padding_is_untouched(device: &Device) -> Result<
         Step::new(device, F32, &[40], [48, 32]),
     );
     for name in ["tensorwise", "rowwise", "blockwise"] {
+        // Off Hopper, a vendor would take the packed operands, and give other bits.
+        let recipe = recipe(name).backend(Backend::Cutlass);
         let inputs = [&step.x, &step.weight, &step.grad_output].map(padded);
         let [x, w, g] = inputs
             .each_ref()
@@ -252,17 +254,14 @@ fn column_slices_work_and_their_padding_is_untouched(device: &Device) -> Result<
         let [y, input, weight, bias] =
             (results.each_mut()).map(|whole| whole.view_mut().slice_cols(LEFT..));
 
-        let forward = Forward::new(recipe(name), x, w, y?).bias(&step.bias);
+        let forward = Forward::new(recipe, x, w, y?).bias(&step.bias);
         run_forward(&stream, forward, None)?;
         let gradients = GradientsMut::new()
             .input(input?)
             .weight(weight?)
             .bias(bias?);
-        run_backward(
-            &stream,
-            Backward::new(recipe(name), g, w, gradients).input(x),
-        )?;
-        for (got, packed) in results.iter().zip(by_passes(&step, recipe(name), None)?) {
+        run_backward(&stream, Backward::new(recipe, g, w, gradients).input(x))?;
+        for (got, packed) in results.iter().zip(by_passes(&step, recipe, None)?) {
             assert_same_bits(got, &padded(&packed), name);
         }
     }
@@ -279,7 +278,8 @@ fn unwritten_gradients_serve_as_scratch_memory(device: &Device) -> Result<()> {
             .accumulate(accumulate)
             .accumulate_input(accumulate);
         Backward::new(
-            Recipe::tensorwise(),
+            // A vendor would ask for scratch memory of its own.
+            Recipe::tensorwise().backend(Backend::Cutlass),
             &step.grad_output,
             &step.weight,
             gradients,
@@ -313,7 +313,8 @@ fn large_operands_need_workspace_for_only_half_their_codes(device: &Device) -> R
         let (x, w, g) = (zeros([m, k])?, zeros([n, k])?, zeros([m, n])?);
         let (mut input, mut weight) = (zeros([m, k])?, zeros([n, k])?);
         let gradients = GradientsMut::new().input(&mut input).weight(&mut weight);
-        let pass = Backward::new(Recipe::rowwise(), &g, &w, gradients).input(&x);
+        let recipe = Recipe::rowwise().backend(Backend::Cutlass);
+        let pass = Backward::new(recipe, &g, &w, gradients).input(&x);
         let size = pass.workspace_size()?;
         assert!(
             (codes..codes + codes / 8).contains(&size),
