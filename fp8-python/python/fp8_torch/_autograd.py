@@ -57,7 +57,7 @@ def guard(
             )
     leaves = [x for x in args if isinstance(x, Tensor) and x.requires_grad]
     if leaves and gradient == "refuse" and not written:
-        return _NoDerivative.apply(op, run, *args)
+        return _NoDerivative.apply(op, run, *args)  # type: ignore[no-untyped-call]
     # Quantizing a model's parameters for inference is no mistake, even outside `no_grad`.
     if gradient != "ignore" and any(not isinstance(x, torch.nn.Parameter) for x in leaves):
         # With one text and one place, Python's default filter shows this once.

@@ -45,10 +45,10 @@ def _save_plain(layer: nn.Module, state: dict[str, Any], prefix: str, _metadata:
     if weight is layer.weight:  # `keep_vars` asks for the parameter itself.
         return
     if isinstance(weight, _Shardable):
-        state[prefix + "weight"] = weight.inner
+        state[prefix + "weight"] = weight.plain
     elif isinstance(weight, DTensor) and isinstance(local := weight._local_tensor, _Shardable):
         state[prefix + "weight"] = DTensor.from_local(
-            *(local.inner, weight.device_mesh, weight.placements),
+            *(local.plain, weight.device_mesh, weight.placements),
             shape=weight.shape,
             stride=weight.stride(),
         )
@@ -126,7 +126,7 @@ class _Amaxes:
             if not (isinstance(weight, DTensor) and isinstance(weight._local_tensor, _Shardable)):
                 continue
             mesh, cast, dims = weight.device_mesh, _cast_of(layer), _sharded_dims(weight)
-            own = _own_amaxes(weight, weight._local_tensor.inner, cast)
+            own = _own_amaxes(weight, weight._local_tensor.plain, cast)
             self.known[layer] = own.to(mesh.device_type)
             # No block spans the ranks of tensor parallelism.
             for dim in dims if cast.granularity == "tensor" else dims[:1]:
@@ -149,35 +149,37 @@ register_optimizer_step_post_hook(_count_write)
 class _Shardable(Tensor):
     """An ordinary tensor in all but FSDP2's hooks."""
 
-    inner: Tensor
+    plain: Tensor
 
     @staticmethod
-    def __new__(cls: Any, inner: Tensor) -> "_Shardable":
+    def __new__(cls: Any, plain: Tensor) -> "_Shardable":
         wrapper: _Shardable = Tensor._make_wrapper_subclass(
-            *(cls, inner.shape, inner.stride(), inner.storage_offset()),
-            dtype=inner.dtype,
-            device=inner.device,
+            *(cls, plain.shape, plain.stride(), plain.storage_offset()),
+            dtype=plain.dtype,
+            device=plain.device,
         )
-        wrapper.inner = inner
+        wrapper.plain = plain
         return wrapper
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(cls, lambda x: x.inner, (args, kwargs or {}))
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, lambda x: x.plain, (args, kwargs or {}))
         result = op(*args, **kwargs)
         return tree_map_only(Tensor, cls, result) if op.overloadpacket in _PRESERVING else result
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["inner"], None
+        return ["plain"], None
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], *_: Any) -> Tensor:
-        return _Shardable(parts["inner"])
+        return _Shardable(parts["plain"])
 
-    def __repr__(self, **_: Any) -> str:
-        return repr(self.inner)
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.plain)
 
     def fsdp_pre_all_gather(
         self, mesh: Any, size: torch.Size, _stride: Any, layer: Any, policy: Any
@@ -185,7 +187,7 @@ class _Shardable(Tensor):
         """This rank's codes, as bytes, and the scales of the whole weight."""
         cast, dtype = _cast_of(layer), policy.param_dtype or self.dtype
         # The plain all-gather would round to `dtype` first, and rounding keeps the order.
-        values, amaxes = self.inner.to(dtype), layer._amaxes.of(layer).to(dtype).float()
+        values, amaxes = self.plain.to(dtype), layer._amaxes.of(layer).to(dtype).float()
         if cast.granularity == "tensor":
             codes, scales = quantize_as(values, cast, amax=amaxes)
         else:
@@ -208,5 +210,6 @@ class _Shardable(Tensor):
         """From the second time on, FSDP has refilled the codes of `out` in place."""
         if out is None:
             return GatheredWeight(outputs[0].view(torch.float8_e4m3fn), scales, dtype), ()
-        (out._local_tensor if isinstance(out, DTensor) else out).scales = scales
+        gathered: Any = out._local_tensor if isinstance(out, DTensor) else out
+        gathered.scales = scales
         return None

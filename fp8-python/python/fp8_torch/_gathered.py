@@ -23,10 +23,12 @@ class GatheredWeight(Tensor):
         weight.codes, weight.scales = codes, scales
         return weight
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if op not in _ALIASES:
             raise RuntimeError(
                 f"{op}: this weight was gathered in FP8, so only its `Float8Linear` can read it; "
@@ -42,5 +44,5 @@ class GatheredWeight(Tensor):
     def __tensor_unflatten__(parts: dict[str, Tensor], dtype: torch.dtype, *_: Any) -> Tensor:
         return GatheredWeight(parts["codes"], parts["scales"], dtype)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"GatheredWeight(shape={list(self.shape)}, dtype={self.dtype})"

@@ -57,7 +57,7 @@ def max_across(amaxes: Tensor, groups: str) -> Tensor:
         from torch.distributed import _functional_collectives as collectives
 
         # The back ends' MAX may drop a NaN. As integers, magnitudes keep their order, NaN last.
-        bits = collectives.all_reduce(amaxes.view(torch.int32), "max", group)
+        bits = collectives.all_reduce(amaxes.view(torch.int32), "max", group)  # type: ignore[arg-type]
         amaxes = collectives.wait_tensor(bits).view(torch.float32)
     return amaxes
 
@@ -146,8 +146,8 @@ def _multiply_by_weight(
     def make() -> Quantized:
         if weight_scales is not None:
             return _transpose_codes(weight, weight_scales) if transpose else (weight, weight_scales)
-        sides = (None, cast) if transpose else (cast, None)
-        made = quantize_matrix(weight.detach(), *sides, rows, cols)[transpose]
+        plain, transposed = (None, cast) if transpose else (cast, None)
+        made = quantize_matrix(weight.detach(), plain, transposed, rows, cols)[transpose]
         assert made is not None
         return made
 

@@ -7,7 +7,7 @@ writes to its first arguments. A native function has the signature of the second
 import functools
 import string
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -28,7 +28,7 @@ PLAIN = frozenset([Tensor, Parameter])
 _PLAIN_OR_NONE = PLAIN | {type(None)}
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_is_tracing = torch._C._is_tracing
-_any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 
 
 def check_tensor(op: str, name: str, argument: object) -> None:
@@ -73,7 +73,6 @@ def empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 def apply(function: Any, *args: Any) -> Tensor:
     """`apply` of an autograd `Function`. Its attribute `op`, if it has one, names it in errors."""
-    result: Tensor
     if is_dynamo_compiling():
         result = function.apply(*args)
     elif _is_intercepted():
@@ -81,8 +80,9 @@ def apply(function: Any, *args: Any) -> Tensor:
         result = function.apply(*args)
     else:
         # `Function.apply` only prepares for `torch.func`, and then calls this.
-        result = super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
-    return result
+        base: Any = super(torch.autograd.Function, function)
+        result = base.apply(*args)
+    return cast(Tensor, result)
 
 
 class _Entry:

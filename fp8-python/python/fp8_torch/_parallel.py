@@ -82,8 +82,8 @@ def parallel_linear(input: Tensor, weight: Tensor, bias: Tensor | None, recipe: 
         dims = [dim for dim, one in enumerate(plan) if one.axis == axis and mesh.size(dim) > 1]
         return " ".join([mesh.get_group(dim).group_name for dim in dims])
 
-    x = input.redistribute(placements=[one.input for one in plan])
-    x = x.to_local(grad_placements=[one.grad_input for one in plan])
+    placed = input.redistribute(placements=[one.input for one in plan])
+    x = placed.to_local(grad_placements=[one.grad_input for one in plan])
     w = weight.to_local(grad_placements=[one.grad_weight for one in plan])
     if isinstance(bias, DTensor):
         bias = bias.redistribute(placements=[one.bias for one in plan])

@@ -91,7 +91,8 @@ def _by_weight(
     recipe, transpose = settings.recipe, dtype is not None
     factor = (weight.codes, weight.scales) if isinstance(weight, GatheredWeight) else (weight, None)
     return BY_WEIGHT(
-        *(total, *x, *factor, bias, dtype or settings.dtype, transpose, total is not None),
+        total,
+        *(*x, *factor, bias, dtype or settings.dtype, transpose, total is not None),
         *(recipe.name, recipe.emulate, recipe.fast_accum and not transpose),
         *(settings.keeps[index], *settings.groups[1:]),
     )

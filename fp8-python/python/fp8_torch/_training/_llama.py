@@ -30,7 +30,7 @@ class FusedRMSNorm(nn.Module):
             return values_of(norm)
         if isinstance(reader, Float8GatedMLP):
             return norm
-        layers = tuple(getattr(reader, name, None) for name in ("q_proj", "k_proj", "v_proj"))
+        layers = reader.q_proj, reader.k_proj, reader.v_proj
         if not can_fuse(layers):
             return values_of(norm)
         return Projected(hidden_states.shape, layers, fused(norm, layers, is_gated=False))
