@@ -37,7 +37,14 @@ def test_degenerate_batches(device, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["cutlass", "cublaslt", "cudnn", "auto"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "cutlass",
+        "auto",
+        *(pytest.param(v, marks=pytest.mark.hopper) for v in ("cublaslt", "cudnn")),
+    ],
+)
 def test_each_back_end_serves_a_batch_tuned_or_not(backend):
     a, b = codes(G, 48, K, device="cuda"), codes(G, 64, K, device="cuda").mT
     a_scale, b_scale = scales(device="cuda"), scales(device="cuda")

@@ -29,11 +29,10 @@ from fp8_torch import (
 def saved_bytes(call, *known):
     """Of all that autograd saves but the `known` tensors."""
     saved, known = {}, {tensor.data_ptr() for tensor in known}
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda t: saved.update({t.data_ptr(): t.nbytes}), id
-    ):
+    # Holding each tensor keeps a later one from getting its address.
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.update({t.data_ptr(): t}), id):
         call()
-    return sum(size for address, size in saved.items() if address not in known)
+    return sum(tensor.nbytes for address, tensor in saved.items() if address not in known)
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -21,7 +21,7 @@ OP = "convert_to_float8_training"
 
 def convert_to_float8_training(
     model: Model,
-    recipe: Recipe | RecipeName | None = None,
+    recipe: Recipe | RecipeName = "tensorwise",
     filter: Filter | None = None,
     *,
     fuse: bool = False,
@@ -39,7 +39,7 @@ def convert_to_float8_training(
 
     Args:
         model: A module, or a lone layer. Convert it before wrapping, sharding or compiling it.
-        recipe: A `Recipe`, or the name of one. The default is "tensorwise".
+        recipe: A `Recipe`, or the name of one.
         filter: Sees each layer and its dotted name, and says whether to convert it. For a layer
             that is no `nn.Linear`, it sees an empty one of the same sizes.
         fuse: In transformers' Llama and Qwen, quantize shared inputs once, and fuse the norms and
@@ -53,7 +53,8 @@ def convert_to_float8_training(
         ValueError: An argument breaks a rule, `model` is a linear layer that has children, or a
             layer's `forward` has been replaced, as Accelerate does. Nothing is converted then.
     """
-    chosen = as_recipe(_either("recipe", recipe, "config", config, "tensorwise"))
+    named = None if recipe == "tensorwise" else recipe
+    chosen = as_recipe(_either("recipe", named, "config", config, recipe))
     accepts = _either("filter", filter, "module_filter_fn", module_filter_fn, lambda *_: True)
     if isinstance(given := config or recipe, Float8LinearConfig):
         fp8_all_gather |= given.enable_fsdp_float8_all_gather
