@@ -158,17 +158,18 @@ fn link_runtime(toolchain: &Toolchain) {
     for system_library in ["dl", "rt", "pthread"] {
         println!("cargo::rustc-link-lib={system_library}");
     }
+    publish("nvcc", &toolchain.nvcc);
     publish("cuda_include", &toolchain.cuda_include);
     publish("cuda_lib", &toolchain.cuda_lib);
 }
 
-/// Tells dependent build scripts of a folder, and also xtask, which builds the C example from
+/// Tells dependent build scripts of a path, and also xtask, which builds the C example from
 /// cargo's JSON messages. Those carry `rustc-env` but not `metadata`.
-fn publish(name: &str, dir: &Path) {
-    println!("cargo::metadata={name}={}", dir.display());
+fn publish(name: &str, path: &Path) {
+    println!("cargo::metadata={name}={}", path.display());
     println!(
         "cargo::rustc-env=FP8_{}={}",
         name.to_uppercase(),
-        dir.display()
+        path.display()
     );
 }
