@@ -69,6 +69,8 @@ std::vector<float> varied_scales() {
   return scales;
 }
 
+bool is_along_k(const fp8_gemm_problem& problem) { return problem.flags & FP8_GEMM_GROUPS_ALONG_K; }
+
 class Sweep {
  public:
   Sweep() {
@@ -136,8 +138,8 @@ class Sweep {
         std::vector<double> ends(problem.batches);
         for (double& popularity : ends) popularity = std::exp(skew * normal_(random_));
         std::partial_sum(ends.begin(), ends.end(), ends.begin());
-        for (const double end : ends)
-          offsets.push_back(std::lround(end / ends.back() * problem.m * problem.batches));
+        const int64_t total = (is_along_k(problem) ? problem.k : problem.m) * problem.batches;
+        for (const double end : ends) offsets.push_back(std::lround(end / ends.back() * total));
       }
       check(cudaMemcpy(offsets_, offsets.data(), offsets.size() * sizeof(int32_t),
                        cudaMemcpyHostToDevice));
@@ -150,8 +152,10 @@ class Sweep {
   }
 
   void launch(const fp8_gemm_problem& problem, const fp8_gemm_plan* plan) {
-    const int64_t m = problem.m * (problem.grouped ? problem.batches : 1), n = problem.n,
-                  k = problem.k;
+    const bool along_k = is_along_k(problem);
+    const int64_t m = problem.m * (problem.grouped && !along_k ? problem.batches : 1),
+                  n = problem.n;
+    const int64_t k = along_k ? ((problem.k + 128) * problem.batches + 511) / 512 * 512 : problem.k;
     const bool blocks = problem.scaling != FP8_GEMM_SCALING_ROWS;
     fp8_gemm_args args{};
     args.struct_size = sizeof args;
@@ -167,8 +171,12 @@ class Sweep {
     fp8_gemm_batch batch{};
     batch.struct_size = sizeof batch;
     batch.count = problem.batches;
-    batch.b_stride = n * k;
-    batch.b_scales_stride = args.b_scales.rows * args.b_scales.cols;
+    if (along_k) {
+      batch.out_stride = m * n;
+    } else {
+      batch.b_stride = n * k;
+      batch.b_scales_stride = args.b_scales.rows * args.b_scales.cols;
+    }
     if (problem.grouped) {
       batch.offsets =
           reinterpret_cast<int32_t*>(offsets_) + next_copy_ % kRoutings * problem.batches;

@@ -9,13 +9,6 @@ namespace {
 
 thread_local CurrentCode code{};
 
-// Memory that a capture allocated has an address, but nothing behind it until the graph runs.
-bool is_capturing(cudaStream_t stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check_cuda(cudaStreamIsCapturing(stream, &status), "query the stream");
-  return status != cudaStreamCaptureStatusNone;
-}
-
 void check_reachable(const fp8_context& context, cudaStream_t stream, const Region& region) {
   unsigned type = 0, managed = 0;
   int ordinal = 0;
@@ -30,6 +23,7 @@ void check_reachable(const fp8_context& context, cudaStream_t stream, const Regi
                "look up a pointer");
 
   if (type == 0) {
+    // Memory that a capture allocated has an address, but nothing behind it until the graph runs.
     require(is_capturing(stream), "`", region.name,
             "` is not device memory: CUDA knows no allocation at ",
             reinterpret_cast<void*>(region.start));
@@ -43,6 +37,12 @@ void check_reachable(const fp8_context& context, cudaStream_t stream, const Regi
 }
 
 }  // namespace
+
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check_cuda(cudaStreamIsCapturing(stream, &status), "query the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
 
 void refuse_capture(cudaStream_t stream) {
   if (!is_capturing(stream)) return;

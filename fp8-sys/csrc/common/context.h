@@ -28,6 +28,8 @@ struct fp8_context {
 
 namespace fp8 {
 
+bool is_capturing(cudaStream_t stream);
+
 // An op that synchronizes calls this first.
 void refuse_capture(cudaStream_t stream);
 

@@ -58,6 +58,7 @@ Driver load() {
                       find("cuCtxPushCurrent_v2"),
                       find("cuCtxPopCurrent_v2"),
                       find("cuPointerGetAttributes"),
+                      find("cuStreamGetId"),
                       find("cuTensorMapEncodeTiled"),
                       find("cuKernelGetFunction"),
                       find("cuFuncSetAttribute"),

@@ -20,6 +20,7 @@ struct Driver {
   decltype(&cuCtxPushCurrent) push_context;
   decltype(&cuCtxPopCurrent) pop_context;
   decltype(&cuPointerGetAttributes) pointer_attributes;
+  decltype(&cuStreamGetId) stream_id;
   decltype(&cuTensorMapEncodeTiled) encode_tensor_map;
   decltype(&cuKernelGetFunction) kernel_function;
   decltype(&cuFuncSetAttribute) set_function_attribute;

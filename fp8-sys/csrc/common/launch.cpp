@@ -1,6 +1,7 @@
 #include "common/launch.h"
 
 #include "common/context.h"
+#include "common/counters.h"
 #include "common/driver.h"
 
 namespace fp8 {
@@ -31,6 +32,16 @@ void launch_kernel(CUfunction function, const Launch& launch, const void* params
       launch.stream, attributes, count};
   void* arguments[] = {const_cast<void*>(params)};
   check_driver(driver().launch_kernel(&config, function, arguments, nullptr), "launch the kernel");
+}
+
+void PreparedLaunch::run(cudaStream_t stream) const {
+  Launch launch = launch_;
+  launch.stream = stream;
+  if (!counter_offset_) return launch_kernel(function_, launch, params_);
+  PreparedLaunch copy = *this;
+  const uint32_t counter = assign_counter(stream);
+  std::memcpy(copy.params_ + *counter_offset_, &counter, sizeof counter);
+  launch_kernel(function_, launch, copy.params_);
 }
 
 }  // namespace fp8

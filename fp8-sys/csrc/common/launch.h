@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstring>
+#include <optional>
 
 #include "common/error.h"
 
@@ -41,22 +42,21 @@ void launch_kernel(void (*kernel)(Params), const Launch& launch, const Params& p
 // A launch that lacks only its stream. It holds a copy of the kernel's parameters.
 class PreparedLaunch {
  public:
+  // If there is a `counter_offset`, each run puts the result of `assign_counter` there.
   template <class Params>
-  PreparedLaunch(CUfunction function, const Launch& launch, const Params& params)
-      : function_(function), launch_(launch) {
+  PreparedLaunch(CUfunction function, const Launch& launch, const Params& params,
+                 std::optional<size_t> counter_offset = {})
+      : function_(function), launch_(launch), counter_offset_(counter_offset) {
     static_assert(sizeof params <= sizeof params_);
     std::memcpy(params_, &params, sizeof params);
   }
 
-  void run(cudaStream_t stream) const {
-    Launch launch = launch_;
-    launch.stream = stream;
-    launch_kernel(function_, launch, params_);
-  }
+  void run(cudaStream_t stream) const;
 
  private:
   CUfunction function_;
   Launch launch_;
+  std::optional<size_t> counter_offset_;
   alignas(CUtensorMap) unsigned char params_[1408];
 };
 

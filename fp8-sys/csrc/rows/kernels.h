@@ -35,9 +35,12 @@ struct ConvertParams {
 };
 Kernel<ConvertParams> convert_kernel(ChunkType type);
 
+// The chunks of the output that each lane sums. Those of a warp are a span of one row.
+constexpr int kCombinedChunks = 2;
+
 struct CombineParams {
   fp8_combine_rows_args args;
-  Partition chunks;
+  Partition spans;
 };
 Kernel<CombineParams> combine_kernel(ChunkType type);
 

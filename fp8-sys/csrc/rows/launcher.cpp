@@ -100,8 +100,9 @@ void transpose(const fp8_matrix& in, const fp8_matrix& out, cudaStream_t stream)
 
 void combine(const fp8_combine_rows_args& args, cudaStream_t stream) {
   const auto type = chunk_type(args.rows, is_vectorizable(args.rows) && is_vectorizable(args.out));
-  const auto chunks = divide(args.out.rows, args.out.cols, values_in(type));
-  launch(combine_kernel(type), {args, chunks}, ceil_div(chunks.count, kThreads), stream);
+  const auto spans =
+      divide(args.out.rows, args.out.cols, kWarpSize * kCombinedChunks * values_in(type));
+  launch(combine_kernel(type), {args, spans}, ceil_div(spans.count, kThreads / kWarpSize), stream);
 }
 
 void combine_backward(const fp8_combine_rows_backward_args& args, cudaStream_t stream) {

@@ -1,5 +1,6 @@
 // Turns a plan and a call into the parameters of the Hopper kernel.
 #include <climits>
+#include <cstddef>
 
 #include "common/driver.h"
 #include "gemm/sm90/planner/tiling.h"
@@ -97,8 +98,7 @@ void map_operands(const Call& call, const Plan& plan, Params& params) {
   }
 }
 
-// TMA needs each row of scales to be whole chunks. It cannot repeat a 128×128 block's for each row,
-// and groups along K start anywhere within a chunk.
+// TMA needs each row of scales to be whole chunks. It cannot repeat a 128×128 block's for each row.
 void map_scales(const Call& call, const Plan& plan, Params& params) {
   const auto map = [&](const fp8_scales& scales, int64_t batch_stride, bool is_row_operand) {
     const KernelShape& shape = plan.shape();
@@ -110,8 +110,7 @@ void map_scales(const Call& call, const Plan& plan, Params& params) {
         make_map(batched, is_row_operand ? shape.rows : shape.cols, kScaleChunk);
     return scales.block_rows == 1;
   };
-  params.tma_scales = !params.batch.along_k &&
-                      map(call.args.b_scales, call.batch.b_scales_stride, plan.swap_ab) &&
+  params.tma_scales = map(call.args.b_scales, call.batch.b_scales_stride, plan.swap_ab) &&
                       (plan.shape().is_weight_only() ||
                        map(call.args.a_scales, call.batch.a_scales_stride, !plan.swap_ab));
 }
@@ -208,10 +207,12 @@ PreparedLaunch Plan::prepare(const Call& call, const fp8_device_info& device,
   b.size = args.out.cols;
   move_last_tiles(call, *this, a, b);
   // Weights that are swept once should not push the activations out of L2. But a larger output
-  // would push such weights out before all of their readers had them.
+  // would push such weights out before all of their readers had them. So would the other groups'
+  // weights, where a group may have several tiles of rows, which do not run in step.
   const bool swept_once = tiling.m_tiles <= tiling.band && !tiling.interleaved &&
                           (tiling.batches == 1 || b.batch_step == 1);
-  if (swept_once && call.problem.m * size_of(args.out.dtype) <= call.problem.k)
+  if (swept_once && call.problem.m * size_of(args.out.dtype) <= call.problem.k &&
+      !(call.problem.grouped && call.problem.m > kAtomRows))
     b.cache_hint = kEvictFirst;
 
   Params params{};
@@ -235,13 +236,17 @@ PreparedLaunch Plan::prepare(const Call& call, const fp8_device_info& device,
   if (shape.is_block_scaled()) map_scales(call, *this, params);
   map_output(out, shape, params);
 
+  // The claim would hold up a short tile. So would the warp that makes it, if that copied scales.
+  const bool claims_tiles = call.problem.grouped && call.problem.k > 2 * kClaimLead * kBlockK &&
+                            (params.tma_scales || !shape.is_block_scaled());
   const unsigned cluster = tiling.cluster_blocks();
   const size_t shared_bytes =
       params.staging_offset + shape.warpgroups() * params.warpgroup_staging_bytes;
   return {
       loaded,
       {dim3(tiling.clusters * cluster), dim3(shape.threads()), nullptr, shared_bytes, cluster, pdl},
-      params};
+      params,
+      claims_tiles ? std::optional(offsetof(Params, counter)) : std::nullopt};
 }
 
 }  // namespace fp8::gemm::sm90

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "common/counters.h"
 #include "gemm/operands.h"
 #include "gemm/sm90/shape.h"
 
@@ -103,6 +104,9 @@ struct Params {
   // Where the staging buffers start in shared memory, and the bytes of one, and of a warpgroup's.
   int staging_offset, buffer_bytes, warpgroup_staging_bytes;
   Batch batch;
+  // The counter from which the clusters of a grouped GEMM claim their tiles after the first. With
+  // none, each takes every `clusters`-th tile.
+  uint32_t counter;
   Tiling tiling;
   Divisors by;
   int cluster_n;
@@ -113,6 +117,7 @@ struct Params {
   // The stages of B to pull into L2 while the previous kernel ends.
   int prefetch_stages;
 
+  FP8_HOST_DEVICE bool claims_tiles() const { return counter != kNoCounter; }
   FP8_HOST_DEVICE int m() const { return swap_ab ? cols.size : rows.size; }
 };
 

@@ -29,6 +29,9 @@ constexpr int kLineBytes = 128;
 constexpr int kMaxBuffers = kWarpgroupWarps;
 // Block scales are loaded for this many blocks of K at a time.
 constexpr int kScaleChunk = 4;
+// A cluster claims its next tile this many blocks of K before it has loaded the last one, which is
+// about as long as the claim takes.
+constexpr int kClaimLead = 5;
 
 // How the consumer warpgroups divide the work. Those that share a tile are a consumer team.
 enum class Schedule {

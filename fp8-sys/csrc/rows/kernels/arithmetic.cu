@@ -1,7 +1,7 @@
 // The kernels that compute in f32.
 //
 //   convert  Casts between f32, f16 and bf16. A thread takes kLoadsInFlight chunks at a time.
-//   combine  Sums gathered rows with weights. A thread computes one chunk of the output.
+//   combine  Sums gathered rows with weights. A warp computes a span of one row of the output.
 //            Its backward pass has a warp for each term, whose lanes stride along the row.
 //   sum      Sums each column over one split of the rows, which blockIdx.y selects. threadIdx.x
 //            selects a chunk of columns, and threadIdx.y strides down the rows. The threads'
@@ -24,65 +24,82 @@ __global__ void __launch_bounds__(kThreads) convert(const __grid_constant__ Conv
       });
 }
 
-// Adds kLoadsInFlight terms, from term `first` on, to `sums`. All loads are issued before any FMA.
+// One lane's part of a span.
 template <ChunkType kType>
-FP8_DEVICE void add_terms(const fp8_combine_rows_args& args, int64_t row, int64_t col,
-                          int64_t first, Values<values_in(kType)>& sums) {
-  int32_t sources[kLoadsInFlight];
-  float weights[kLoadsInFlight];
-  bool valid[kLoadsInFlight], any_valid = false;
-  Raw<kType> chunks[kLoadsInFlight] = {};
+struct CombinedChunks {
+  static constexpr int kCount = values_in(kType), kStep = kWarpSize * kCount;
+  const fp8_combine_rows_args& args;
+  int64_t row, first_col;
+  Values<kCount> sums[kCombinedChunks] = {};
+
+  // Calls `visit(index, col)` for each chunk that lies within the row.
+  template <class Visit>
+  FP8_DEVICE void for_each(Visit visit) const {
 #pragma unroll
-  for (int i = 0; i < kLoadsInFlight; ++i) {
-    const int64_t term = min(first + i, args.weights.cols - 1);
-    sources[i] = args.indices[row * args.indices_stride + term];
-  }
-#pragma unroll
-  for (int i = 0; i < kLoadsInFlight; ++i) {
-    valid[i] = first + i < args.weights.cols && sources[i] >= 0 && sources[i] < args.rows.rows;
-    if (valid[i]) chunks[i] = Raw<kType>::load(args.rows, sources[i], col);
-    any_valid |= valid[i];
-  }
-  // Most terms are skipped on a rank that holds few of the experts.
-  if (!any_valid) return;
-#pragma unroll
-  for (int i = 0; i < kLoadsInFlight; ++i) {
-    const int64_t term = min(first + i, args.weights.cols - 1);
-    weights[i] =
-        load_as_float(args.weights.data, row * args.weights.stride + term, args.weights.dtype);
-  }
-#pragma unroll
-  for (int i = 0; i < kLoadsInFlight; ++i) {
-    if (!valid[i]) continue;
-    const auto values = chunks[i].to_float(args.rows.dtype);
-#pragma unroll
-    for (int v = 0; v < values_in(kType); ++v) {
-      sums.at[v] = fmaf(weights[i], values.at[v], sums.at[v]);
+    for (int i = 0; i < kCombinedChunks; ++i) {
+      if (first_col + i * kStep < args.out.cols) visit(i, first_col + i * kStep);
     }
   }
-}
+
+  // Adds 32 terms in order, from `first` on. Each lane looks up one, so that the warp can skip
+  // those without a row, which are most on a rank that holds few of the experts.
+  FP8_DEVICE void add_terms(int64_t first) {
+    const int64_t own = first + threadIdx.x % kWarpSize;
+    int32_t source = -1;
+    float weight = 0;
+    if (own < args.weights.cols) {
+      source = args.indices[row * args.indices_stride + own];
+      weight =
+          load_as_float(args.weights.data, row * args.weights.stride + own, args.weights.dtype);
+    }
+    for (uint32_t left = __ballot_sync(~0u, source >= 0 && source < args.rows.rows); left;) {
+      // All the loads of these terms are issued before any FMA.
+      Raw<kType> chunks[kLoadsInFlight][kCombinedChunks];
+      uint32_t unloaded = left;
+#pragma unroll
+      for (int term = 0; term < kLoadsInFlight && unloaded; ++term, unloaded &= unloaded - 1) {
+        const int32_t from = __shfl_sync(~0u, source, __ffs(unloaded) - 1);
+        for_each(
+            [&](int i, int64_t col) { chunks[term][i] = Raw<kType>::load(args.rows, from, col); });
+      }
+#pragma unroll
+      for (int term = 0; term < kLoadsInFlight && left; ++term, left &= left - 1) {
+        const float factor = __shfl_sync(~0u, weight, __ffs(left) - 1);
+        for_each([&](int i, int64_t) {
+          const auto values = chunks[term][i].to_float(args.rows.dtype);
+#pragma unroll
+          for (int v = 0; v < kCount; ++v)
+            sums[i].at[v] = fmaf(factor, values.at[v], sums[i].at[v]);
+        });
+      }
+    }
+  }
+};
 
 template <ChunkType kType>
 __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ CombineParams params) {
-  constexpr int kCount = values_in(kType);
+  using Chunks = CombinedChunks<kType>;
+  constexpr int kWarps = kThreads / kWarpSize;
   const fp8_combine_rows_args& args = params.args;
   wait_for_previous_kernel();
   release_next_kernel();
-  for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < params.chunks.count;
-       index += int64_t{gridDim.x} * kThreads) {
-    const auto [row, chunk] = coord_of(index, params.chunks);
-    const int64_t col = chunk * kCount;
-    Values<kCount> sums{};
+  for (int64_t index = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
+       index < params.spans.count; index += int64_t{gridDim.x} * kWarps) {
+    const Coord span = coord_of(index, params.spans);
+    const int64_t first_chunk = span.chunk * kCombinedChunks * kWarpSize + threadIdx.x % kWarpSize;
+    Chunks chunks{args, span.row, first_chunk * Chunks::kCount};
     if (args.add_to_output) {
+      chunks.for_each([&](int i, int64_t col) {
 #pragma unroll
-      for (int v = 0; v < kCount; ++v) {
-        sums.at[v] = load_as_float(args.out.data, row * args.out.stride + col + v, args.out.dtype);
-      }
+        for (int v = 0; v < Chunks::kCount; ++v) {
+          chunks.sums[i].at[v] =
+              load_as_float(args.out.data, span.row * args.out.stride + col + v, args.out.dtype);
+        }
+      });
     }
-    for (int64_t first = 0; first < args.weights.cols; first += kLoadsInFlight) {
-      add_terms<kType>(args, row, col, first, sums);
-    }
-    store_values(args.out, row, col, sums);
+    for (int64_t first = 0; first < args.weights.cols; first += kWarpSize) chunks.add_terms(first);
+    chunks.for_each(
+        [&](int i, int64_t col) { store_values(args.out, span.row, col, chunks.sums[i]); });
   }
 }
 

@@ -4,8 +4,8 @@
 // The ring has an entry for each block of K, and no barriers of its own. Scales are row-major, so
 // they arrive in chunks of four entries, 16 bytes for each row. A chunk completes on the barrier of
 // the stage that holds its first block. The ring is at least three entries longer than the
-// pipeline, so a free stage implies a free chunk. Under split-K a thread block may start within a
-// chunk.
+// pipeline, so a free stage implies a free chunk, as long as chunks are used whole. Under split-K
+// and with groups along K, a tile may start and end within one.
 #pragma once
 
 #include "gemm/sm90/kernel/tile.cuh"
@@ -40,7 +40,8 @@ class Promoter {
  public:
   struct Factors {};
 
-  FP8_DEVICE Promoter(const ScaleRing<Config>&, Warpgroup<Config>, KRange) {}
+  FP8_DEVICE Promoter(const ScaleRing<Config>&, Warpgroup<Config>) {}
+  FP8_DEVICE void start_chunk(int) {}
   FP8_DEVICE Factors fetch() { return {}; }
   FP8_DEVICE void skip() {}
   FP8_DEVICE static void add(float& accum, float partial, int, int, Factors) { accum += partial; }
@@ -58,8 +59,14 @@ class Promoter<Config, true> {
     float cols[kEachColumn ? Config::kCols / 4 : Ring::kColScales + 1];
   };
 
-  FP8_DEVICE Promoter(const Ring& ring, Warpgroup<Config> warpgroup, KRange k)
-      : ring_(ring), warpgroup_(warpgroup), entry_(k.begin % kScaleChunk) {}
+  FP8_DEVICE Promoter(const Ring& ring, Warpgroup<Config> warpgroup)
+      : ring_(ring), warpgroup_(warpgroup) {}
+
+  // Moves to where TMA puts a tile's first block, which is in a chunk of its own.
+  FP8_DEVICE void start_chunk(uint32_t block) {
+    const uint32_t chunk = ceil_div(entry_, kScaleChunk);
+    entry_ = (chunk == Ring::kChunks ? 0 : chunk) * kScaleChunk + block % kScaleChunk;
+  }
 
   // Reads the next block's scales. Its stage must be full, and not yet released.
   FP8_DEVICE Factors fetch() {
@@ -95,7 +102,7 @@ class Promoter<Config, true> {
  private:
   const Ring& ring_;
   const Warpgroup<Config> warpgroup_;
-  uint32_t entry_;
+  uint32_t entry_ = 0;
 };
 
 }  // namespace fp8::gemm::sm90

@@ -10,33 +10,33 @@ namespace fp8::gemm::sm90 {
 
 // What a warpgroup must know of a tile before its mainloop.
 struct Assignment {
-  int blocks;  // Of K. Zero past the last tile.
+  KRange k;    // Empty past the last tile.
   bool empty;  // None of the warpgroup's rows belongs to the tile's group.
 };
 
 template <class Config>
 FP8_DEVICE Assignment find_assignment(const Params& params, const WorkQueue& queue,
-                                      Warpgroup<Config> warpgroup, uint32_t turn,
-                                      int launch_blocks) {
+                                      Warpgroup<Config> warpgroup, uint32_t turn, KRange launch_k) {
   if (!is_grouped<Config>(params))
-    return {cluster_tile_at(params, turn) < params.tiling.cluster_tiles() ? launch_blocks : 0,
+    return {cluster_tile_at(params, turn) < params.tiling.cluster_tiles() ? launch_k : KRange{},
             false};
   const auto [tile, k] = next_work<Config>(params, queue, turn);
   const int m = params.swap_ab ? tile.col : tile.row + warpgroup.first_atom() * kAtomRows;
-  return {k.size(), m >= tile.m_end};
+  return {k, m >= tile.m_end};
 }
 
 template <class Config>
 FP8_DEVICE void consume(const Params& params, SharedStorage<Config>& shared,
                         Warpgroup<Config> warpgroup) {
   constexpr bool kPingPong = Config::kTeams == 2;
-  const int team = warpgroup.team(), launch_blocks = KRange::of_launch(params).size();
+  const int team = warpgroup.team();
+  const KRange launch_k = KRange::of_launch(params);
   Mainloop<Config> mainloop(params, shared, warpgroup);
   wait_for_previous_kernel();
 
   for (uint32_t turn = 0;; ++turn) {
-    const auto [blocks, empty] =
-        find_assignment(params, shared.queue, warpgroup, turn, launch_blocks);
+    const auto [k, empty] = find_assignment(params, shared.queue, warpgroup, turn, launch_k);
+    const int blocks = k.size();
     if (blocks == 0) break;
     const uint32_t phase = turn / Config::kTeams % 2;
     if constexpr (kPingPong) {
@@ -48,6 +48,7 @@ FP8_DEVICE void consume(const Params& params, SharedStorage<Config>& shared,
       shared.mainloop_turn[team].wait(phase ^ (team == 0));
     }
 
+    mainloop.start_tile(k);
     OldValues<Config> old(params, mainloop);
     if (Config::shape().skips_empty_atoms() && empty) {
       mainloop.sit_out(blocks);

@@ -1,5 +1,5 @@
 // The epilogue-load warp, which fetches each tile's scales and bias while the tile is being
-// multiplied. In a grouped GEMM it also schedules the tiles, one ahead.
+// multiplied. In a grouped GEMM it also schedules the tiles.
 #pragma once
 
 #include "common/numbers.cuh"
@@ -98,7 +98,7 @@ FP8_DEVICE void run_epilogue_load_warp(const Params& params, SharedStorage<Confi
   GroupScheduler<Config> scheduler(params, shared.queue);
 #pragma unroll 1
   for (uint32_t turn = 0;; ++turn) {
-    scheduler.push_through(turn + 1);
+    scheduler.push_for(turn);
     const Work work = next_work<Config>(params, shared.queue, turn);
     if (!work.exists()) break;
     wait_for_previous_kernel();

@@ -17,7 +17,7 @@
 //   mainloop_turn    a ping-pong team   each warp of the other team, after its last wgmma
 //   reduction_full   a warpgroup        its first thread, and the bytes from the other splits of K
 //
-// A grouped GEMM's tiles reach all the warps of a cluster through a `WorkQueue`, which has two
+// A grouped GEMM's tiles reach all the warps of a cluster through a `WorkQueue`, which has three
 // more.
 #pragma once
 

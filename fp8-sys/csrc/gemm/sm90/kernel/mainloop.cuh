@@ -24,12 +24,16 @@ class Mainloop {
         tiling_(params.tiling),
         shared_(shared),
         warpgroup_(warpgroup),
-        promoter_(shared.scales, warpgroup, KRange::of_launch(params)) {
+        promoter_(shared.scales, warpgroup) {
     // Lane i of each warp releases a stage to block i of the cluster. Split-K shares no stages.
     releases_ = warpgroup.lane() < tiling_.multicast_blocks();
     const uint32_t peer =
         tiling_.splits == 1 && releases_ ? warpgroup.lane() : cute::block_rank_in_cluster();
     first_empty_ = cute::set_block_rank(cute::cast_smem_ptr_to_uint(shared.stage_empty), peer);
+  }
+
+  FP8_DEVICE void start_tile(KRange k) {
+    if (params_.tma_scales) promoter_.start_chunk(k.begin);
   }
 
   // Passes over the stages of the other team's tile.

@@ -113,11 +113,18 @@ class Producer {
   FP8_DEVICE void load(const Work& work, PipelineState& state) {
     const bool rows = params_.tiling.cluster_cols > 1, cols = params_.tiling.cluster_rows > 1;
     wait_for_previous_kernel();
-    // Small tiles are bound by how fast this thread issues loads, so its loop has no branch.
-    if (rows) {
-      cols ? load_tile<true, true>(work, state) : load_tile<true, false>(work, state);
-    } else {
-      cols ? load_tile<false, true>(work, state) : load_tile<false, false>(work, state);
+    const bool claims = is_grouped<Config>(params_) && params_.claims_tiles();
+    KRange k{work.k.begin, claims ? max(work.k.end - kClaimLead, work.k.begin) : work.k.end};
+#pragma unroll 1
+    for (;; k = {k.end, work.k.end}) {
+      // Small tiles are bound by how fast this thread issues loads, so its loop has no branch.
+      if (rows) {
+        cols ? load_range<true, true>(work, k, state) : load_range<true, false>(work, k, state);
+      } else {
+        cols ? load_range<false, true>(work, k, state) : load_range<false, false>(work, k, state);
+      }
+      if (Config::kSparse || k.end == work.k.end) break;
+      shared_.queue.ask_for_more();
     }
     load_old_stages(work.tile, state);
   }
@@ -133,25 +140,40 @@ class Producer {
   }
 
   template <bool MulticastRows, bool MulticastCols>
-  FP8_DEVICE void load_tile(const Work& work, PipelineState& state) {
-    const auto& [tile, k] = work;
+  FP8_DEVICE void load_range(const Work& work, KRange k, PipelineState& state) {
 #pragma unroll 1
     for (int step = k.begin * kBlockStages; step < k.end * kBlockStages; ++step) {
       wait_until_empty(state);
-      load_stage<MulticastRows, MulticastCols>(tile, step, state.stage);
+      load_stage<MulticastRows, MulticastCols>(work.tile, step, state.stage);
       // The count includes what the peers send. Bytes may arrive before they are expected.
       int bytes = params_.stage_load_bytes;
       if constexpr (Config::kBlockScaled) {
-        if (params_.tma_scales && (step % kScaleChunk == 0 || step == k.begin)) {
-          bytes +=
-              load_scale_chunk<Config>(params_, tile, step - step % kScaleChunk,
-                                       shared_.scales.chunks[chunk_], full_barrier(state.stage));
-          if (++chunk_ == ScaleRing<Config>::kChunks) chunk_ = 0;
-        }
+        if (params_.tma_scales && (step % kScaleChunk == 0 || step == work.k.begin))
+          bytes += load_next_chunk(work, step, state);
       }
       shared_.stage_full[state.stage].arrive_and_expect_tx(bytes);
       state.advance(params_.tiling.stages);
     }
+  }
+
+  // Loads the block scales from `step` on, and returns their bytes.
+  FP8_DEVICE int load_next_chunk(const Work& work, int step, PipelineState state) {
+    using Ring = ScaleRing<Config>;
+    const int first = step - step % kScaleChunk;
+    if constexpr (Config::shape().scales == Scales::k1D1D) {
+      // If the newer chunks serve few blocks, the oldest may still be in use. Its last stage tells.
+      constexpr uint32_t kNewer = (1 << (Ring::kChunks - 1) * kScaleChunk) - 1;
+      if (const int ahead = params_.tiling.stages - 1 - __popc(used_entries_ & kNewer); ahead > 0) {
+        PipelineState last_user = state;
+        last_user.skip(ahead, params_.by.stages);
+        wait_until_empty(last_user);
+      }
+      const int blocks = min(first + kScaleChunk, work.k.end) - step;
+      used_entries_ = used_entries_ << kScaleChunk | ((1 << blocks) - 1);
+    }
+    auto& chunk = shared_.scales.chunks[chunk_];
+    if (++chunk_ == Ring::kChunks) chunk_ = 0;
+    return load_scale_chunk<Config>(params_, work.tile, first, chunk, full_barrier(state.stage));
   }
 
   FP8_DEVICE void wait_until_empty(PipelineState state) const {
@@ -265,6 +287,8 @@ class Producer {
   const ClusterPosition position_;
   const Slice rows_, cols_;
   uint32_t chunk_ = 0;  // Where the next block scales go in their ring.
+  // A bit for each of the ring's entries that serves a block, with the newest chunk's lowest.
+  uint32_t used_entries_ = ~0u;
 };
 
 }  // namespace fp8::gemm::sm90

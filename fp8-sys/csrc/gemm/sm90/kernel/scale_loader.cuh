@@ -44,7 +44,7 @@ template <class Config>
 class ScaleCopier {
  public:
   FP8_DEVICE ScaleCopier(const Params& params, SharedStorage<Config>& shared)
-      : params_(params), shared_(shared), entry_(KRange::of_launch(params).begin % kScaleChunk) {}
+      : params_(params), shared_(shared) {}
 
   // The whole warp follows the producer through the stages, and arrives on each.
   FP8_DEVICE void copy(const Work& work) {
@@ -106,7 +106,7 @@ class ScaleCopier {
   const Params& params_;
   SharedStorage<Config>& shared_;
   PipelineState state_;
-  uint32_t entry_;
+  uint32_t entry_ = 0;
 };
 
 }  // namespace fp8::gemm::sm90

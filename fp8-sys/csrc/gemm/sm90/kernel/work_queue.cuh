@@ -34,6 +34,7 @@ class WorkQueue {
   FP8_DEVICE void init(int reader_warps) {
     init_all(full_, 1);
     init_all(empty_, reader_warps);
+    wanted_.init(1);
   }
 
   // One whole warp of the cluster's first block pushes.
@@ -59,6 +60,10 @@ class WorkQueue {
     empty_[turn % kSlots].wait((turn / kSlots + 1) % 2);
   }
 
+  // The producer calls this towards the end of each tile, if tiles are claimed.
+  FP8_DEVICE void ask_for_more() { wanted_.arrive(); }
+  FP8_DEVICE void wait_until_wanted(uint32_t turn) const { wanted_.wait((turn - 1) % 2); }
+
   // Nobody reports having read the end of the work, since the first block may be gone by then.
   template <Caller By>
   FP8_DEVICE Work pop(uint32_t turn) const {
@@ -76,6 +81,7 @@ class WorkQueue {
   Work slots_[kSlots];
   TransactionBarrier full_[kSlots];
   Barrier empty_[kSlots];
+  Barrier wanted_;
 };
 
 }  // namespace fp8::gemm::sm90

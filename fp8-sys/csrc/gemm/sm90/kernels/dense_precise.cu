@@ -5,7 +5,7 @@
 namespace fp8::gemm::sm90 {
 
 void add_dense_precise(KernelList& list) {
-  Dense<>::add<Accumulation::kPipelined, Schedule::kSolo, 64, 8, 16, 32, 48, 64, 96>(list);
+  Dense<>::add<Accumulation::kPipelined, Schedule::kSolo, 64, 8, 16, 32, 48, 64, 80, 96>(list);
   Dense<>::add<Accumulation::kPipelined, Schedule::kCooperative, 128, 16, 32, 64, 80, 96, 112, 120,
                128, 144>(list);
   Dense<>::add<Accumulation::kPromoted, Schedule::kCooperative, 128, 160, 192, 208, 256>(list);
