@@ -34,7 +34,7 @@ struct Params {
   bool block_scaled;
   // Every row of the output starts at a multiple of four elements.
   bool vector_stores;
-  // The commonest epilogue: such rows of f16 or bf16, one team, and no option but a bias.
+  // The commonest epilogue: such rows of f16 or bf16, and no option but a bias.
   bool plain_output;
   Output out;
   Gate gate;

@@ -153,8 +153,8 @@ PreparedLaunch Plan::prepare(const Call& call, const fp8_device_info& device,
   const Tiling& tiling = params.tiling = make_tiling(call.problem, device);
   params.vector_stores = is_aligned(out.data, kQuad * size_of(out.dtype)) &&
                          out.stride % kQuad == 0 && out.batch_stride % kQuad == 0;
-  params.plain_output =
-      params.vector_stores && size_of(out.dtype) == 2 && tiling.teams == 1 && !out.add && !out.amax;
+  params.plain_output = params.vector_stores && size_of(out.dtype) == 2 &&
+                        !is_gated(call.problem) && !out.add && !out.amax;
 
   Launch launch{dim3(tiling.blocks), dim3(tiling.teams * shape.threads())};
   launch.shared_bytes = tiling.shared_bytes;

@@ -65,7 +65,7 @@ struct KernelShape {
 
   // The epilogue stages this many rows of the output at a time in f32, over the pipeline's stages.
   // With four floats between the rows, the stores of a warp meet in no bank.
-  FP8_HOST_DEVICE constexpr int staged_rows() const { return promotes ? m : m / warps_m; }
+  FP8_HOST_DEVICE constexpr int staged_rows() const { return promotes ? m : m / 2; }
   FP8_HOST_DEVICE constexpr int staging_pitch() const { return n + 4; }
   FP8_HOST_DEVICE constexpr int staged_floats() const { return staged_rows() * staging_pitch(); }
 };

@@ -62,8 +62,9 @@ struct WeightDecoder {
         asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(halves) : "r"(kRebias), "r"(0));
         return halves;
       };
+      const uint2 pairs{pair(0x9180), pair(0xB3A2)};
       const bool has_nan = (codes ^ (codes + kOnes)) & kSigns;
-      return {has_nan ? ~0u : pair(0x9180), pair(0xB3A2)};
+      return {has_nan ? ~0u : pairs.x, pairs.y};
     }
   }
 };

@@ -153,7 +153,8 @@ FP8_DEVICE void run_epilogue(const Params& params, const Tile& tile,
   const int splits = Threads::kMostTeams == 1 ? 1 : params.tiling.splits;
   const bool gated = Config::kTakesGate && params.gate.activation;
   const unsigned thread = reread_thread_index();
-  const int col = thread % kQuads * kQuad, rows_at_once = blockDim.x / kQuads;
+  const int col = thread % kQuads * kQuad;
+  const int rows_at_once = (Threads::kMostTeams == 1 ? Threads::kThreads : blockDim.x) / kQuads;
   const QuadWriter writer(params, tile, tile.n + col);
   const auto columns = writer.load_columns(0);
   const auto up_columns = gated ? writer.load_columns(params.n) : columns;
@@ -162,22 +163,22 @@ FP8_DEVICE void run_epilogue(const Params& params, const Tile& tile,
 #pragma unroll 1
   for (int first = 0; first < kShape.m; first += kRows) {
     __syncthreads();
-    if (Threads::warp_m(thread) / kRows * kRows == first) {
-      float* const corner = shared + Threads::index(thread) * kTeamFloats +
-                            Threads::warp_m(thread) % kRows * kPitch + Threads::warp_n(thread);
-      sums.for_each([&](int i, int j, int value) {
-        corner[(j * kAtomM + sums.m_of(value, thread)) * kPitch + i * kAtomN +
-               sums.n_of(value, thread)] = sums.atoms[i][j][value];
-      });
-    }
+    const int warp_row = Threads::warp_m(thread) - first;
+    float* const corner =
+        shared + Threads::index(thread) * kTeamFloats + warp_row * kPitch + Threads::warp_n(thread);
+    sums.for_each([&](int i, int j, int value) {
+      if (kRows < kShape.m && unsigned(warp_row + j * kAtomM) >= kRows) return;
+      corner[(j * kAtomM + sums.m_of(value, thread)) * kPitch + i * kAtomN +
+             sums.n_of(value, thread)] = sums.atoms[i][j][value];
+    });
     __syncthreads();
 
     const int m = tile.m + first, rows = min(kRows, tile.m_end - m);
     float values[kQuad];
-    if (Config::kIsLarge && params.plain_output && tile.n + kShape.n <= params.n) {
-#pragma unroll 4
-      for (int row = thread / kQuads; row < rows; row += Threads::kThreads / kQuads) {
-        writer.finish(values, shared + row * kPitch + col, 1, 0, m + row, columns);
+    if (params.plain_output && tile.n + kShape.n <= params.n) {
+#pragma unroll Config::kIsLarge ? 4 : 1
+      for (int row = thread / kQuads; row < rows; row += rows_at_once) {
+        writer.finish(values, shared + row * kPitch + col, splits, kTeamFloats, m + row, columns);
         writer.store_halves(values, m + row);
       }
       continue;

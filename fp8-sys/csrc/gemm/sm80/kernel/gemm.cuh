@@ -42,8 +42,8 @@ __global__ __launch_bounds__(kMaxWarps* kWarpSize, 1)  //
   for (uint32_t number = blockIdx.x;; number += gridDim.x) {
     const Tile tile = scheduler.find(number, shared);
     if (tile.batch >= params.batch.count) return;
-    prefetch_epilogue_inputs<Config>(params, tile);
-    run_epilogue(params, tile, run_mainloop<Config>(params, tile, shared),
+    const auto prefetch = [&] { prefetch_epilogue_inputs<Config>(params, tile); };
+    run_epilogue(params, tile, run_mainloop<Config>(params, tile, shared, prefetch),
                  reinterpret_cast<float*>(shared));
   }
 }

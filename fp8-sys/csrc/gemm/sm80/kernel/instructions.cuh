@@ -18,13 +18,18 @@ constexpr bool kHasFp8Mma = false;
 
 FP8_DEVICE int lane() { return threadIdx.x % kWarpSize; }
 
-// Unless the chunk `exists`, this reads nothing and writes zeros.
-FP8_DEVICE void copy_chunk_if(bool wanted, uint8_t* target, const uint8_t* source, bool exists) {
+// Makes the compiler keep a value in a register. It would otherwise work it out from threadIdx at
+// each stage, and a mainloop is bound by its count of instructions.
+FP8_DEVICE int keep(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+FP8_DEVICE void copy_chunk_if(bool wanted, uint8_t* target, const uint8_t* source) {
   asm volatile(
-      "{.reg .pred p, q; setp.ne.b32 p, %2, 0; setp.eq.b32 q, %3, 0;"
-      "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, q;}" ::"r"(
-          cute::cast_smem_ptr_to_uint(target)),
-      "l"(source), "r"(int{wanted}), "r"(int{exists})
+      "{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], "
+      "16;}" ::"r"(cute::cast_smem_ptr_to_uint(target)),
+      "l"(source), "r"(int{wanted})
       : "memory");
 }
 

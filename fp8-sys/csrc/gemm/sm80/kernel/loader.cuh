@@ -12,10 +12,13 @@ struct Layout {
   static constexpr int kRows = Rows, kElementBytes = ElementBytes;
   static constexpr int kPitch = Depth * ElementBytes;
 
-  // The swizzle repeats every eight rows, so a multiple of eight can be added as `rows * kPitch`.
-  FP8_DEVICE static int offset(unsigned row, unsigned chunk) {
-    const int swizzle = ElementBytes == 2 ? row % 4 * 2 : kPitch == 64 ? row / 2 % 4 : row % 8;
-    return row * kPitch + (chunk ^ swizzle) * kChunkBytes;
+  FP8_DEVICE static int offset(unsigned row, unsigned chunk) { return move(0, row, chunk); }
+
+  // Moves an offset on by rows and by chunks, which share no bit with those that it has, unless
+  // `rows` is a multiple of eight. With constants, that takes one instruction or none.
+  FP8_DEVICE static int move(int offset, unsigned rows, unsigned chunks) {
+    const int swizzle = ElementBytes == 2 ? rows % 4 * 2 : kPitch == 64 ? rows / 2 % 4 : rows % 8;
+    return (offset ^ (chunks ^ swizzle) * kChunkBytes) + rows * kPitch;
   }
 };
 
@@ -42,8 +45,8 @@ struct Rows {
   int begin, end;
 };
 
-// One thread's copies of a dense operand: the same chunk of every few rows. It fills what lies past
-// K with zeros. It skips the rows past the edge, whose stale values reach no stored result.
+// One thread's copies of a dense operand: the same chunk of every few rows. It skips the rows past
+// the edge, whose stale values reach no stored result.
 template <class Layout, class Team>
 class RowLoader {
   static constexpr int kChunks = Layout::kPitch / kChunkBytes;
@@ -55,24 +58,28 @@ class RowLoader {
   FP8_DEVICE RowLoader(const Source& source, int batch, Rows rows)
       : first_(source.data + batch * source.batch_pitch + (rows.begin + row()) * source.pitch +
                chunk() * kChunkBytes),
-        rows_left_(rows.end - rows.begin - row()) {}
+        rows_left_(keep(rows.end - rows.begin - row())),
+        offset_(keep(Layout::offset(row(), chunk()))) {}
 
-  FP8_DEVICE void load(const Source& source, uint8_t* target, int k, int k_end) const {
-    const int values = k_end - k - chunk() * kChunkValues;
-    const bool ragged = values > 0 && values < kChunkValues;
-    const uint8_t* const first = first_ + int64_t{k} * Layout::kElementBytes;
-    const uint8_t* from = first;
+  // Copies a stage that starts at `k`, if the `depth` that is left of K fills it.
+  FP8_DEVICE void load(const Source& source, uint8_t* target, int k, int depth) const {
+    const int rows = depth >= kChunks * kChunkValues ? rows_left_ : 0;
+    const uint8_t* from = first_ + int64_t{k} * Layout::kElementBytes;
     unroll<Layout::kRows / kRowsAtOnce>([&](int i) {
-      const int rows = i * kRowsAtOnce;
-      const int offset = Layout::offset(row() + rows % 8, chunk()) + rows / 8 * 8 * Layout::kPitch;
-      copy_chunk_if(rows < (ragged ? 0 : rows_left_), target + offset, from, values > 0);
+      copy_chunk_if(i * kRowsAtOnce < rows, target + Layout::move(offset_, i * kRowsAtOnce, 0),
+                    from);
       from += kRowsAtOnce * source.pitch;
     });
-    if (!ragged) return;
+  }
+
+  // Copies the stage in which K ends, with zeros past that end.
+  FP8_DEVICE void load_tail(const Source& source, uint8_t* target, int k, int depth) const {
+    const int values = min(max(depth - chunk() * kChunkValues, 0), kChunkValues);
+    const uint8_t* from = first_ + int64_t{k} * Layout::kElementBytes;
 #pragma unroll 1
     for (int rows = 0; rows < min(rows_left_, Layout::kRows); rows += kRowsAtOnce) {
-      copy_part_of_chunk(target + Layout::offset(row() + rows, chunk()),
-                         first + rows * source.pitch, values * Layout::kElementBytes);
+      copy_part_of_chunk(target + Layout::move(offset_, rows, 0), from + rows * source.pitch,
+                         values * Layout::kElementBytes);
     }
   }
 
@@ -81,7 +88,7 @@ class RowLoader {
   FP8_DEVICE static int chunk() { return Team::thread() % kChunks; }
 
   const uint8_t* const first_;
-  const int rows_left_;
+  const int rows_left_, offset_;
 };
 
 // One thread's copies of a sparse B. In a panel, any 16 rows have their values in one run of bytes
@@ -106,15 +113,14 @@ class PanelLoader {
     metadata_ = find(Team::thread(), sparse::kValueBytes, kChunkBytes);
   }
 
-  FP8_DEVICE void load(const Source&, uint8_t* target, int k, int k_end) const {
-    const int64_t offset = int64_t{k / sparse::kPanelCols} * sparse::kPanelBytes;
-    const bool exists = k < k_end;
+  FP8_DEVICE void load(const Source&, uint8_t* target, int k, int depth) const {
+    const int64_t offset = int64_t{unsigned(k) / sparse::kPanelCols} * sparse::kPanelBytes;
     target += Team::thread() * kChunkBytes;
     unroll<kCopies>([&](int i) {
-      copy_chunk_if(true, target + i * Team::kThreads * kChunkBytes, values_[i] + offset, exists);
+      copy_chunk_if(depth > 0, target + i * Team::kThreads * kChunkBytes, values_[i] + offset);
     });
-    copy_chunk_if(Team::thread() < Layout::kRows, target + Layout::kRows * Layout::kPitch,
-                  metadata_ + offset, exists);
+    copy_chunk_if(depth > 0 && Team::thread() < Layout::kRows,
+                  target + Layout::kRows * Layout::kPitch, metadata_ + offset);
   }
 
  private:
@@ -137,22 +143,26 @@ class Loader {
         b_(params.b, tile.batch, b_rows()),
         k_(tile.k + (Threads::index() - is_up() * params.tiling.splits) * Config::kDepth) {}
 
-  FP8_DEVICE int count_stages() const {
-    return unsigned(tile_.k_end - k_ + k_step() - 1) / k_step();
-  }
-
   // Past the end of K it reads nothing, but still commits, so that a wait can count on that.
-  FP8_DEVICE void load(Stage<Config> stage) {
-    b_.load(params_.b, stage.b, k_, tile_.k_end);
-    a_.load(params_.a, stage.a(), k_, tile_.k_end);
+  // Returns whether it read anything.
+  FP8_DEVICE bool load(Stage<Config> stage) {
+    const int depth = tile_.k_end - k_;
+    b_.load(params_.b, stage.b, k_, depth);
+    a_.load(params_.a, stage.a(), k_, depth);
+    if (depth > 0 && depth < Config::kDepth) {
+      // The last panel of a sparse B has its zeros already.
+      if constexpr (!Config::kSparse) b_.load_tail(params_.b, stage.b, k_, depth);
+      a_.load_tail(params_.a, stage.a(), k_, depth);
+    }
     if constexpr (Config::kTakesBlockScales) {
-      if (params_.block_scaled && k_ < tile_.k_end) {
+      if (params_.block_scaled && depth > 0) {
         load_scales<B::kRows>(params_.b, b_rows(), stage.b_scales());
         if (!Config::kWeightOnly) load_scales<A::kRows>(params_.a, a_rows(), stage.a_scales());
       }
     }
     commit_copies();
-    k_ = min(k_ + k_step(), tile_.k_end);
+    k_ += min(k_step(), depth);
+    return depth > 0;
   }
 
  private:

@@ -36,31 +36,34 @@ class Promoter {
 
 // Every stage is loading or full. The team meets once for each, just after it has read that stage's
 // last step: the next stage is then known to be full, and this one to be free for a new load.
-template <class Config>
+//
+// It calls `meanwhile` once the first loads are on their way.
+template <class Config, class Meanwhile>
 FP8_DEVICE Accumulators<Config> run_mainloop(const Params& params, const Tile& tile,
-                                             uint8_t* shared) {
+                                             uint8_t* shared, Meanwhile meanwhile) {
   using Policy = Multiplier<Config>;
   constexpr int kSteps = Config::kDepth / Policy::kStepK;
   constexpr int kFixedStages = Config::shape().fixed_stages();
   const int stages = kFixedStages ? kFixedStages : params.tiling.stages;
   const int stage_bytes = params.tiling.stage_bytes;
   uint8_t* const ring = shared + Team<Config>::index() * stages * stage_bytes;
-  const Policy policy(params);
   Loader<Config> loader(params, tile);
-  int stages_left = loader.count_stages();
+  int pending = 0;
 #pragma unroll 1
-  for (int i = 0; i < stages; ++i) loader.load({ring + i * stage_bytes});
+  for (int i = 0; i < stages; ++i) pending += loader.load({ring + i * stage_bytes});
+  meanwhile();
+  const Policy policy(params);
   wait_for_copies(stages - 1);
   Team<Config>::sync();
 
   Accumulators<Config> sums{};
-  auto fragments = Policy::read({ring}, 0);
+  auto fragments = policy.read({ring}, 0);
 #pragma unroll 1
-  for (int slot = 0; stages_left > 0; --stages_left) {
+  for (int slot = 0; pending > 0; --pending) {
     const Stage<Config> stage{ring + slot * stage_bytes};
     Accumulators<Config> partial{};
     const auto advance = [&](Stage<Config> from, int step) {
-      const auto next = Policy::read(from, step);
+      const auto next = policy.read(from, step);
       policy.multiply(fragments, Config::kPromotes ? partial : sums);
       fragments = next;
     };
@@ -70,7 +73,7 @@ FP8_DEVICE Accumulators<Config> run_mainloop(const Params& params, const Tile& t
     Team<Config>::sync();
     slot = slot + 1 == stages ? 0 : slot + 1;
     advance({ring + slot * stage_bytes}, 0);
-    loader.load(stage);
+    pending += loader.load(stage);
     if constexpr (Config::kPromotes) promoter.add(partial, sums);
   }
   wait_for_copies(0);

@@ -9,15 +9,6 @@
 
 namespace fp8::gemm::sm80 {
 
-// Reads 32 bytes from each row of a warp's atoms of B.
-template <class Config>
-FP8_DEVICE void read_b(Stage<Config> stage, int step, uint32_t (&words)[Config::kAtomsN][4]) {
-  using B = typename Stage<Config>::B;
-  const int offset = B::offset(Team<Config>::warp_n() + lane() % 16, 2 * step + lane() / 16);
-  unroll<Config::kAtomsN>(
-      [&](int i) { load_matrices<4>(stage.b + offset + i * kAtomN * B::kPitch, words[i]); });
-}
-
 // For two operands of FP8. Unless the tensor cores can take them as they are, both become f16.
 template <class Config>
 class CodeMultiplier {
@@ -32,7 +23,20 @@ class CodeMultiplier {
   FP8_DEVICE float factor() const { return kDecodes ? decode_a.factor() * decode_b.factor() : 1; }
 
  protected:
+  using B = typename Stage<Config>::B;
+
+  // Reads 32 bytes from each row of a warp's atoms of B.
+  FP8_DEVICE void read_b(Stage<Config> stage, int step,
+                         uint32_t (&words)[Config::kAtomsN][4]) const {
+    unroll<Config::kAtomsN>([&](int i) {
+      load_matrices<4>(stage.b + B::move(b_offset_, i * kAtomN, 2 * step), words[i]);
+    });
+  }
+
   const ShiftingDecoder decode_a, decode_b;
+
+ private:
+  const int b_offset_ = keep(B::offset(Team<Config>::warp_n() + lane() % 16, lane() / 16));
 };
 
 template <class Config>
@@ -44,15 +48,11 @@ struct DenseMultiplier : CodeMultiplier<Config> {
     uint32_t b[Config::kAtomsN][4], a[Config::kAtomsM][2];
   };
 
-  FP8_DEVICE static Fragments read(Stage<Config> stage, int step) {
-    using A = typename Stage<Config>::A;
-    constexpr int kAtOnce = Config::kAtomsM == 1 ? 1 : 2;
+  FP8_DEVICE Fragments read(Stage<Config> stage, int step) const {
     Fragments fragments;
-    read_b(stage, step, fragments.b);
-    const int row = Team<Config>::warp_m() + lane() % 8 + lane() / 16 % kAtOnce * kAtomM;
-    const uint8_t* first = stage.a() + A::offset(row, 2 * step + lane() / 8 % 2);
+    this->read_b(stage, step, fragments.b);
     unroll<Config::kAtomsM / kAtOnce>([&](int j) {
-      load_matrices<2 * kAtOnce>(first + j * kAtOnce * kAtomM * A::kPitch,
+      load_matrices<2 * kAtOnce>(stage.a() + A::move(a_offset_, j * kAtOnce * kAtomM, 2 * step),
                                  fragments.a[j * kAtOnce]);
     });
     return fragments;
@@ -79,6 +79,14 @@ struct DenseMultiplier : CodeMultiplier<Config> {
       });
     }
   }
+
+ private:
+  using A = typename Stage<Config>::A;
+  // The atoms of A that one ldmatrix reads.
+  static constexpr int kAtOnce = Config::kAtomsM == 1 ? 1 : 2;
+
+  const int a_offset_ = keep(A::offset(
+      Team<Config>::warp_m() + lane() % 8 + lane() / 16 % kAtOnce * kAtomM, lane() / 8 % 2));
 };
 
 template <class Config>
@@ -94,17 +102,14 @@ struct WeightOnlyMultiplier {
   FP8_DEVICE explicit WeightOnlyMultiplier(const Params&) {}
   FP8_DEVICE float factor() const { return Decoder::factor(); }
 
-  FP8_DEVICE static Fragments read(Stage<Config> stage, int step) {
-    using A = typename Stage<Config>::A;
-    using B = typename Stage<Config>::B;
+  FP8_DEVICE Fragments read(Stage<Config> stage, int step) const {
     Fragments fragments;
-    const uint8_t* b = stage.b + B::offset(Team<Config>::warp_n() + lane(), step);
-    unroll<Config::kAtomsN / 2>(
-        [&](int i) { load_matrices<4>(b + 2 * i * kAtomN * B::kPitch, fragments.b[2 * i]); });
-    const uint8_t* a = stage.a() + lane() % 2 * sizeof(uint2) +
-                       A::offset(Team<Config>::warp_m() + lane() / 4, 2 * step + lane() / 2 % 2);
+    unroll<Config::kAtomsN / 2>([&](int i) {
+      load_matrices<4>(stage.b + B::move(b_offset_, 2 * i * kAtomN, step), fragments.b[2 * i]);
+    });
     unroll<Config::kAtomsM>([&](int j) {
-      fragments.a[j] = *reinterpret_cast<const uint2*>(a + j * kAtomM * A::kPitch);
+      fragments.a[j] =
+          *reinterpret_cast<const uint2*>(stage.a() + A::move(a_offset_, j * kAtomM, 2 * step));
     });
     return fragments;
   }
@@ -119,6 +124,14 @@ struct WeightOnlyMultiplier {
       });
     });
   }
+
+ private:
+  using A = typename Stage<Config>::A;
+  using B = typename Stage<Config>::B;
+
+  const int b_offset_ = keep(B::offset(Team<Config>::warp_n() + lane(), 0));
+  const int a_offset_ = keep(A::offset(Team<Config>::warp_m() + lane() / 4, lane() / 2 % 2) +
+                             lane() % 2 * sizeof(uint2));
 };
 
 // A step is two spans of 32 columns, and the packed layout is what the FP8 instruction takes.
@@ -136,10 +149,10 @@ struct SparseMultiplier : CodeMultiplier<Config> {
     uint32_t b[Config::kAtomsN][4], metadata[Config::kAtomsN], a[Config::kAtomsM][4];
   };
 
-  FP8_DEVICE static Fragments read(Stage<Config> stage, int step) {
+  FP8_DEVICE Fragments read(Stage<Config> stage, int step) const {
     using A = typename Stage<Config>::A;
     Fragments fragments;
-    read_b(stage, step, fragments.b);
+    this->read_b(stage, step, fragments.b);
     unroll<Config::kAtomsN>([&](int i) {
       const int row = Team<Config>::warp_n() + i * kAtomN;
       const auto* words =

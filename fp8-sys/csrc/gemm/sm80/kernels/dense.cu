@@ -11,7 +11,7 @@ void add_dense(KernelList& list) {
   E4M3::add<64, 16, 1, 1>(list);
   E4M3::add<128, 16, 4, 1>(list);
   E4M3::add<64, 32, 2, 1>(list);
-  E4M3::add<128, 64, 2, 2>(list);
+  E4M3::add<128, 64, 4, 1>(list);
   E4M3::add<128, 128, 2, 4>(list);
   E4M3::add<256, 128, 4, 2, 64, false>(list);
 

@@ -14,7 +14,7 @@ void add_for(KernelList& list) {
   E4M3::template add<64, 32, 2, 1>(list);
   E4M3::template add<64, 64, 2, 1, 64>(list);
   E4M3::template add<128, 64, 4, 1, 64>(list);
-  E4M3::template add<256, 128, 4, 2, 64, false>(list);
+  E4M3::template add<256, 128, 8, 1, 64, false>(list);
   Kernels<false, Activations, FP8_DTYPE_E5M2>::template add<64, 32, 2, 1>(list);
 }
 
