@@ -25,13 +25,16 @@ pub fn find() -> Result<c_int> {
     Ok(capability)
 }
 
-/// Spares the owner of another GPU the minutes that Hopper's kernels take to compile.
-pub fn build_for_this_machine(sh: &Shell) {
+/// Builds for another GPU than a Hopper in its own machine code, and for the `others` too.
+///
+/// Without Hopper among them, its owner is spared the minutes that those kernels take to compile.
+pub fn build_for_this_machine(sh: &Shell, others: &[c_int]) {
     if let Ok(capability) = find()
         && capability != HOPPER
         && sh.var_os(ARCHITECTURES).is_none()
     {
-        sh.set_var(ARCHITECTURES, capability.to_string());
+        let list = others.iter().chain([&capability]).map(c_int::to_string);
+        sh.set_var(ARCHITECTURES, list.collect::<Vec<_>>().join(","));
     }
 }
 

@@ -133,7 +133,7 @@ fn hand_over(command: xshell::Cmd) -> Result<()> {
 
 fn demo(sh: &Shell, mut args: Arguments) -> Result<()> {
     let cuda = args.contains("--cuda") || (CUDA_BUILDS && gpu::find().is_ok());
-    gpu::build_for_this_machine(sh);
+    gpu::build_for_this_machine(sh, &[]);
     if CUDA_BUILDS && !cuda {
         eprintln!(
             "There is no GPU, so the CUDA kernels are not built. \
@@ -153,7 +153,7 @@ fn bench(sh: &Shell, args: Vec<OsString>) -> Result<()> {
     let mut command = cmd!(sh, "{python} {scripts} {args...}");
     if needs_gpu {
         gpu::find().context("the benchmarks need a GPU")?;
-        gpu::build_for_this_machine(sh);
+        gpu::build_for_this_machine(sh, &[]);
         let build = Build::new(sh, "release", true, &["--lib"])?;
         command = command.env("PYTHONPATH", python::search_path(sh, &build)?);
     }

@@ -9,11 +9,13 @@ use pico_args::Arguments;
 use xshell::{Shell, cmd};
 
 use crate::cargo::Workspace;
-use crate::{environment, gpu};
+use crate::{environment, gpu, test};
 
 pub fn run(sh: &Shell, args: Arguments) -> Result<()> {
     crate::finish(args)?;
     gpu::find().context("a report needs a GPU")?;
+    // The benchmarks then share the tests' kernels.
+    test::build_for_tests(sh);
     let (xtask, python) = (
         std::env::current_exe()?,
         environment::interpreter(sh, true)?,
@@ -23,15 +25,7 @@ pub fn run(sh: &Shell, args: Arguments) -> Result<()> {
     println!("Writing {}, which takes many minutes.", path.display());
 
     let fields = "name,compute_cap,driver_version,memory.total,clocks.max.sm,power.limit";
-    let benchmarks = [
-        "weight-only",
-        "+",
-        "dense",
-        "+",
-        "blockwise",
-        "+",
-        "quantize",
-    ];
+    let benchmarks = "bandwidth + weight-only + dense + blockwise + quantize".split(' ');
     for (title, step) in [
         (
             "GPU",

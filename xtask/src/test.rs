@@ -28,71 +28,75 @@ pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
     } else {
         Err(anyhow::anyhow!("`cuda` is off"))
     };
-    gpu::build_for_this_machine(sh);
+    build_for_tests(sh);
     let on_hopper = matches!(gpu, Ok(gpu::HOPPER));
     let no_gpu = match gpu {
         Err(reason) if require_gpu => return Err(reason).context("--gpu needs a GPU"),
         gpu => gpu.err(),
     };
-    let on_gpu = no_gpu
-        .as_ref()
-        .map_or("passed".to_owned(), |why| format!("not run: {why}"));
+    let gpu = no_gpu.is_none();
+    let emulated = if on_hopper { EMULATED.as_slice() } else { &[] };
 
     let (selection, filter) = (&cargo::selection(cuda), &filter);
-    cmd!(sh, "cargo test {selection...} -- {filter...}").run()?;
-    let rust_on_gpu = |is_hopper: bool| {
-        // Those tests hold the vendors' libraries to what they do on Hopper.
-        let skip = (!is_hopper).then_some("--skip=backends::");
-        cmd!(
-            sh,
-            "cargo test {selection...} --test all -- --ignored {skip...} {filter...}"
-        )
-        .run()
+    let rust = |targets: &[&str], options: &[&str]| -> Result<String> {
+        let cargo = cmd!(sh, "cargo test --no-fail-fast {selection...} {targets...}");
+        cargo.arg("--").args(options).args(filter).run()?;
+        Ok("passed".to_owned())
     };
-    if no_gpu.is_none() {
-        rust_on_gpu(on_hopper)?;
-    }
-    let mut summary = vec![
-        ("Rust, on the CPU", "passed".to_owned()),
-        ("Rust, on the GPU", on_gpu),
+    let rust_on_gpu = |is_hopper: bool| match &no_gpu {
+        Some(why) => Ok(format!("not run: {why}")),
+        None if is_hopper => rust(&["--tests"], &["--ignored"]),
+        // Those tests hold the vendors' libraries to what they do on Hopper.
+        None => rust(&["--tests"], &["--ignored", "--skip=backends::"]),
+    };
+    // A suite that fails stops no other, so that one run on a new GPU tells the most.
+    let mut outcomes = vec![
+        ("Rust, on the CPU", rust(&[], &[])),
+        ("Rust, on the GPU", rust_on_gpu(on_hopper)),
     ];
-
-    let emulated = if on_hopper { EMULATED.as_slice() } else { &[] };
     for &(architecture, suite) in emulated {
         let _switch = sh.push_env(SWITCH, architecture);
-        rust_on_gpu(false)?;
-        summary.push((suite, "passed".to_owned()));
+        outcomes.push((suite, rust_on_gpu(false)));
     }
 
+    let not_run = |why: &str| Ok(format!("not run: {why}"));
     if filter.is_some() {
-        summary.push((
-            "C, Python, candle",
-            "not run: a filter picks Rust tests".to_owned(),
-        ));
+        outcomes.push(("C, Python, candle", not_run("a filter picks Rust tests")));
     } else {
         // Naming the tests keeps their dependencies' features on, so nothing builds twice.
         let build = Build::new(sh, "dev", cuda, &["--lib", "--bins", "--test", "all"])?;
-        let gpu = no_gpu.is_none();
         let c = if cuda {
-            c_tests(sh, &build, gpu)?
+            c_tests(sh, &build, gpu)
         } else {
-            "not run: `cuda` is off".to_owned()
+            not_run("`cuda` is off")
         };
-        summary.push(("C", c));
-        summary.push(("Python", python_tests(sh, &build, gpu, emulated, install)?));
+        outcomes.push(("C", c));
+        outcomes.push(("Python", python_tests(sh, &build, gpu, emulated, install)));
         let candle = if install {
-            candle_tests(sh, gpu)?
+            candle_tests(sh, gpu)
         } else {
-            "not run: --no-install".to_owned()
+            not_run("--no-install")
         };
-        summary.push(("candle", candle));
+        outcomes.push(("candle", candle));
     }
 
     println!();
-    summary
-        .iter()
-        .for_each(|(suite, outcome)| println!("{suite:<18} {outcome}"));
+    for (suite, outcome) in &outcomes {
+        match outcome {
+            Ok(outcome) => println!("{suite:<18} {outcome}"),
+            Err(error) => println!("{suite:<18} FAILED: {error:#}"),
+        }
+    }
+    ensure!(
+        outcomes.iter().all(|(_, outcome)| outcome.is_ok()),
+        "some tests failed"
+    );
     Ok(())
+}
+
+/// The tests of the planner and of the release's plans need Hopper's kernels, on any machine.
+pub fn build_for_tests(sh: &Shell) {
+    gpu::build_for_this_machine(sh, &[gpu::HOPPER]);
 }
 
 fn c_tests(sh: &Shell, build: &Build, gpu: bool) -> Result<String> {
