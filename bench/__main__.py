@@ -6,6 +6,7 @@
   blockwise    The block-scaled GEMM against DeepGEMM and cuBLASLt.
   grouped      The grouped GEMM against DeepGEMM and torch._scaled_grouped_mm.
   weight-only  The weight-only GEMM against bf16 and Humming.
+  bandwidth    Decode GEMMs against a copy, on any GPU, and the weight-only GEMM's TFLOP/s.
   sparse       The 2:4 sparse GEMM against dense cuBLASLt, torchao and cuSPARSELt.
   linear       A layer's forward and backward passes against bf16 and torchao.
   model        transformers' Llama-8B in decode and prefill, against bf16 and torchao.
@@ -35,6 +36,7 @@ BENCHMARKS = (
     "blockwise",
     "grouped",
     "weight-only",
+    "bandwidth",
     "linear",
     "model",
     "mlp",
