@@ -31,11 +31,14 @@ jobs:
             compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no
         run: cargo test --workspace --exclude xtask --features cuda --test all -- --ignored --skip large
       - name: compute-sanitizer, on the code for Ampere and Ada
+        # racecheck is too slow for the whole suite, and `each_kernel` forces every GEMM kernel.
         run: |
+          check() {
+            CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="compute-sanitizer --tool $1 --error-exitcode 1 --report-api-errors no" \
+              cargo test --workspace --exclude xtask --features cuda --test all -- --ignored "${@:2}"
+          }
           for architecture in 80 89; do
-            for tool in memcheck racecheck; do
-              FP8_EMULATE_ARCH=$architecture \
-                CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER="compute-sanitizer --tool $tool --error-exitcode 1 --report-api-errors no" \
-                cargo test --workspace --exclude xtask --features cuda --test all -- --ignored --skip large --skip backends::
-            done
+            export FP8_EMULATE_ARCH=$architecture
+            check memcheck --skip large --skip backends::
+            check racecheck families::each_kernel
           done

@@ -85,11 +85,13 @@ impl MatmulProblem {
     /// ```
     /// use fp8_ops::{DType, Device, MatmulOptions, MatmulProblem};
     ///
-    /// let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
-    /// let options = MatmulOptions::new(DType::BF16);
-    /// MatmulProblem::new([1, 4096, 4096], [DType::BF16, DType::E4M3], &options)
-    ///     .check_support(&device)?;
-    /// # Ok::<(), fp8_ops::Error>(())
+    /// fn can_decode_weight_only(device: &Device) -> bool {
+    ///     let options = MatmulOptions::new(DType::BF16);
+    ///     let problem = MatmulProblem::new([1, 4096, 4096], [DType::BF16, DType::E4M3], &options);
+    ///     problem.check_support(device).is_ok()
+    /// }
+    ///
+    /// assert!(can_decode_weight_only(&Device::cpu()));
     /// ```
     ///
     /// # Errors

@@ -3,6 +3,8 @@
 //! The other GPU tests check them too, in a second run under that variable. These check what only
 //! this family has.
 
+use std::collections::BTreeMap;
+
 use fp8_ops::DType::{BF16, F16, F32};
 use fp8_ops::Format::{E4M3, E5M2};
 use fp8_ops::Granularity::{PerRow, PerTensor};
@@ -11,7 +13,7 @@ use fp8_ops::{
     Tensor, scaled_mm, weight_only_mm,
 };
 use fp8_tests::child::{in_child, run_in_child};
-use fp8_tests::matmul::{Data, Spec, constant, with_scales};
+use fp8_tests::matmul::{BLOCK_PAIRS, Data, Spec, constant, with_scales};
 use fp8_tests::{assert_error, download, on_gpu, upload};
 
 const SWITCH: &str = "FP8_EMULATE_ARCH";
@@ -19,6 +21,11 @@ const SWITCH: &str = "FP8_EMULATE_ARCH";
 on_gpu!(
     auto_chooses_by_the_gpu,
     a_plan_for_another_gpu_is_refused,
+    each_kernel_for_dense_codes,
+    each_kernel_for_sparse_codes,
+    each_kernel_for_f16_activations,
+    each_kernel_for_bf16_activations,
+    each_kernel_for_block_scales,
     each_plan_decodes_each_code,
     batch_invariant_plans_give_the_same_bits,
 );
@@ -87,6 +94,66 @@ fn a_plan_for_another_gpu_is_refused(device: &Device) -> Result<()> {
     let words = ["`plan`", device.name()];
     assert_error(refused, ErrorKind::InvalidArgument, &words);
     Ok(())
+}
+
+/// Runs each kernel of a kind once, on a problem that is small enough for racecheck.
+///
+/// One block takes several tiles. K wraps the ring of stages, and ends within a stage.
+fn check_each_kernel(device: &Device, kind: impl Fn(Spec) -> Spec) -> Result<()> {
+    if !runs_this_family(device) {
+        return Ok(());
+    }
+    let sizes = [9, 264, 1184];
+    for formats in [[E4M3, E4M3], [E4M3, E5M2]] {
+        let spec = Spec::new(sizes, Data::Integers);
+        let case = kind(Spec { formats, ..spec }).on(device);
+        let options = (case.options(BF16).accumulation(Accumulation::Fast)).sm_limit(1);
+        let mut kernels = BTreeMap::new();
+        for plan in case.problem(sizes, &options).plans(device)? {
+            if let Some(kernel) = plan.name().strip_suffix("_split2") {
+                kernels.insert(kernel, plan);
+            } else if !plan.name().contains("_split") {
+                kernels.entry(plan.name()).or_insert(plan);
+            }
+        }
+        assert!(!kernels.is_empty());
+        for plan in kernels.into_values() {
+            case.check(&options.plan(plan));
+        }
+    }
+    Ok(())
+}
+
+fn each_kernel_for_dense_codes(device: &Device) -> Result<()> {
+    check_each_kernel(device, |spec| spec)
+}
+
+fn each_kernel_for_sparse_codes(device: &Device) -> Result<()> {
+    check_each_kernel(device, |spec| Spec {
+        sparse: true,
+        ..spec
+    })
+}
+
+fn each_kernel_for_f16_activations(device: &Device) -> Result<()> {
+    check_each_kernel(device, |spec| Spec {
+        activations: Some(F16),
+        ..spec
+    })
+}
+
+fn each_kernel_for_bf16_activations(device: &Device) -> Result<()> {
+    check_each_kernel(device, |spec| Spec {
+        activations: Some(BF16),
+        ..spec
+    })
+}
+
+fn each_kernel_for_block_scales(device: &Device) -> Result<()> {
+    check_each_kernel(device, |spec| Spec {
+        granularities: BLOCK_PAIRS[0],
+        ..spec
+    })
 }
 
 /// Row i has code i in one of its columns, and zeros beside it. So its sum is that code's value.
