@@ -35,7 +35,7 @@ static void* device_alloc(size_t bytes) {
 
 static fp8_matrix new_matrix(int64_t rows, int64_t cols, fp8_dtype dtype, size_t element_bytes) {
   void* data = device_alloc((size_t)(rows * cols) * element_bytes);
-  return (fp8_matrix){.data = data, .rows = rows, .cols = cols, .stride = cols, .dtype = dtype};
+  return fp8_make_matrix(data, rows, cols, cols, dtype);
 }
 
 /* Each row gets a magnitude of its own, so the product is right only if the scales are. */
@@ -48,15 +48,13 @@ static void fill(float* values, int rows) {
 /* Uploads rows x K values, and returns their E4M3 codes with a scale for each row. */
 static fp8_quantize_output quantize_rows(fp8_context* context, const float* values, int64_t rows,
                                          cudaStream_t stream) {
+  const fp8_matrix codes = new_matrix(rows, K, FP8_DTYPE_E4M3, 1);
+  float* scales = device_alloc((size_t)rows * sizeof(float));
   const fp8_quantize_args args = {
       .struct_size = sizeof(fp8_quantize_args),
       .in = new_matrix(rows, K, FP8_DTYPE_F32, sizeof(float)),
-      .out.codes = new_matrix(rows, K, FP8_DTYPE_E4M3, 1),
-      .out.scales = {.data = device_alloc((size_t)rows * sizeof(float)),
-                     .rows = rows,
-                     .cols = 1,
-                     .block_rows = 1,
-                     .block_cols = FP8_WHOLE_AXIS},
+      .out.codes = codes,
+      .out.scales = fp8_make_scales(scales, codes, 1, FP8_WHOLE_AXIS),
   };
   const size_t bytes = (size_t)rows * K * sizeof(float);
   check_cuda(cudaMemcpyAsync(args.in.data, values, bytes, cudaMemcpyHostToDevice, stream));

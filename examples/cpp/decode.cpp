@@ -48,12 +48,12 @@ class Matrix {
   Matrix(int64_t rows, int64_t cols, fp8_dtype dtype)
       : bytes_(static_cast<size_t>(rows * cols) * (dtype == FP8_DTYPE_F32 ? sizeof(float) : 1)),
         memory_(own<void, cudaFree>([&](void** data) { return cudaMalloc(data, bytes_); })),
-        view_{memory_.get(), rows, cols, cols, dtype} {}
+        view_(fp8_make_matrix(memory_.get(), rows, cols, cols, dtype)) {}
 
   const fp8_matrix& view() const { return view_; }
 
   fp8_scales as_row_scales() const {
-    return {static_cast<float*>(view_.data), view_.rows, 1, 1, FP8_WHOLE_AXIS};
+    return fp8_make_scales(static_cast<const float*>(view_.data), view_, 1, FP8_WHOLE_AXIS);
   }
 
   void upload(const std::vector<float>& values, cudaStream_t stream) {
@@ -94,17 +94,13 @@ struct Operand {
 };
 
 // The planner's first choice. An engine could time the others in the list, and keep the fastest.
-const fp8_gemm_plan* choose_plan(const fp8_context* context) {
+const fp8_gemm_plan* choose_plan(const fp8_context* context, const fp8_gemm_args& gemm) {
   fp8_device_info device{};
   device.struct_size = sizeof device;
   check(fp8_context_device_info(context, &device));
   fp8_gemm_problem problem{};
   problem.struct_size = sizeof problem;
-  problem.m = kTokens;
-  problem.n = kOutputs;
-  problem.k = kInputs;
-  problem.a_dtype = problem.b_dtype = FP8_DTYPE_E4M3;
-  problem.out_dtype = FP8_DTYPE_F32;
+  check(fp8_gemm_problem_of(&gemm, nullptr, 0, &problem));
   const fp8_gemm_plan* plan = nullptr;
   size_t count = 0;
   check(fp8_gemm_list_plans(&device, &problem, &plan, 1, &count));
@@ -157,7 +153,7 @@ bool run() {
   gemm.b = w.codes.view();
   gemm.b_scales = w.scales.as_row_scales();
   gemm.out = y.view();
-  gemm.plan = choose_plan(context.get());
+  gemm.plan = choose_plan(context.get(), gemm);
 
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
   x.quantize(context.get(), FP8_PRODUCER_RMS_NORM, stream);

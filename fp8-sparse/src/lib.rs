@@ -7,7 +7,7 @@
 //! use fp8_ops::{DType, Device, Format, Granularity, MatmulOptions, Tensor, quantize};
 //! use fp8_sparse::{sparse_mm, sparsify};
 //!
-//! let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+//! let device = Device::cpu(); // or Device::cuda(0)?
 //! let w = Tensor::from_slice(&device, &[1.0f32, 448.0, -2.0, 64.0].repeat(8), [1, 32])?;
 //! let x = Tensor::from_slice(&device, &[448.0f32; 32], [1, 32])?;
 //!

@@ -12,7 +12,7 @@ use crate::SparseWeight;
 /// use fp8_ops::{DType, Device, Format, Granularity, Tensor};
 /// use fp8_sparse::{SparseLinear, sparsify};
 ///
-/// let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+/// let device = Device::cpu(); // or Device::cuda(0)?
 /// let weight = sparsify(&Tensor::zeros(&device, DType::BF16, [32, 64])?, Format::E4M3)?;
 /// let layer = SparseLinear::new(weight, None, Activations::Dynamic(Granularity::PerRow))?;
 /// let y = layer.forward(&Tensor::zeros(&device, DType::BF16, [8, 64])?)?;

@@ -1,5 +1,62 @@
 /* FP8 casts, quantization and GEMMs for NVIDIA GPUs from Ampere on.
  *
+ * A value is stored as an 8-bit code, and a block of values shares an f32 scale. This program runs
+ * a linear layer, y = x * w^T, with a scale for each row of x and of w:
+ *
+ *     #include <cuda_runtime_api.h>
+ *     #include <fp8.h>
+ *     #include <stdio.h>
+ *     #include <stdlib.h>
+ *
+ *     enum { M = 1, N = 2, K = 16 };
+ *
+ *     static void check(fp8_status status) {
+ *       if (status == FP8_SUCCESS) return;
+ *       fprintf(stderr, "error: %s\n", fp8_last_error());
+ *       exit(EXIT_FAILURE);
+ *     }
+ *
+ *     // Memory that both the host and the GPU can reach, which keeps this example short.
+ *     static void* allocate(size_t bytes) {
+ *       void* memory = NULL;
+ *       if (cudaMallocManaged(&memory, bytes, cudaMemAttachGlobal) != cudaSuccess) abort();
+ *       return memory;
+ *     }
+ *
+ *     static fp8_quantize_output quantize(fp8_context* context, const float* values, int rows) {
+ *       const fp8_matrix codes = fp8_make_matrix(allocate(rows * K), rows, K, K, FP8_DTYPE_E4M3);
+ *       const fp8_quantize_args args = {
+ *           .struct_size = sizeof args,
+ *           .in = fp8_make_matrix(values, rows, K, K, FP8_DTYPE_F32),
+ *           .out.codes = codes,
+ *           .out.scales = fp8_make_scales(allocate(rows * 4), codes, 1, FP8_WHOLE_AXIS),
+ *       };
+ *       check(fp8_quantize(context, &args, NULL));
+ *       return args.out;
+ *     }
+ *
+ *     int main(void) {
+ *       fp8_context* context;
+ *       check(fp8_context_create(FP8_ABI_VERSION, 0, 0, &context));
+ *       float *x = allocate(M * K * 4), *w = allocate(N * K * 4), *y = allocate(M * N * 4);
+ *       for (int i = 0; i < M * K; i++) x[i] = 0.5f;
+ *       for (int i = 0; i < N * K; i++) w[i] = i < K ? 1 : -3;
+ *
+ *       const fp8_quantize_output xq = quantize(context, x, M), wq = quantize(context, w, N);
+ *       const fp8_gemm_args args = {
+ *           .struct_size = sizeof args,
+ *           .a = xq.codes,
+ *           .a_scales = xq.scales,
+ *           .b = wq.codes,
+ *           .b_scales = wq.scales,
+ *           .out = fp8_make_matrix(y, M, N, N, FP8_DTYPE_F32),
+ *       };
+ *       check(fp8_gemm(context, &args, NULL));
+ *       if (cudaDeviceSynchronize() != cudaSuccess) abort();
+ *       printf("%g %g\n", y[0], y[1]);  // 8 -24
+ *       fp8_context_destroy(context);
+ *     }
+ *
  * These rules hold for every function. A section, a struct or a function may add its own.
  *
  * Values     real = code * scale. The reciprocal of a scale is called the multiplier.
@@ -17,6 +74,8 @@
  * Structs    Zero an argument struct, set `struct_size` to its sizeof, then fill it in. Zero is
  *            the default of every optional field. Structs are on the host, and none is used after
  *            the call returns.
+ * Inputs     No call writes to an input. Inputs and outputs share their struct types, so a pointer
+ *            to const goes in through fp8_make_matrix(), fp8_make_scales() or fp8_input().
  */
 #ifndef FP8_H
 #define FP8_H
@@ -30,8 +89,17 @@
 #define FP8_API
 #endif
 
+/* Gives a pointer to const the type of a field that is an input of one function and an output of
+ * another, such as `packed`. */
 #ifdef __cplusplus
+extern "C++" template <class T>
+inline T* fp8_input(const T* data) {
+  return const_cast<T*>(data);
+}
+
 extern "C" {
+#else
+static inline void* fp8_input(const void* data) { return (void*)(uintptr_t)data; }
 #endif
 
 /* ---- Versions and errors ---------------------------------------------------------------- */
@@ -148,6 +216,22 @@ typedef struct fp8_scales {
   int64_t block_cols;
 } fp8_scales;
 
+/** A matrix over `data`, which may point to const if the matrix is an input. */
+static inline fp8_matrix fp8_make_matrix(const void* data, int64_t rows, int64_t cols,
+                                         int64_t stride, fp8_dtype dtype) {
+  const fp8_matrix matrix = {fp8_input(data), rows, cols, stride, dtype};
+  return matrix;
+}
+
+/** The scales at `data` of such blocks of `matrix`. `data` may point to const for an input. */
+static inline fp8_scales fp8_make_scales(const float* data, fp8_matrix matrix, int64_t block_rows,
+                                         int64_t block_cols) {
+  const fp8_scales scales = {
+      fp8_input(data), block_rows > 0 ? (matrix.rows + block_rows - 1) / block_rows : 1,
+      block_cols > 0 ? (matrix.cols + block_cols - 1) / block_cols : 1, block_rows, block_cols};
+  return scales;
+}
+
 /* ---- Casts and quantization ---------------------------------------------------------------
  *
  * Layout      Any width and stride, and no alignment beyond the element's. Rows that start at
@@ -234,7 +318,7 @@ enum {
 
 /** One quantized result, and how to scale it. */
 typedef struct fp8_quantize_output {
-  /** Any FP8 format. */
+  /** Any FP8 format. fp8_quantize() says when it may be f32, f16 or bf16. */
   fp8_matrix codes;
   /** The blocks of `codes`, and where their scales go. `data` may be NULL if a multiplier or a
    * scale is given. */
@@ -306,11 +390,25 @@ typedef struct fp8_quantize_args {
 /** Produces values, scales them and casts them to FP8, in one orientation or both.
  *
  * The scales of an empty matrix are still written, where it has any.
+ *
+ * To get the values themselves, as an embedding or a weight-only GEMM needs them, give `out.codes`
+ * the dtype f32, f16 or bf16, and leave the rest of `out` zero. They are rounded once. The input is
+ * then not FP8, and there is no `transposed` and no `amax`.
  */
 FP8_API fp8_status fp8_quantize(fp8_context* context, const fp8_quantize_args* args, void* stream);
 
 /** The scratch memory that fp8_quantize() needs for these arguments. */
 FP8_API fp8_status fp8_quantize_workspace_size(const fp8_quantize_args* args, size_t* bytes);
+
+/** fp8_quantize() of an input whose rows each hold `heads` heads of D values, such as the keys
+ * among the columns of a fused projection. A norm, or a scale for each row, then covers one head.
+ *
+ * `in` and `up` are T x (heads * D), and not FP8. The other arguments, and the size of the
+ * workspace, are those for an input of (T * heads) x D. There is no gather, no `residual` and no
+ * `transposed`, and scales are for the tensor, rows or {1, 128} blocks.
+ */
+FP8_API fp8_status fp8_quantize_heads(fp8_context* context, const fp8_quantize_args* args,
+                                      int64_t heads, void* stream);
 
 typedef struct fp8_dequantize_args {
   size_t struct_size;
@@ -761,6 +859,18 @@ FP8_API fp8_status fp8_gemm_check_groups(fp8_context* context, const fp8_gemm_ar
 FP8_API fp8_status fp8_gemm_reference(fp8_context* context, const fp8_gemm_args* args,
                                       void* stream);
 
+/** out = a * b^T + bias, for a layer that stays out of FP8, such as a model's head or a router.
+ *
+ * `a` and `b` have one dtype, which like that of `out` is f32, f16 or bf16. There are no scales,
+ * no `out_multiplier`, no `out_amax` and no `batch`. It accumulates in f32, is always batch
+ * invariant, needs no workspace, and ignores `accumulation` and `plan`.
+ *
+ * It takes any K and alignment, and is made for few rows: it uses the tensor cores for f16 and bf16
+ * if K and the strides are multiples of 8, and `a` and `b` are aligned to 16 bytes.
+ */
+FP8_API fp8_status fp8_unquantized_gemm(fp8_context* context, const fp8_gemm_args* args,
+                                        void* stream);
+
 /** Which scales a GEMM has. */
 typedef int32_t fp8_gemm_scaling;
 enum {
@@ -793,6 +903,15 @@ typedef struct fp8_gemm_problem {
    * with groups along K, `k` is an average GEMM's. */
   int32_t grouped;
 } fp8_gemm_problem;
+
+/** Checks a call's arguments as the call would, and fills `problem`, whose `struct_size` the caller
+ * has set. Needs no GPU, and reads no data.
+ *
+ * For fp8_gemm(), `gate` is NULL and `packed_bytes` is 0. For fp8_gated_gemm() or
+ * fp8_sparse_gemm(), give the one that it takes.
+ */
+FP8_API fp8_status fp8_gemm_problem_of(const fp8_gemm_args* args, const fp8_gate* gate,
+                                       size_t packed_bytes, fp8_gemm_problem* problem);
 
 /** A workspace size that serves every plan and every M up to `problem->m`: at most 32 MiB.
  *

@@ -177,7 +177,7 @@ pub const FP8_SCALING_GIVEN_SCALE: fp8_scaling = 3;
 #[repr(C)]
 #[derive(Debug, Copy, Clone, PartialEq)]
 pub struct fp8_quantize_output {
-    /// Any FP8 format.
+    /// Any FP8 format. fp8_quantize() says when it may be f32, f16 or bf16.
     pub codes: fp8_matrix,
     /** The blocks of `codes`, and where their scales go. `data` may be NULL if a multiplier or a
  scale is given.*/
@@ -910,7 +910,11 @@ unsafe extern "C" {
     ) -> fp8_status;
     /** Produces values, scales them and casts them to FP8, in one orientation or both.
 
- The scales of an empty matrix are still written, where it has any.*/
+ The scales of an empty matrix are still written, where it has any.
+
+ To get the values themselves, as an embedding or a weight-only GEMM needs them, give `out.codes`
+ the dtype f32, f16 or bf16, and leave the rest of `out` zero. They are rounded once. The input is
+ then not FP8, and there is no `transposed` and no `amax`.*/
     pub fn fp8_quantize(
         context: *mut fp8_context,
         args: *const fp8_quantize_args,
@@ -920,6 +924,18 @@ unsafe extern "C" {
     pub fn fp8_quantize_workspace_size(
         args: *const fp8_quantize_args,
         bytes: *mut usize,
+    ) -> fp8_status;
+    /** fp8_quantize() of an input whose rows each hold `heads` heads of D values, such as the keys
+ among the columns of a fused projection. A norm, or a scale for each row, then covers one head.
+
+ `in` and `up` are T x (heads \* D), and not FP8. The other arguments, and the size of the
+ workspace, are those for an input of (T \* heads) x D. There is no gather, no `residual` and no
+ `transposed`, and scales are for the tensor, rows or {1, 128} blocks.*/
+    pub fn fp8_quantize_heads(
+        context: *mut fp8_context,
+        args: *const fp8_quantize_args,
+        heads: i64,
+        stream: *mut ::core::ffi::c_void,
     ) -> fp8_status;
     /// out = code \* scale in f32, then rounded to the output's dtype.
     pub fn fp8_dequantize(
@@ -1057,6 +1073,30 @@ unsafe extern "C" {
         context: *mut fp8_context,
         args: *const fp8_gemm_args,
         stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /** out = a \* b^T + bias, for a layer that stays out of FP8, such as a model's head or a router.
+
+ `a` and `b` have one dtype, which like that of `out` is f32, f16 or bf16. There are no scales,
+ no `out_multiplier`, no `out_amax` and no `batch`. It accumulates in f32, is always batch
+ invariant, needs no workspace, and ignores `accumulation` and `plan`.
+
+ It takes any K and alignment, and is made for few rows: it uses the tensor cores for f16 and bf16
+ if K and the strides are multiples of 8, and `a` and `b` are aligned to 16 bytes.*/
+    pub fn fp8_unquantized_gemm(
+        context: *mut fp8_context,
+        args: *const fp8_gemm_args,
+        stream: *mut ::core::ffi::c_void,
+    ) -> fp8_status;
+    /** Checks a call's arguments as the call would, and fills `problem`, whose `struct_size` the caller
+ has set. Needs no GPU, and reads no data.
+
+ For fp8_gemm(), `gate` is NULL and `packed_bytes` is 0. For fp8_gated_gemm() or
+ fp8_sparse_gemm(), give the one that it takes.*/
+    pub fn fp8_gemm_problem_of(
+        args: *const fp8_gemm_args,
+        gate: *const fp8_gate,
+        packed_bytes: usize,
+        problem: *mut fp8_gemm_problem,
     ) -> fp8_status;
     /** A workspace size that serves every plan and every M up to `problem->m`: at most 32 MiB.
 

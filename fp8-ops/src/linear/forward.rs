@@ -21,7 +21,7 @@ use crate::vendor::UnquantizedMm;
 /// use fp8_ops::linear::{Backward, Forward, GradientsMut, Keep, Recipe};
 /// use fp8_ops::{DType, Device, Tensor, Workspace};
 ///
-/// let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+/// let device = Device::cpu(); // or Device::cuda(0)?
 /// let (stream, recipe) = (device.default_stream(), Recipe::tensorwise());
 /// let zeros = |shape| Tensor::zeros(&device, DType::BF16, shape);
 /// let (x, weight, mut y) = (zeros([8, 64])?, zeros([32, 64])?, zeros([8, 32])?);
@@ -232,6 +232,6 @@ unsafe impl Pass for Forward<'_> {
         let options = (self.recipe.matmul_options(out.dtype()))
             .accumulation(self.recipe.forward_accumulation);
         let options = self.bias.map_or(options, |bias| options.bias(bias));
-        runner.multiply(x, &weight, &options, out)
+        runner.multiply(x, weight, &options, out)
     }
 }

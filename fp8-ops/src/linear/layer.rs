@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use fp8_core::plumbing::{check_placement, ensure, error, new_output};
+use fp8_core::plumbing::{check_placement, ensure, error, in_op, new_output};
 use fp8_core::{DType, Device, Result, Shape, Tensor, TensorMut, TensorRef, Workspace};
 
 use super::checks::{check_bias, output_shape};
@@ -13,6 +13,7 @@ use super::{
 };
 use crate::quantize::check_high_precision;
 
+const FORWARD: &str = "Linear::forward";
 const BACKWARD: &str = "Linear::backward";
 
 /// A trainable linear layer, with explicit forward and backward passes.
@@ -135,7 +136,7 @@ impl Linear {
     /// If `x` has another width or device, or is not f32, f16 or bf16. Also if the device is out of
     /// memory, or during a capture.
     pub fn forward<'a>(&mut self, x: impl Into<TensorRef<'a>>) -> Result<(Tensor, Saved)> {
-        const OP: &str = "Linear::forward";
+        const OP: &str = FORWARD;
         let x = x.into();
         let mut out = self.new_output(OP, &x)?;
         let output = (out.dtype(), out.shape());
@@ -208,7 +209,8 @@ impl Linear {
         let pass = Backward::new(self.recipe, grad_output, &self.weight, gradients)
             .saved(Keep::Input, &saved.bytes)
             .delayed(&mut self.delayed);
-        let mut workspace = Workspace::new(device, pass.workspace_size()?)?;
+        let mut workspace =
+            Workspace::new(device, pass.workspace_size()?).map_err(in_op(BACKWARD))?;
         pass.run(&device.default_stream(), &mut workspace)
     }
 
@@ -265,7 +267,7 @@ fn run_forward<'a>(device: &Device, mut pass: Forward<'a>, bias: Option<&'a Tens
     if let Some(bias) = bias {
         pass = pass.bias(bias);
     }
-    let mut workspace = Workspace::new(device, pass.workspace_size()?)?;
+    let mut workspace = Workspace::new(device, pass.workspace_size()?).map_err(in_op(FORWARD))?;
     pass.run(&device.default_stream(), &mut workspace)
 }
 

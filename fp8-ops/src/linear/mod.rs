@@ -11,7 +11,7 @@
 //! use fp8_ops::linear::{Linear, Recipe};
 //! use fp8_ops::{Device, Tensor};
 //!
-//! let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+//! let device = Device::cpu(); // or Device::cuda(0)?
 //! let weight = Tensor::from_slice(&device, &[1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3])?;
 //! let mut layer = Linear::new(weight, None, Recipe::rowwise())?;
 //!

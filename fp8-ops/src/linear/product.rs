@@ -85,12 +85,12 @@ impl<'a> Product<'a> {
                 let out = self.out.slice_cols(cols.clone())?;
                 runner.scope(|runner| {
                     let half = runner.prepare(factor.rows(cols)?, None)?;
-                    runner.multiply(gradient, &half, &self.options, out)
+                    runner.multiply(gradient, half, &self.options, out)
                 })
             });
         }
         let factor = self.whole_factor(runner)?;
-        runner.multiply(gradient, &factor, &self.options, self.out)
+        runner.multiply(gradient, factor, &self.options, self.out)
     }
 
     fn run_in_halves(mut self, runner: &mut Runner<'a>, halves: [Range<usize>; 2]) -> Result<()> {
@@ -99,7 +99,7 @@ impl<'a> Product<'a> {
             let out = self.out.slice_rows(rows.clone())?;
             runner.scope(|runner| {
                 let half = runner.prepare(self.gradient.rows(rows)?, None)?;
-                runner.multiply(half, &factor, &self.options, out)
+                runner.multiply(half, factor, &self.options, out)
             })
         })
     }

@@ -8,9 +8,8 @@ use fp8_core::{
     TensorRef, Workspace,
 };
 
+use super::Cast;
 use super::arena::{Arena, bytes_of};
-use super::weight::Weight;
-use super::{Cast, FrozenWeight};
 use crate::matmul::Matmul;
 use crate::vendor::UnquantizedMm;
 use crate::{
@@ -155,14 +154,11 @@ impl<'a> Runner<'a> {
     pub fn multiply(
         &mut self,
         a: ScaledTensorRef,
-        b: &impl FrozenWeight,
+        b: ScaledTensorRef,
         options: &MatmulOptions,
         out: TensorRef<'a>,
     ) -> Result<()> {
-        match b.as_weight() {
-            Weight::Dense(b) => self.run(&Matmul::scaled(a, b, options), out),
-            Weight::Packed(b) => self.run(&Matmul::sparse(a, b, options), out),
-        }
+        self.run(&Matmul::scaled(a, b, options), out)
     }
 
     pub fn run(&mut self, matmul: &Matmul, out: TensorRef<'a>) -> Result<()> {

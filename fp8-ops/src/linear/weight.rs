@@ -1,11 +1,12 @@
-//! What a layer needs of an FP8 weight, however its codes are stored.
+//! What a layer needs of a weight, however it is stored.
 
-use fp8_core::{ScaledTensor, ScaledTensorRef};
+use fp8_core::{Format, Granularity, ScaledTensor, ScaledTensorRef, Shape, Tensor, TensorRef};
 
-use crate::matmul::{PackedWeight, WeightParts};
+use crate::matmul::PackedWeight;
 
 /// The weight of a [`FrozenLinear`](super::FrozenLinear): a [`ScaledTensor`], a sparse weight of
-/// `fp8-sparse`, or a view of either. Only this library's types implement it.
+/// `fp8-sparse`, a [`Tensor`] that is not quantized, or a view of any of those. Only this library's
+/// types implement it.
 pub trait FrozenWeight: AsWeight {}
 
 impl<W: AsWeight> FrozenWeight for W {}
@@ -16,25 +17,51 @@ pub trait AsWeight {
 }
 
 #[derive(Clone, Copy)]
-#[expect(clippy::large_enum_variant, reason = "it is a short-lived view")]
 pub enum Weight<'a> {
     Dense(ScaledTensorRef<'a>),
     Packed(&'a dyn PackedWeight),
+    Unquantized(TensorRef<'a>),
 }
 
 impl<'a> Weight<'a> {
     #[inline]
-    pub(super) fn parts(self) -> WeightParts<'a> {
+    pub(super) fn storage(self) -> TensorRef<'a> {
         match self {
-            Self::Packed(weight) => weight.parts(),
-            Self::Dense(weight) => WeightParts {
-                storage: weight.codes(),
-                scales: weight.scales(),
-                shape: weight.shape(),
-                format: weight.format(),
-                granularity: weight.granularity(),
-            },
+            Self::Dense(weight) => weight.codes(),
+            Self::Packed(weight) => weight.parts().storage,
+            Self::Unquantized(weight) => weight,
         }
+    }
+
+    #[inline]
+    pub(super) fn shape(self) -> Shape {
+        match self {
+            Self::Packed(weight) => weight.parts().shape,
+            _ => self.storage().shape(),
+        }
+    }
+
+    /// How it is quantized, if it is.
+    pub(super) fn scheme(self) -> Option<(Format, Granularity)> {
+        match self {
+            Self::Dense(weight) => Some((weight.format(), weight.granularity())),
+            Self::Packed(weight) => Some((weight.parts().format, weight.parts().granularity)),
+            Self::Unquantized(_) => None,
+        }
+    }
+}
+
+impl AsWeight for Tensor {
+    #[inline]
+    fn as_weight(&self) -> Weight<'_> {
+        Weight::Unquantized(self.view())
+    }
+}
+
+impl AsWeight for TensorRef<'_> {
+    #[inline]
+    fn as_weight(&self) -> Weight<'_> {
+        Weight::Unquantized(*self)
     }
 }
 

@@ -1,10 +1,10 @@
 //! Casts between dtypes, with no scale.
 
 use fp8_core::plumbing::{Launch, check_placement, ensure, error, ffi, new_output, sys};
-use fp8_core::{DType, Overflow, Result, Stream, Tensor, TensorMut, TensorRef};
+use fp8_core::{DType, Overflow, Result, Stream, Tensor, TensorMut};
 
 use super::checks::check_shape;
-use super::{Source, cpu};
+use super::{IntoSource, Source, cpu, dequantize_into};
 
 const OP: &str = "cast";
 
@@ -24,15 +24,29 @@ const OP: &str = "cast";
 /// # Ok::<(), fp8_ops::Error>(())
 /// ```
 ///
+/// `x` may also be a [`Source`], whose values it rounds to f32, f16 or bf16. This is an embedding:
+///
+/// ```
+/// use fp8_ops::{DType, Device, Overflow, Source, Tensor, cast};
+///
+/// let table = Tensor::from_slice(&Device::cpu(), &[1.0f32, 2.0, 3.0, 4.0], [2, 2])?;
+/// let tokens = Tensor::from_slice(&Device::cpu(), &[1i32, 0, 1], [3])?;
+/// let rows = cast(Source::gather(&table, &tokens), DType::F32, Overflow::default())?;
+/// assert_eq!(rows.to_vec::<f32>()?, [3.0, 4.0, 1.0, 2.0, 3.0, 4.0]);
+/// # Ok::<(), fp8_ops::Error>(())
+/// ```
+///
 /// # Errors
 ///
-/// If a dtype is an integer, both are FP8, or the result cannot be allocated. Between two FP8
-/// formats, use [`requantize`](crate::requantize).
-pub fn cast<'a>(x: impl Into<TensorRef<'a>>, dtype: DType, overflow: Overflow) -> Result<Tensor> {
-    let x = x.into();
-    check_dtypes(x.dtype(), dtype)?;
-    let mut out = new_output(OP, x.device(), dtype, x.shape())?;
-    cast_into(&x.device().default_stream(), x, overflow, &mut out)?;
+/// - A dtype is an integer, or both are FP8. Between those, use [`requantize`](crate::requantize).
+/// - `x` breaks a rule of [`Source`], or is more than a tensor and `dtype` is FP8.
+/// - The result cannot be allocated.
+pub fn cast<'a>(x: impl IntoSource<'a>, dtype: DType, overflow: Overflow) -> Result<Tensor> {
+    let source = x.into_source();
+    let device = source.x.device();
+    check(&source, dtype)?;
+    let mut out = new_output(OP, device, dtype, source.shape(OP)?)?;
+    cast_into(&device.default_stream(), source, overflow, &mut out)?;
     Ok(out)
 }
 
@@ -43,18 +57,25 @@ pub fn cast<'a>(x: impl Into<TensorRef<'a>>, dtype: DType, overflow: Overflow) -
 /// As for [`cast`], and if `out` has another shape, overlaps `x`, or either is on another device.
 pub fn cast_into<'a, 'b>(
     stream: &Stream,
-    x: impl Into<TensorRef<'a>>,
+    x: impl IntoSource<'a>,
     overflow: Overflow,
     out: impl Into<TensorMut<'b>>,
 ) -> Result<()> {
-    let (x, out) = (x.into(), out.into());
-    check_dtypes(x.dtype(), out.dtype())?;
-    check_shape(OP, "out", out.shape(), x.shape())?;
+    let (source, out) = (x.into_source(), out.into());
+    check(&source, out.dtype())?;
+    check_shape(OP, "out", out.shape(), source.shape(OP)?)?;
+    if let Some(scaled) = source.scaled {
+        return dequantize_into(stream, scaled, out);
+    }
+    if !source.is_plain() {
+        return round_into(OP, stream, source, None, out);
+    }
+    let x = source.x;
     let inputs = [("x", Some(&x))];
     check_placement(OP, stream, &inputs, &[("out", Some(&out.view()))])?;
 
     let Some(launch) = Launch::on(stream) else {
-        return cpu::convert(&Source::from(x), overflow, out);
+        return cpu::convert(&source, overflow, out);
     };
     let args = sys::fp8_cast_args {
         struct_size: size_of::<sys::fp8_cast_args>(),
@@ -69,8 +90,41 @@ pub fn cast_into<'a, 'b>(
     unsafe { ffi!(fp8_cast(launch.context(), &args, launch.stream()) as OP) }
 }
 
-fn check_dtypes(from: DType, to: DType) -> Result<()> {
+/// Writes the values of a checked source that is not scaled to `out`, which has their shape and is
+/// not FP8. `sum` receives a norm's input plus its residual.
+pub(crate) fn round_into(
+    op: &str,
+    stream: &Stream,
+    source: Source,
+    mut sum: Option<TensorMut>,
+    out: TensorMut,
+) -> Result<()> {
+    let (view, sum_view) = (out.view(), sum.as_ref().map(TensorMut::view));
+    let outputs = [("out", Some(&view)), ("residual_out", sum_view.as_ref())];
+    check_placement(op, stream, &source.inputs(), &outputs)?;
+    let Some(launch) = Launch::on(stream) else {
+        let source = cpu::add_residual(source, sum.as_mut())?;
+        return cpu::convert(&source, Overflow::default(), out);
+    };
+    let mut args = source.to_raw(launch);
+    args.out.codes = launch.matrix(&view);
+    args.residual_out = sum_view.map(|sum| launch.matrix(&sum)).unwrap_or_default();
+    // SAFETY: every view has been checked on this stream, and `out` has a row for each index.
+    unsafe { source.launch(op, launch, &args) }
+}
+
+fn check(source: &Source, to: DType) -> Result<()> {
     let is_fp8 = |dtype: DType| dtype.format().is_some();
+    let from = source.x.dtype();
+    if !source.is_plain() {
+        ensure!(
+            to.is_high_precision(),
+            OP => "the result of {} must be f32, f16 or bf16, but it is {to}; for FP8, use `quantize`",
+            source.description()
+        );
+        return source.check(OP);
+    }
+    source.check_options(OP)?;
     if is_fp8(from) && is_fp8(to) {
         let error = error!(
             InvalidArgument,

@@ -1,6 +1,6 @@
 //! The ways to call a quantization.
 
-use fp8_core::plumbing::{Launch, ffi, new_output};
+use fp8_core::plumbing::{Launch, ffi, in_op, new_output};
 use fp8_core::{
     DType, Format, Granularity, Result, ScaledTensor, ScaledTensorMut, ScaledTensorRef, Shape,
     Stream, TensorMut, TensorRef, Workspace,
@@ -67,7 +67,8 @@ pub fn quantize_with<'a, 'b>(
     let device = source.x.device();
     let (stream, shape) = (device.default_stream(), quantize_shape(source, &options)?);
     let mut out = new_result(&source, shape, format, granularity)?;
-    let mut workspace = Workspace::new(device, quantize_workspace_size(source, &options, &out)?)?;
+    let mut workspace = Workspace::new(device, quantize_workspace_size(source, &options, &out)?)
+        .map_err(in_op(OP))?;
     quantize_into(&stream, source, options, &mut out, &mut workspace)?;
     Ok(out)
 }
@@ -149,7 +150,7 @@ pub fn quantize_workspace_size<'a, 'b>(
     let Some(launch) = Launch::on(&stream) else {
         return Ok(0);
     };
-    let args = match matrices {
+    let mut args = match matrices {
         Matrices::Flattened => job.to_raw(launch),
         Matrices::FirstAxis(_) => {
             let (source, options) =
@@ -157,6 +158,13 @@ pub fn quantize_workspace_size<'a, 'b>(
             Job::new(source, &options, matrices.get_scaled(out, 0)?).to_raw(launch)
         }
     };
+    if source.heads.is_some() {
+        // The query takes the shape of the values.
+        let values = args.out.codes;
+        for input in [&mut args.in_, &mut args.up] {
+            (input.rows, input.cols, input.stride) = (values.rows, values.cols, values.cols);
+        }
+    }
     let mut bytes = 0;
     // SAFETY: the query reads `args`, follows none of its pointers, and writes `bytes`.
     unsafe { ffi!(fp8_quantize_workspace_size(&args, &mut bytes) as OP) }?;
@@ -173,7 +181,8 @@ pub fn quantize_workspace_size<'a, 'b>(
 /// - `x`, a given tensor or an output has the wrong shape or dtype, or is on another device.
 /// - An output overlaps another argument, or the workspace is too small.
 /// - A [`ScaleRule`] or an epsilon is out of range.
-/// - A norm, an activation or a gather is transposed, or scaled along the first axis or per block.
+/// - A norm, an activation, a gather or a split into heads is transposed, or scaled along the first
+///   axis or per block.
 /// - Scales along the first axis of a tensor that is not a matrix meet a transpose, `amax_out` or
 ///   another granularity.
 pub fn quantize_into<'a, 'b, 'c>(
@@ -230,7 +239,7 @@ fn run(
     (args.workspace, args.workspace_bytes) = launch.workspace(scratch.as_ref());
     // SAFETY: every pointer is of a whole view on this GPU, which `launch` keeps alive, and there
     // is a given value for each block and an index for each row.
-    unsafe { ffi!(fp8_quantize(launch.context(), &args, launch.stream()) as OP) }
+    unsafe { source.launch(OP, launch, &args) }
 }
 
 /// The inputs of one matrix of a quantization along the first axis.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fp8_core::plumbing::{Launch, check_placement, ensure, error, ffi, new_output, sys};
+use fp8_core::plumbing::{Launch, check_placement, ensure, error, ffi, in_op, new_output, sys};
 use fp8_core::{
     DType, Device, Format, Granularity, Result, ScaledTensorMut, Shape, Stream, Tensor, TensorMut,
     TensorRef, Workspace,
@@ -74,7 +74,7 @@ pub fn quantize_grouped_into<'a, 'b>(
     let out = out.map(ScaledBatchMut::from);
     source.check(GROUPED)?;
     ensure!(
-        source.scaled.is_none() && matches!(source.producer, Producer::None | Producer::Gather),
+        source.scaled.is_none() && (source.is_plain() || source.producer == Producer::Gather),
         GROUPED, "x" => "must be a tensor of f32, f16 or bf16, or a gather from one"
     );
     check_offsets(GROUPED, &offsets)?;
@@ -143,7 +143,10 @@ pub fn quantize_batched<'a>(
     let mut scales = new_output(BATCHED, device, DType::F32, scales_shape)?;
     let bytes = quantize_grouped_workspace_size(device, [x.rows(), x.cols()], count)?;
     let out = ScaledBatchMut::from_parts(&mut codes, &mut scales, granularity)?;
-    let (stream, workspace) = (device.default_stream(), &mut Workspace::new(device, bytes)?);
+    let (stream, workspace) = (
+        device.default_stream(),
+        &mut Workspace::new(device, bytes).map_err(in_op(BATCHED))?,
+    );
     quantize_batched_into(&stream, x, ScaleRule::new(), Some(out), None, workspace)?;
     Ok((codes, scales))
 }

@@ -7,7 +7,6 @@ use super::checks::{check_high_precision, check_shape};
 use super::matrices::Matrices;
 use super::source::Producer;
 use super::{QuantizeOptions, Scaling, Source};
-use crate::Activation;
 
 pub(super) const OP: &str = "quantize";
 
@@ -110,13 +109,17 @@ impl<'a> Job<'a> {
 
     fn check_residual_out(&self) -> Result<()> {
         let Source {
-            producer, residual, ..
+            producer,
+            residual,
+            heads,
+            ..
         } = &self.source;
         if self.residual_in_place {
             ensure!(
                 *producer == Producer::RmsNorm,
                 OP, "residual_in_place" => "is given, but {producer} takes none"
             );
+            ensure!(heads.is_none(), OP, "residual_in_place" => "is given, but does not go with `heads`");
             ensure!(
                 residual.is_none(),
                 OP => "give `residual` or `residual_in_place`, but not both"
@@ -141,21 +144,22 @@ impl<'a> Job<'a> {
 
     /// A producer makes one row at a time, so a scale covers part of a row, a row, or everything.
     fn check_producer(&self) -> Result<()> {
-        let (producer, granularity) = (self.source.producer, self.out.tensor.granularity());
-        if producer == Producer::None {
+        let (source, granularity) = (&self.source, self.out.tensor.granularity());
+        if source.is_plain() {
             return Ok(());
         }
         ensure!(
             !self.transpose && self.transposed_out.is_none(),
-            OP => "the result of {producer} cannot be transposed"
+            OP => "the result of {} cannot be transposed", source.description()
         );
         ensure!(
             matches!(
             granularity,
             Granularity::PerTensor | Granularity::PerRow | Granularity::Group1x128
             ),
-            OP => "{producer} must be scaled per tensor, row or 1×128 block, but `out` is scaled \
-             {granularity}"
+            OP => "{} must be scaled per tensor, row or 1×128 block, but `out` is scaled \
+             {granularity}",
+            source.description()
         );
         Ok(())
     }
@@ -190,14 +194,15 @@ impl<'a> Job<'a> {
     pub fn check_placement(&self, stream: &Stream, workspace: Option<&TensorRef>) -> Result<()> {
         let (source, out, transposed) = (&self.source, &self.out, self.transposed_out.as_ref());
         let input_scales = source.scaled.map(|x| x.scales());
+        let [x, weight, bias, residual, up, indices] = source.inputs();
         let inputs = [
-            ("x", Some(&source.x)),
+            x,
             ("x.scales", input_scales.as_ref()),
-            ("weight", source.weight.as_ref()),
-            ("bias", source.bias.as_ref()),
-            ("residual", source.residual.as_ref()),
-            ("up", source.up.as_ref()),
-            ("indices", source.indices.as_ref()),
+            weight,
+            bias,
+            residual,
+            up,
+            indices,
             out.scaling.given(),
             transposed.map_or(("", None), |target| target.scaling.given()),
         ];
@@ -217,7 +222,6 @@ impl<'a> Job<'a> {
 
     /// The arguments of the C API, less the workspace.
     pub fn to_raw(&self, launch: Launch) -> sys::fp8_quantize_args {
-        let source = &self.source;
         let matrix = |view: &Option<TensorRef>| {
             view.as_ref()
                 .map(|view| launch.matrix(view))
@@ -227,43 +231,21 @@ impl<'a> Job<'a> {
             true => (None, Some(self.out)),
             false => (Some(self.out), self.transposed_out),
         };
+        let inputs = self.source.to_raw(launch);
+        let residual_out = matrix(&self.residual_out);
         sys::fp8_quantize_args {
-            struct_size: size_of::<sys::fp8_quantize_args>(),
-            in_: launch.matrix(&source.x),
-            in_scales: (source
-                .scaled
-                .map(|x| launch.scales(&x.scales(), x.granularity())))
-            .unwrap_or_default(),
             out: out.map(|target| target.to_raw(launch)).unwrap_or_default(),
             transposed: transposed
                 .map(|target| target.to_raw(launch))
                 .unwrap_or_default(),
             amax: matrix(&self.amax_out),
-            producer: match source.producer {
-                Producer::None => sys::FP8_PRODUCER_NONE,
-                Producer::LayerNorm => sys::FP8_PRODUCER_LAYER_NORM,
-                Producer::RmsNorm => sys::FP8_PRODUCER_RMS_NORM,
-                Producer::Gated(Activation::Silu) => sys::FP8_PRODUCER_SILU_MUL,
-                Producer::Gated(Activation::Gelu) => sys::FP8_PRODUCER_GELU_MUL,
-                Producer::Gated(Activation::GeluTanh) => sys::FP8_PRODUCER_GELU_TANH_MUL,
-                Producer::Gather => sys::FP8_PRODUCER_GATHER,
-            },
-            epsilon: if source.producer.is_norm() {
-                source.epsilon_or_default()
+            residual: if self.residual_in_place {
+                residual_out
             } else {
-                0.0
+                inputs.residual
             },
-            weight: matrix(&source.weight),
-            bias: matrix(&source.bias),
-            residual: matrix(if self.residual_in_place {
-                &self.residual_out
-            } else {
-                &source.residual
-            }),
-            residual_out: matrix(&self.residual_out),
-            up: matrix(&source.up),
-            indices: launch.optional_ptr(source.indices.as_ref()),
-            ..Default::default()
+            residual_out,
+            ..inputs
         }
     }
 }

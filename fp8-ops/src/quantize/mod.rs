@@ -21,6 +21,7 @@ mod source;
 
 pub use amax::{amax, amax_into, amax_workspace_size};
 pub use batch_mut::ScaledBatchMut;
+pub(crate) use cast::round_into;
 pub use cast::{cast, cast_into};
 pub(crate) use checks::{check_high_precision, check_indices, check_shape};
 pub use count::{count_codes, count_codes_into};
@@ -40,5 +41,4 @@ pub use grouped::{
 pub use options::QuantizeOptions;
 pub use scaling::{ScaleRule, Scaling};
 pub use scatter::quantize_scatter_into;
-pub(crate) use source::Producer;
-pub use source::Source;
+pub use source::{IntoSource, Source};

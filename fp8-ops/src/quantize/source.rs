@@ -1,9 +1,9 @@
-//! The values that a quantization reads.
+//! The values that a quantization, a cast or a frozen layer reads.
 
 use std::fmt;
 use std::ops::Range;
 
-use fp8_core::plumbing::ensure;
+use fp8_core::plumbing::{Argument, Launch, ensure, ffi, sys};
 use fp8_core::{DType, Result, ScaledTensor, ScaledTensorRef, Shape, Tensor, TensorMut, TensorRef};
 
 use super::checks::{check_high_precision, check_indices, check_shape};
@@ -11,11 +11,12 @@ use crate::Activation;
 
 const DEFAULT_EPSILON: f32 = 1e-5;
 
-/// The values to quantize: a tensor's, a scaled tensor's, or a norm's, an activation's or a
+/// The values that an op reads: a tensor's, a scaled tensor's, or a norm's, an activation's or a
 /// gather's.
 ///
 /// Tensors and scaled tensors convert into it. The other three are fused: their values stay in f32
-/// and never reach memory. They can be scaled per tensor, per row or per 1×128 block.
+/// and never reach memory. [`quantize`](crate::quantize) scales them per tensor, per row or per
+/// 1×128 block, and [`cast`](crate::cast) rounds them to f32, f16 or bf16.
 ///
 /// ```
 /// use fp8_ops::{Device, Format, Granularity, Source, Tensor, quantize};
@@ -38,9 +39,28 @@ pub struct Source<'a> {
     epsilon: Option<f32>,
     pub(super) weight: Option<TensorRef<'a>>,
     pub(super) bias: Option<TensorRef<'a>>,
-    pub(super) residual: Option<TensorRef<'a>>,
+    pub(crate) residual: Option<TensorRef<'a>>,
     pub(super) up: Option<TensorRef<'a>>,
     pub(super) indices: Option<TensorRef<'a>>,
+    pub(super) heads: Option<usize>,
+}
+
+/// A [`Source`], or anything that converts to a [`TensorRef`], a caller's own types included.
+pub trait IntoSource<'a> {
+    /// Converts it.
+    fn into_source(self) -> Source<'a>;
+}
+
+impl<'a, T: Into<TensorRef<'a>>> IntoSource<'a> for T {
+    fn into_source(self) -> Source<'a> {
+        self.into().into()
+    }
+}
+
+impl<'a> IntoSource<'a> for Source<'a> {
+    fn into_source(self) -> Self {
+        self
+    }
 }
 
 /// What turns a row of the input into values.
@@ -56,6 +76,18 @@ pub(crate) enum Producer {
 impl Producer {
     pub fn is_norm(self) -> bool {
         matches!(self, Self::LayerNorm | Self::RmsNorm)
+    }
+
+    fn to_raw(self) -> sys::fp8_producer {
+        match self {
+            Self::None => sys::FP8_PRODUCER_NONE,
+            Self::LayerNorm => sys::FP8_PRODUCER_LAYER_NORM,
+            Self::RmsNorm => sys::FP8_PRODUCER_RMS_NORM,
+            Self::Gated(Activation::Silu) => sys::FP8_PRODUCER_SILU_MUL,
+            Self::Gated(Activation::Gelu) => sys::FP8_PRODUCER_GELU_MUL,
+            Self::Gated(Activation::GeluTanh) => sys::FP8_PRODUCER_GELU_TANH_MUL,
+            Self::Gather => sys::FP8_PRODUCER_GATHER,
+        }
     }
 }
 
@@ -156,6 +188,29 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// Splits the last axis, so that `[…, count × D]` gives values of `[…, count, D]`. A norm, or a
+    /// scale for each row, then covers one head.
+    ///
+    /// Unlike a reshape, it works on a slice of columns, such as the keys of a fused projection.
+    /// It does not go with a scaled tensor, a gather or a residual.
+    ///
+    /// ```
+    /// use fp8_ops::{DType, Device, Format, Granularity, Source, Tensor, quantize};
+    ///
+    /// let qkv = Tensor::zeros(&Device::cpu(), DType::BF16, [5, 576 + 192 + 192])?;
+    /// let keys = Source::from(qkv.view().slice_cols(576..768)?).heads(3);
+    /// let keys = quantize(keys, Format::E4M3, Granularity::PerRow)?;
+    /// assert_eq!(keys.shape(), [5, 3, 64]);
+    /// assert_eq!(keys.scales().shape(), [5, 3, 1]);
+    /// # Ok::<(), fp8_ops::Error>(())
+    /// ```
+    pub fn heads(self, count: usize) -> Self {
+        Self {
+            heads: Some(count),
+            ..self
+        }
+    }
+
     fn new(x: TensorRef<'a>, producer: Producer) -> Self {
         Self {
             x,
@@ -167,12 +222,35 @@ impl<'a> Source<'a> {
             residual: None,
             up: None,
             indices: None,
+            heads: None,
         }
+    }
+
+    /// Whether the values are those of `x`, in its shape.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.producer == Producer::None && self.heads.is_none()
+    }
+
+    /// What errors call a source that is not plain.
+    pub(super) fn description(&self) -> impl fmt::Display {
+        match self.producer {
+            Producer::None => "a split into heads".into(),
+            producer => producer.to_string(),
+        }
+    }
+
+    pub(super) fn head_count(&self) -> usize {
+        self.heads.unwrap_or(1)
     }
 
     /// The rows of the values, with their leading axes flattened.
     pub(super) fn rows(&self) -> usize {
-        self.indices.map_or(self.x.rows(), |indices| indices.len())
+        self.indices
+            .map_or(self.x.rows() * self.head_count(), |indices| indices.len())
+    }
+
+    pub(super) fn cols(&self) -> usize {
+        self.x.cols() / self.head_count()
     }
 
     /// Some rows of the values of a plain tensor or a gather.
@@ -186,10 +264,12 @@ impl<'a> Source<'a> {
 
     /// The shape of the values.
     pub(crate) fn shape(&self, op: &str) -> Result<Shape> {
-        let Some(indices) = self.indices else {
-            return Ok(self.x.shape());
+        let leading = match (self.indices, self.heads) {
+            (Some(indices), _) => indices.shape(),
+            (_, Some(heads)) => self.x.shape().with_cols(heads),
+            _ => return Ok(self.x.shape()),
         };
-        Shape::new(op, &[&indices.shape()[..], &[self.x.cols()]].concat())
+        Shape::new(op, &[&leading[..], &[self.cols()]].concat())
     }
 
     pub(super) fn epsilon_or_default(&self) -> f32 {
@@ -203,6 +283,11 @@ impl<'a> Source<'a> {
 
     pub(crate) fn check(&self, op: &str) -> Result<()> {
         check_high_precision(op, "x", self.original_dtype())?;
+        self.check_options(op)
+    }
+
+    /// Checks all but the dtype of `x`.
+    pub(super) fn check_options(&self, op: &str) -> Result<()> {
         let producer = self.producer;
         for (name, is_given, is_used) in [
             ("epsilon", self.epsilon.is_some(), producer.is_norm()),
@@ -221,6 +306,7 @@ impl<'a> Source<'a> {
             epsilon.is_finite() && epsilon > 0.0,
             op, "epsilon" => "must be finite and positive, but it is {epsilon:?}"
         );
+        self.check_heads(op)?;
         self.check_per_column(op, "weight", self.weight.as_ref())?;
         self.check_per_column(op, "bias", self.bias.as_ref())?;
         self.check_like_x(op, "residual", self.residual.as_ref())?;
@@ -228,13 +314,29 @@ impl<'a> Source<'a> {
         (self.indices.as_ref()).map_or(Ok(()), |indices| check_indices(op, "indices", indices))
     }
 
+    fn check_heads(&self, op: &str) -> Result<()> {
+        let Some(heads) = self.heads else {
+            return Ok(());
+        };
+        let cols = self.x.cols();
+        ensure!(
+            (1..=cols).contains(&heads) && cols.is_multiple_of(heads),
+            op, "heads" => "must be positive and divide the {cols} columns of `x`, but it is {heads}"
+        );
+        ensure!(
+            self.scaled.is_none() && self.indices.is_none() && self.residual.is_none(),
+            op, "heads" => "is given, but does not go with a scaled tensor, a gather or a residual"
+        );
+        Ok(())
+    }
+
     fn check_per_column(&self, op: &str, name: &str, vector: Option<&TensorRef>) -> Result<()> {
         let Some(vector) = vector else { return Ok(()) };
         ensure!(
-            (vector.rows(), vector.cols()) == (1, self.x.cols()),
+            (vector.rows(), vector.cols()) == (1, self.cols()),
             op, name => "must be a vector of {}, since `x` is {}, but it is {}",
-            self.x.cols(),
-            self.x.shape(),
+            self.cols(),
+            self.shape(op)?,
             vector.shape()
         );
         check_high_precision(op, name, vector.dtype())
@@ -250,6 +352,66 @@ impl<'a> Source<'a> {
         let (actual, expected) = (tensor.dtype(), self.x.dtype());
         ensure!(actual == expected, op, name => "must be {expected} like `x`, but it is {actual}");
         check_shape(op, name, tensor.shape(), self.x.shape())
+    }
+
+    /// The tensors that it reads, but for the scales of a scaled tensor.
+    pub(crate) fn inputs(&self) -> [Argument<'_>; 6] {
+        [
+            ("x", Some(&self.x)),
+            ("weight", self.weight.as_ref()),
+            ("bias", self.bias.as_ref()),
+            ("residual", self.residual.as_ref()),
+            ("up", self.up.as_ref()),
+            ("indices", self.indices.as_ref()),
+        ]
+    }
+
+    /// The arguments of the C API, less the outputs and the workspace.
+    pub(super) fn to_raw(self, launch: Launch) -> sys::fp8_quantize_args {
+        let matrix =
+            |view: Option<TensorRef>| view.map(|view| launch.matrix(&view)).unwrap_or_default();
+        let scales = self
+            .scaled
+            .map(|x| launch.scales(&x.scales(), x.granularity()));
+        sys::fp8_quantize_args {
+            struct_size: size_of::<sys::fp8_quantize_args>(),
+            in_: launch.matrix(&self.x),
+            in_scales: scales.unwrap_or_default(),
+            producer: self.producer.to_raw(),
+            epsilon: if self.producer.is_norm() {
+                self.epsilon_or_default()
+            } else {
+                0.0
+            },
+            weight: matrix(self.weight),
+            bias: matrix(self.bias),
+            residual: matrix(self.residual),
+            up: matrix(self.up),
+            indices: launch.optional_ptr(self.indices.as_ref()),
+            ..Default::default()
+        }
+    }
+
+    /// Queues the kernels.
+    ///
+    /// # Safety
+    ///
+    /// `args` are [`to_raw`](Self::to_raw)'s with outputs, all of whole views on `launch`'s GPU.
+    /// There is a given value for each block and an index for each row.
+    pub(super) unsafe fn launch(
+        &self,
+        op: &str,
+        launch: Launch,
+        args: &sys::fp8_quantize_args,
+    ) -> Result<()> {
+        let (context, stream) = (launch.context(), launch.stream());
+        // SAFETY: the caller's promise, and `launch` keeps the views alive.
+        unsafe {
+            match self.heads {
+                Some(heads) => ffi!(fp8_quantize_heads(context, args, heads as i64, stream) as op),
+                None => ffi!(fp8_quantize(context, args, stream) as op),
+            }
+        }
     }
 }
 

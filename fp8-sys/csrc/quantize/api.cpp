@@ -38,9 +38,10 @@ void find_amax(fp8_context* context, const fp8_amax_args& args, cudaStream_t str
   run(job, args.workspace, stream);
 }
 
-void quantize(fp8_context* context, const fp8_quantize_args& args, cudaStream_t stream) {
+void quantize(fp8_context* context, const fp8_quantize_args& args, cudaStream_t stream,
+              int64_t heads) {
   QuantizeRegions r;
-  const Job job = read_quantize(args, r);
+  const Job job = read_quantize(args, heads, r);
   const Region scratch =
       check_workspace(args.workspace, args.workspace_bytes, workspace_bytes(job));
   // A residual that is updated in place is checked for overlap only as an output.
@@ -128,11 +129,12 @@ void update_scales(fp8_context* context, const fp8_update_scales_args& args, cud
   if (args.history.rows > 0) Launcher(stream).update_scales(args, rule);
 }
 
-template <class Args>
-fp8_status call(const char* name, void (*op)(fp8_context*, const Args&, cudaStream_t),
-                fp8_context* context, const Args* args, void* stream) {
-  return guard(name,
-               [&] { op(context, read_struct("args", args), static_cast<cudaStream_t>(stream)); });
+template <class Op, class Args, class... More>
+fp8_status call(const char* name, Op op, fp8_context* context, const Args* args, void* stream,
+                More... more) {
+  return guard(name, [&] {
+    op(context, read_struct("args", args), static_cast<cudaStream_t>(stream), more...);
+  });
 }
 
 template <class Args, class Read>
@@ -166,13 +168,18 @@ fp8_status fp8_amax_workspace_size(const fp8_amax_args* args, size_t* bytes) {
 }
 
 fp8_status fp8_quantize(fp8_context* context, const fp8_quantize_args* args, void* stream) {
-  return ops::call(__func__, ops::quantize, context, args, stream);
+  return ops::call(__func__, ops::quantize, context, args, stream, 1);
+}
+
+fp8_status fp8_quantize_heads(fp8_context* context, const fp8_quantize_args* args, int64_t heads,
+                              void* stream) {
+  return ops::call(__func__, ops::quantize, context, args, stream, heads);
 }
 
 fp8_status fp8_quantize_workspace_size(const fp8_quantize_args* args, size_t* bytes) {
   return ops::query(__func__, args, bytes, [](const fp8_quantize_args& shapes) {
     ops::QuantizeRegions regions;
-    return ops::read_quantize(shapes, regions);
+    return ops::read_quantize(shapes, 1, regions);
   });
 }
 

@@ -87,12 +87,32 @@ Region read_indices(const fp8_quantize_args& args, Source& source) {
   return check_buffer("indices", args.indices, rows * sizeof(int32_t), alignof(int32_t));
 }
 
-Source read_source(const fp8_quantize_args& args, QuantizeRegions& regions) {
+// Makes each head a row of the values.
+void split_heads(const fp8_quantize_args& args, int64_t heads, Source& source) {
+  require(heads >= 1 && heads <= INT32_MAX && args.in.cols % heads == 0,
+          "`heads` must be positive and divide the ", args.in.cols, " columns of `in`, but it is ",
+          heads);
+  if (heads == 1) return;
+  require(is_high_precision(args.in.dtype), "heads need `in` to be f32, f16 or bf16, but it is ",
+          name_of(args.in.dtype));
+  require(args.producer != FP8_PRODUCER_GATHER && !is_given(args.residual) &&
+              !is_given(args.transposed.codes),
+          "heads combine with neither a gather, a `residual` nor `transposed`");
+  require(!__builtin_mul_overflow(args.in.rows, heads, &source.in.rows),
+          "the number of heads overflows: `in` is ", shape_of(args.in));
+  source.in.cols /= heads;
+  source.heads = heads;
+}
+
+Source read_source(const fp8_quantize_args& args, int64_t heads, QuantizeRegions& regions) {
   const fp8_matrix& in = args.in;
   regions.in = check_matrix("in", in);
   check_producer_fields(args);
 
   Source source{in};
+  split_heads(args, heads, source);
+  const int64_t width = source.in.cols;
+  const char* like_a_row = heads == 1 ? "like a row of `in`" : "like a head of `in`";
   if (is_fp8(in.dtype)) {
     source.scales = args.in_scales.data;
     source.blocks = read_blocks("in_scales", block_of(args.in_scales), shape_of(in));
@@ -104,7 +124,7 @@ Source read_source(const fp8_quantize_args& args, QuantizeRegions& regions) {
   const bool has_up = is_gated(args.producer);
   source.fused_op = is_given(args.residual) ? kAddRmsNorm : args.producer;
   source.epsilon = args.epsilon == 0 ? kDefaultEpsilon : args.epsilon;
-  source.elements = std::max<int64_t>(in.cols, 1);
+  source.elements = std::max<int64_t>(width, 1);
   source.per_element = 1 / source.elements;
   source.second = has_up ? args.up : args.residual;
   source.residual_out = args.residual_out;
@@ -112,14 +132,37 @@ Source read_source(const fp8_quantize_args& args, QuantizeRegions& regions) {
   source.bias = args.bias;
   regions.second = check_like_input(has_up ? "up" : "residual", source.second, in);
   regions.residual_out = check_like_input("residual_out", args.residual_out, in);
-  regions.weight = check_vector("weight", args.weight, in.cols, "like a row of `in`");
-  regions.bias = check_vector("bias", args.bias, in.cols, "like a row of `in`");
+  regions.weight = check_vector("weight", args.weight, width, like_a_row);
+  regions.bias = check_vector("bias", args.bias, width, like_a_row);
   if (args.producer == FP8_PRODUCER_GATHER) regions.indices = read_indices(args, source);
   return source;
 }
 
-Target read_target(const fp8_quantize_args& args, Shape values, int which,
+const char* like_the_values(const Source& source) {
+  return source.heads == 1 ? "like `in`" : "to have a row for each head of `in`";
+}
+
+// An `out` that has scales is meant to be FP8, whatever its dtype.
+bool wants_values(const fp8_quantize_args& args) {
+  const fp8_scales& scales = args.out.scales;
+  return is_high_precision(args.in.dtype) && is_high_precision(args.out.codes.dtype) &&
+         scales.rows == 0 && scales.cols == 0;
+}
+
+Target read_values_target(const fp8_quantize_args& args, const Source& source, Region& region) {
+  const fp8_quantize_output& out = args.out;
+  require(out.scaling == FP8_SCALING_DYNAMIC && !out.given && !is_given(args.transposed.codes) &&
+              !is_given(args.amax),
+          "`out.codes` is ", name_of(out.codes.dtype),
+          ", but `out.scaling`, `out.given`, `transposed` and `amax` need it to be FP8");
+  region = check_matrix("out.codes", out.codes);
+  check_shape("out.codes", out.codes, shape_of(source.in), like_the_values(source));
+  return {out.codes};
+}
+
+Target read_target(const fp8_quantize_args& args, const Source& source, int which,
                    QuantizeRegions& regions) {
+  const Shape values = shape_of(source.in);
   const bool transposed = which == 1;
   const fp8_quantize_output& output = transposed ? args.transposed : args.out;
   const OutputNames& names = kOutputNames[which];
@@ -127,7 +170,8 @@ Target read_target(const fp8_quantize_args& args, Shape values, int which,
 
   const Shape shape = transposed ? Shape{values.cols, values.rows} : values;
   regions.codes[which] = check_fp8_matrix(names.codes, output.codes);
-  check_shape(names.codes, output.codes, shape, transposed ? "like `in` transposed" : "like `in`");
+  check_shape(names.codes, output.codes, shape,
+              transposed ? "like `in` transposed" : like_the_values(source));
   require(output.scaling >= FP8_SCALING_DYNAMIC && output.scaling <= FP8_SCALING_GIVEN_SCALE, "`",
           names.scaling, "` is ", output.scaling, ", which is no FP8_SCALING_* value");
 
@@ -137,10 +181,11 @@ Target read_target(const fp8_quantize_args& args, Shape values, int which,
   target.scaling = output.scaling;
   target.given = output.given;
   target.partials = output.given ? 1 : 0;
-  require(args.producer == FP8_PRODUCER_NONE || !target.blocks.is_columnwise(),
-          kProducerNames[args.producer],
-          " needs scales for the tensor, rows or 1×128 blocks, but `", names.scales,
-          "` has blocks of ", block_of(output.scales));
+  require(
+      (args.producer == FP8_PRODUCER_NONE && source.heads == 1) || !target.blocks.is_columnwise(),
+      source.heads == 1 ? kProducerNames[args.producer] : "an input with heads",
+      " needs scales for the tensor, rows or 1×128 blocks, but `", names.scales, "` has blocks of ",
+      block_of(output.scales));
 
   if (target.uses_rule()) target.rule = read_rule(names.rule, output.rule, output.codes.dtype);
   if (target.uses_rule() || output.scales.data) {
@@ -193,12 +238,16 @@ Rule read_rule(const char* name, const fp8_scale_rule& rule, fp8_dtype format) {
           rule.power_of_two ? kExponentBits : UINT32_MAX};
 }
 
-Job read_quantize(const fp8_quantize_args& args, QuantizeRegions& regions) {
-  Job job{read_source(args, regions)};
+Job read_quantize(const fp8_quantize_args& args, int64_t heads, QuantizeRegions& regions) {
+  Job job{read_source(args, heads, regions)};
+  if (wants_values(args)) {
+    job.targets[0] = read_values_target(args, job.source, regions.codes[0]);
+    return job;
+  }
   require(is_given(args.out.codes) || is_given(args.transposed.codes),
           "neither `out` nor `transposed` has codes");
   for (int which = 0; which < 2; ++which) {
-    job.targets[which] = read_target(args, shape_of(job.source.in), which, regions);
+    job.targets[which] = read_target(args, job.source, which, regions);
   }
   regions.amax = check_vector("amax", args.amax, 1, "to hold one value");
   job.amax = args.amax;

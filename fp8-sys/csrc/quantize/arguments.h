@@ -22,7 +22,7 @@ struct QuantizeRegions {
   Region codes[2], scales[2], amax, residual_out;
 };
 
-Job read_quantize(const fp8_quantize_args& args, QuantizeRegions& regions);
+Job read_quantize(const fp8_quantize_args& args, int64_t heads, QuantizeRegions& regions);
 Job read_amax(const fp8_amax_args& args, Region& in, Region& out);
 
 // For the workspace size queries, which ignore pointers: replaces each with one that is valid.

@@ -50,8 +50,8 @@ void flatten(Source& source, Target& target) {
     return blocks.is_tensor() ||
            (blocks.rows == kOne && blocks.cols == k128 && source.in.cols % kScaleBlock == 0);
   };
-  if (is_norm(source.fused_op) || source.indices || !ignores_rows(source.blocks) ||
-      !ignores_rows(target.blocks)) {
+  if (is_norm(source.fused_op) || source.indices || source.heads > 1 ||
+      !ignores_rows(source.blocks) || !ignores_rows(target.blocks)) {
     return;
   }
   const auto matrices = {&source.in, &source.second, &target.codes};
@@ -78,6 +78,7 @@ Storage choose_storage(const Source& source, const Target& target, bool whole_ro
   }
 
   if (chunks <= kWarpSize) return Storage::kOneChunk;
+  if (source.heads > 1) return chunks <= kMaxThreads ? Storage::kOneChunk : Storage::kStreamed;
   // This choice fixes a norm's order of summation, so it must not depend on the number of rows.
   if (is_norm(source.fused_op)) return Storage::kManyChunks;
   const bool few = source.in.rows * chunks <= kFewChunks;
@@ -196,7 +197,7 @@ int Launcher::rows(const Source& source, const Target& target, BlockAmaxes amaxe
   pass.params.block_amaxes = amaxes.data;
   // Other ops saturate memory with no prefetch, and a grid that loops has no later blocks to serve.
   const bool is_compute_heavy = is_norm(source.fused_op) || is_fp8(source.in.dtype);
-  if (is_compute_heavy && pass.launch.grid.x == pass.params.items)
+  if (is_compute_heavy && source.heads == 1 && pass.launch.grid.x == pass.params.items)
     pass.params.ahead = plan_prefetch(pass);
   launch_kernel(row_kernel(source.in.dtype, source.fused_op, pass.storage), pass.launch,
                 pass.params);

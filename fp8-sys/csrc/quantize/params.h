@@ -83,6 +83,9 @@ struct Source {
   // For a gather, `in.rows` counts the indices, and `stored_rows` the rows at `in.data`.
   const int32_t* indices = nullptr;
   int64_t stored_rows = 0;
+  // Each stored row of `in` and `second` holds this many rows of values, side by side. Their
+  // strides are those of the stored rows, and their shapes those of the values.
+  int32_t heads = 1;
 
   void gather(const int32_t* rows, int64_t count) {
     fused_op = FP8_PRODUCER_GATHER;
@@ -92,7 +95,8 @@ struct Source {
   }
 };
 
-// One output. Its codes, scales and amaxes are each optional.
+// One output. Its codes, scales and amaxes are each optional. In the row kernel `codes` may be f32,
+// f16 or bf16, and then receives the values with no scale.
 struct Target {
   fp8_matrix codes{};
   ScaleBlocks blocks{};

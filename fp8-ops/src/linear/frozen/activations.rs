@@ -13,7 +13,8 @@ use crate::matmul::check_weight_only_granularity;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Activations {
-    /// It does not: only the weight is FP8. An input of f32 is rounded to bf16.
+    /// It does not. For an FP8 weight, which makes the layer weight-only, an input of f32 is rounded
+    /// to bf16. For a weight that is not quantized either, the input is rounded to its dtype.
     Unquantized,
     /// With this calibrated scale for the whole tensor: `real = code × scale`.
     Static(f32),
@@ -37,7 +38,14 @@ impl Activations {
     }
 
     pub(super) fn check(self, op: &str, weight: Weight) -> Result<()> {
-        let granularity = weight.parts().granularity;
+        let Some((_, granularity)) = weight.scheme() else {
+            ensure!(
+                self == Self::Unquantized,
+                op, "activations" => "must be Unquantized, as `weight` is {} with no scales, but they are {self:?}",
+                weight.storage().dtype()
+            );
+            return Ok(());
+        };
         if let Self::Static(value) | Self::Capped(value) = self {
             ensure!(
                 value.is_normal() && value > 0.0,

@@ -6,19 +6,20 @@ use fp8_core::{
     TensorMut, TensorRef, Workspace,
 };
 
-use super::pass::placeholder;
+use super::pass::costliest_input;
 use super::view::{Prepared, matrix_of};
-use super::{FORWARD, FrozenInput, FrozenLinear, FrozenPass, FrozenRef};
+use super::{FORWARD, FrozenLinear, FrozenPass, FrozenRef};
 use crate::linear::FrozenWeight;
 use crate::linear::runner::Runner;
 use crate::linear::weight::Weight;
 use crate::matmul::Matmul;
-use crate::{Activation, GatedOutput, MatmulOptions, MatmulProblem, Source};
+use crate::{Activation, GatedOutput, IntoSource, MatmulOptions, MatmulProblem, Source};
 
 /// A gated MLP for inference: `down(activation(gate(x)) × up(x))`.
 ///
 /// The activation never takes a pass of its own. With many rows and a dense weight it is the first
-/// GEMM's epilogue, and otherwise it is fused with the quantization for the second.
+/// GEMM's epilogue, and otherwise it is fused with the quantization or the rounding of the second
+/// GEMM's input.
 ///
 /// ```
 /// use fp8_ops::linear::{Activations, FrozenLinear, FrozenMlp};
@@ -43,7 +44,7 @@ impl<W: FrozenWeight> FrozenMlp<W> {
     ///
     /// # Errors
     ///
-    /// If `gate_up` does not have two rows for each column of `down`, or `down` is weight-only.
+    /// If `gate_up` does not have two rows for each column of `down`.
     pub fn new(
         gate_up: FrozenLinear<W>,
         activation: Activation,
@@ -62,7 +63,7 @@ impl<W: FrozenWeight> FrozenMlp<W> {
     /// # Errors
     ///
     /// As for that.
-    pub fn forward<'a>(&self, x: impl FrozenInput<'a>) -> Result<Tensor> {
+    pub fn forward<'a>(&self, x: impl IntoSource<'a>) -> Result<Tensor> {
         let x = x.into_source();
         let options = MatmulOptions::new(x.original_dtype());
         self.with_pass(x, &options, |pass| pass.allocate_and_run())
@@ -76,8 +77,9 @@ impl<W: FrozenWeight> FrozenMlp<W> {
     pub fn workspace_size_for_rows(&self, rows: usize, options: &MatmulOptions) -> Result<usize> {
         let first = self.gate_up.view();
         let size = |rows| {
-            let x = placeholder(first.device(), DType::F32, [rows, first.sizes()[1]])?;
-            self.with_pass(x.into(), options, |pass| pass.workspace_size())
+            self.with_pass(costliest_input(&first, rows)?, options, |pass| {
+                pass.workspace_size()
+            })
         };
         // Without the gated GEMM, each row takes more.
         Ok(size(rows)?.max(size(rows.min(gated_rows(&self.down.view()) - 1))?))
@@ -94,7 +96,7 @@ impl<W: FrozenWeight> FrozenMlp<W> {
     pub fn forward_into<'a>(
         &self,
         stream: &Stream,
-        x: impl FrozenInput<'a>,
+        x: impl IntoSource<'a>,
         options: &MatmulOptions,
         out: impl Into<TensorMut<'a>>,
         workspace: &mut Workspace,
@@ -124,10 +126,6 @@ pub(super) fn check(op: &str, rows: usize, down: &FrozenRef) -> Result<()> {
         rows == 2 * width,
         op, "gate_up" => "must have {} rows, as `down` has {width} columns, but it has {rows}",
         2 * width
-    );
-    ensure!(
-        down.input_scaling().is_some(),
-        op, "down" => "must quantize its input, but it is weight-only"
     );
     Ok(())
 }

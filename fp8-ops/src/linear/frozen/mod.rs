@@ -1,38 +1,37 @@
-//! Layers for inference, whose weights are already FP8.
+//! Layers for inference.
 
 mod activations;
-mod input;
 mod mlp;
 mod pass;
+mod unquantized;
 mod view;
 
 pub use activations::Activations;
 use fp8_core::{
-    DType, Format, Granularity, Result, ScaledTensor, Stream, Tensor, TensorMut, TensorRef,
-    Workspace,
+    Format, Granularity, Result, ScaledTensor, Stream, Tensor, TensorMut, TensorRef, Workspace,
 };
-pub use input::FrozenInput;
 pub use mlp::FrozenMlp;
 pub use pass::FrozenPass;
-use pass::placeholder;
+use pass::costliest_input;
 pub use view::FrozenRef;
 
 use super::FrozenWeight;
-use crate::{MatmulOptions, Scaling, quantize};
+use crate::{IntoSource, MatmulOptions, Scaling, quantize};
 
 const NEW: &str = "FrozenLinear::new";
 const FORWARD: &str = "FrozenLinear::forward";
 
-/// A linear layer for inference: an FP8 weight of `[N, K]`, a bias, and a way to take the input.
+/// A linear layer for inference: a weight of `[N, K]`, a bias, and a way to take the input.
 ///
 /// It changes nothing and saves nothing, so any threads and streams can share it. The weight is a
-/// scaled tensor, a view of one, or a sparse weight of `fp8-sparse`.
+/// scaled tensor, a view of one, or a sparse weight of `fp8-sparse`. For a layer that stays out of
+/// FP8, such as a model's head or a router, it is a plain tensor.
 ///
 /// ```
 /// use fp8_ops::linear::{Activations, FrozenLinear};
 /// use fp8_ops::{DType, Device, Format, Granularity, MatmulOptions, Tensor, Workspace, quantize};
 ///
-/// let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+/// let device = Device::cpu(); // or Device::cuda(0)?
 /// let zeros = |shape| Tensor::zeros(&device, DType::BF16, shape);
 /// let weight = quantize(&zeros([32, 64])?, Format::E4M3, Granularity::PerRow)?;
 /// let layer = FrozenLinear::new(weight, None, Activations::Dynamic(Granularity::PerRow))?;
@@ -86,6 +85,19 @@ impl<W: FrozenWeight> FrozenLinear<W> {
     /// go with a weight that is scaled per tensor or per row, and unquantized ones also with a
     /// weight in 128×128 blocks.
     ///
+    /// A plain tensor of f32, f16 or bf16 goes with unquantized activations. Its kernel is made for
+    /// decoding, and for many rows [`Backend::CublasLt`](crate::Backend::CublasLt) is faster.
+    ///
+    /// ```
+    /// use fp8_ops::linear::{Activations, FrozenLinear};
+    /// use fp8_ops::{DType, Device, Source, Tensor};
+    ///
+    /// let zeros = |shape| Tensor::zeros(&Device::cpu(), DType::BF16, shape);
+    /// let head = FrozenLinear::new(zeros([1000, 64])?, None, Activations::Unquantized)?;
+    /// assert_eq!(head.forward(Source::rms_norm(&zeros([1, 64])?))?.shape(), [1, 1000]);
+    /// # Ok::<(), fp8_ops::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// - The weight is not a matrix, or has an FNUZ format on a GPU.
@@ -94,7 +106,7 @@ impl<W: FrozenWeight> FrozenLinear<W> {
     pub fn new(weight: W, bias: Option<Tensor>, activations: Activations) -> Result<Self> {
         let input_scale = match activations {
             Activations::Static(scale) => {
-                let device = weight.as_weight().parts().scales.device();
+                let device = weight.as_weight().storage().device();
                 Some(Tensor::from_slice(device, &[scale], [1])?)
             }
             _ => None,
@@ -132,13 +144,33 @@ impl<W: FrozenWeight> FrozenLinear<W> {
 
     /// Takes `x[…, K]` to a new tensor of `[…, N]` in its dtype, on the default stream.
     ///
-    /// `x` is a tensor, a fused source or an input that is already quantized: see [`FrozenInput`].
+    /// `x` is a tensor or a [`Source`](crate::Source). A norm, an activation or a gather is fused
+    /// with the layer's own quantization, under its static scale or its cap. `Source::from(&scaled)`
+    /// is an input that is already quantized, which the layer multiplies as it is. It must be E4M3,
+    /// with the granularity of [`input_scaling`](Self::input_scaling).
+    ///
+    /// ```
+    /// use fp8_ops::linear::{Activations, FrozenLinear};
+    /// use fp8_ops::{Device, Format, Source, Tensor, quantize_with};
+    ///
+    /// let cpu = Device::cpu();
+    /// let weight = Tensor::from_slice(&cpu, &[2.0f32, -1.0], [1, 2])?;
+    /// let layer = FrozenLinear::quantize(&weight, None, Activations::Static(0.5))?;
+    ///
+    /// let x = Tensor::from_slice(&cpu, &[3.0f32, -3.0], [1, 2])?;
+    /// let fused = layer.forward(Source::rms_norm(&x))?;
+    ///
+    /// let (granularity, scaling) = layer.input_scaling().expect("it is not weight-only");
+    /// let xq = quantize_with(Source::rms_norm(&x), Format::E4M3, granularity, scaling)?;
+    /// assert_eq!(layer.forward(Source::from(&xq))?.to_vec::<f32>()?, fused.to_vec::<f32>()?);
+    /// # Ok::<(), fp8_ops::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
     /// If `x` has another width or device, is not f32, f16 or bf16, or is quantized in another way
     /// than the layer's. Also if the device is out of memory, or during a capture.
-    pub fn forward<'a>(&self, x: impl FrozenInput<'a>) -> Result<Tensor> {
+    pub fn forward<'a>(&self, x: impl IntoSource<'a>) -> Result<Tensor> {
         let x = x.into_source();
         let options = MatmulOptions::new(x.original_dtype());
         FrozenPass::new(x, &[self.view()], &options).allocate_and_run()
@@ -152,7 +184,7 @@ impl<W: FrozenWeight> FrozenLinear<W> {
     /// If `x` or `options` do not fit the layer.
     pub fn workspace_size<'a>(
         &self,
-        x: impl FrozenInput<'a>,
+        x: impl IntoSource<'a>,
         options: &MatmulOptions,
     ) -> Result<usize> {
         FrozenPass::new(x.into_source(), &[self.view()], options).workspace_size()
@@ -164,10 +196,7 @@ impl<W: FrozenWeight> FrozenLinear<W> {
     ///
     /// If `options` do not fit the layer.
     pub fn workspace_size_for_rows(&self, rows: usize, options: &MatmulOptions) -> Result<usize> {
-        let layer = self.view();
-        // No input needs more than one of f32, which even a weight-only layer has to copy.
-        let x = placeholder(layer.device(), DType::F32, [rows, layer.sizes()[1]])?;
-        self.workspace_size(x, options)
+        self.workspace_size(costliest_input(&self.view(), rows)?, options)
     }
 
     /// [`forward`](Self::forward) with no allocation or synchronization, so it can be captured.
@@ -182,7 +211,7 @@ impl<W: FrozenWeight> FrozenLinear<W> {
     pub fn forward_into<'a>(
         &self,
         stream: &Stream,
-        x: impl FrozenInput<'a>,
+        x: impl IntoSource<'a>,
         options: &MatmulOptions,
         out: impl Into<TensorMut<'a>>,
         workspace: &mut Workspace,
@@ -190,7 +219,8 @@ impl<W: FrozenWeight> FrozenLinear<W> {
         FrozenPass::new(x.into_source(), &[self.view()], options).run(stream, out.into(), workspace)
     }
 
-    fn view(&self) -> FrozenRef<'_> {
+    #[doc(hidden)]
+    pub fn view(&self) -> FrozenRef<'_> {
         let input_scale = self.input_scale.as_ref().map(Tensor::view);
         FrozenRef::new(&self.weight, self.bias(), self.activations, input_scale)
     }

@@ -1,6 +1,6 @@
 //! The pass of frozen layers that share an input, and of the gated MLP that they may begin.
 
-use fp8_core::plumbing::new_output;
+use fp8_core::plumbing::{ensure, in_op, new_output};
 use fp8_core::{DType, Device, Result, Shape, Stream, Tensor, TensorMut, TensorRef, Workspace};
 
 use super::view::matrix_of;
@@ -56,8 +56,22 @@ impl<'a> FrozenPass<'a> {
     pub fn run(&self, stream: &Stream, out: TensorMut, workspace: &mut Workspace) -> Result<()> {
         let out = out.view();
         check_matrix(FORWARD, "out", Some(&out), matrix_of(self.output_shape()?))?;
-        let scales = self.layers[0].weight.parts().scales;
-        let inputs = [("x", Some(&self.x.x)), ("weight", Some(&scales))];
+        let (actual, expected) = (out.dtype(), self.options.out_dtype());
+        ensure!(
+            actual == expected,
+            FORWARD, "out" => "must be {expected}, as `options` say, but it is {actual}"
+        );
+        let layer = self.layers[0].weight.storage();
+        let [x, weight, bias, residual, up, indices] = self.x.inputs();
+        let inputs = [
+            x,
+            ("weight", Some(&layer)),
+            weight,
+            bias,
+            residual,
+            up,
+            indices,
+        ];
         let outputs = [("out", Some(&out)), ("", None), ("", None)];
         Writing { pass: self, out }.execute(stream, &inputs, outputs, workspace)
     }
@@ -83,7 +97,8 @@ impl<'a> FrozenPass<'a> {
     /// Runs on the default stream, with a new output and a new workspace.
     pub(super) fn allocate_and_run(&self) -> Result<Tensor> {
         let (device, dtype) = (self.layers[0].device(), self.options.out_dtype());
-        let mut workspace = Workspace::new(device, self.workspace_size()?)?;
+        let mut workspace =
+            Workspace::new(device, self.workspace_size()?).map_err(in_op(FORWARD))?;
         let mut out = new_output(FORWARD, device, dtype, self.output_shape()?)?;
         self.run(&device.default_stream(), out.view_mut(), &mut workspace)?;
         Ok(out)
@@ -101,6 +116,14 @@ impl<'a> FrozenPass<'a> {
             mlp::check(FORWARD, cols, down)?;
             cols = down.sizes()[0];
         }
+        if self.is_residual_block {
+            let (from, to) = (self.x.x.dtype(), self.options.out_dtype());
+            ensure!(
+                self.x.residual.is_some() && (shape.last(), from) == (Some(&cols), to),
+                FORWARD => "a residual block takes RMSNorm with a residual to its own width and \
+                 dtype, but this takes {shape} of {from} to {cols} columns of {to}"
+            );
+        }
         Ok(shape.with_cols(cols))
     }
 
@@ -109,7 +132,7 @@ impl<'a> FrozenPass<'a> {
         &self,
         runner: &mut Runner<'r>,
         options: &MatmulOptions<'a>,
-        sum: Option<TensorRef<'r>>,
+        mut sum: Option<TensorRef<'r>>,
         out: TensorRef<'r>,
     ) -> Result<()>
     where
@@ -118,7 +141,7 @@ impl<'a> FrozenPass<'a> {
         let mut start = 0;
         for alike in self.layers.chunk_by(FrozenRef::prepares_like) {
             runner.scope(|runner| {
-                let x = alike[0].prepare(runner, self.x, sum)?;
+                let x = alike[0].prepare(runner, self.x, sum.take())?;
                 alike.iter().try_for_each(|layer| {
                     let cols = start..start + layer.sizes()[0];
                     start = cols.end;
@@ -161,13 +184,14 @@ unsafe impl Pass for Writing<'_> {
     }
 }
 
+/// An input for a dry run, than which none of its size needs more workspace.
+pub(super) fn costliest_input<'a>(layer: &FrozenRef<'a>, rows: usize) -> Result<Source<'a>> {
+    placeholder(layer.device(), DType::F32, [rows, layer.sizes()[1]]).map(Source::rms_norm)
+}
+
 /// A matrix with no memory behind it, for a dry run. It lies far above the run's own matrices, so
 /// that no check finds them to overlap.
-pub(super) fn placeholder(
-    device: &Device,
-    dtype: DType,
-    sizes: [usize; 2],
-) -> Result<TensorRef<'_>> {
+fn placeholder(device: &Device, dtype: DType, sizes: [usize; 2]) -> Result<TensorRef<'_>> {
     let mut arena = Arena::unbacked(device);
     arena.take(FORWARD, DType::U8, [1, arena.left() / 2])?;
     arena.take(FORWARD, dtype, sizes)

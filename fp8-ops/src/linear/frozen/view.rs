@@ -3,14 +3,14 @@
 use fp8_core::plumbing::{check_placement, ensure};
 use fp8_core::{DType, Device, Format, Granularity, Result, ScaledTensorRef, Shape, TensorRef};
 
-use super::{Activations, FORWARD};
+use super::{Activations, FORWARD, unquantized};
 use crate::linear::FrozenWeight;
 use crate::linear::arena::has_aligned_rows;
 use crate::linear::checks::check_bias;
 use crate::linear::runner::Runner;
 use crate::linear::weight::Weight;
 use crate::matmul::{Matmul, check_tensor_core_format};
-use crate::quantize::Producer;
+use crate::quantize::round_into;
 use crate::{
     MatmulOptions, QuantizeOptions, Scaling, Source, quantize_into, quantize_workspace_size,
 };
@@ -51,23 +51,30 @@ impl<'a> FrozenRef<'a> {
 
     /// Checks that the parts go together.
     pub fn check(&self, op: &str) -> Result<()> {
-        let (parts, device) = (self.weight.parts(), self.device());
-        check_bias(op, self.bias.as_ref(), parts.shape)?;
+        let (dtype, device) = (self.weight.storage().dtype(), self.device());
+        check_bias(op, self.bias.as_ref(), self.weight.shape())?;
         let stream = device.default_stream();
         check_placement(op, &stream, &[("bias", self.bias.as_ref())], &[])?;
-        if !device.is_cpu() {
-            check_tensor_core_format(op, "weight", parts.format)?;
+        match self.weight.scheme() {
+            Some(_) if device.is_cpu() => {}
+            Some((format, _)) => check_tensor_core_format(op, "weight", format)?,
+            None => {
+                ensure!(
+                    dtype.is_high_precision(),
+                    op, "weight" => "must be f32, f16 or bf16, or have scales, but it is {dtype}"
+                );
+            }
         }
         self.activations.check(op, self.weight)
     }
 
     pub(super) fn device(&self) -> &'a Device {
-        self.weight.parts().scales.device()
+        self.weight.storage().device()
     }
 
     /// N and K.
-    pub(super) fn sizes(&self) -> [usize; 2] {
-        let shape = self.weight.parts().shape;
+    pub fn sizes(&self) -> [usize; 2] {
+        let shape = self.weight.shape();
         [shape[0], shape[1]]
     }
 
@@ -79,8 +86,19 @@ impl<'a> FrozenRef<'a> {
 
     /// Whether both are known to prepare an input alike. The host cannot compare static scales.
     pub(super) fn prepares_like(&self, other: &Self) -> bool {
-        let [own, others] = [self, other].map(|layer| layer.input_scale.map(|it| it.as_ptr()));
-        (self.activations, own) == (other.activations, others)
+        let [own, others] = [self, other].map(|layer| {
+            let scale = layer.input_scale.map(|it| it.as_ptr());
+            (layer.activations, scale, layer.weight_dtype())
+        });
+        own == others
+    }
+
+    /// That of a weight that is not quantized.
+    fn weight_dtype(&self) -> Option<DType> {
+        match self.weight {
+            Weight::Unquantized(weight) => Some(weight.dtype()),
+            _ => None,
+        }
     }
 
     /// Checks that the layer can read `x`, whose values have this shape.
@@ -97,7 +115,8 @@ impl<'a> FrozenRef<'a> {
         let expected = self.activations.cast().map(|cast| cast.granularity);
         ensure!(
             format == Format::E4M3 && Some(granularity) == expected,
-            FORWARD, "x" => "is {format} scaled {granularity}, but the layer's activations are {}",
+            FORWARD, "x" => "is {format} scaled {granularity}, but the layer's activations are {}; \
+             give it the values, or quantize them as its `input_scaling` says",
             expected.map_or("not quantized".into(), |it| format!("E4M3 scaled {it}"))
         );
         Ok(())
@@ -114,7 +133,7 @@ impl<'a> FrozenRef<'a> {
             return Ok(Prepared::Quantized(scaled));
         }
         let Some((granularity, scaling)) = self.input_scaling() else {
-            return unquantized(runner, x).map(Prepared::Unquantized);
+            return self.round(runner, x, sum).map(Prepared::Unquantized);
         };
         let shape = x.shape(FORWARD)?;
         let out = runner.take_scaled(shape, granularity)?;
@@ -128,6 +147,31 @@ impl<'a> FrozenRef<'a> {
             None => runner.needs(quantize_workspace_size(x, &options, &writable)?),
         }?;
         Ok(Prepared::Quantized(out))
+    }
+
+    /// The values of `x` in aligned rows, and in the weight's dtype or else in 16 bits.
+    fn round<'r>(
+        &self,
+        runner: &mut Runner<'r>,
+        x: Source<'r>,
+        sum: Option<TensorRef<'r>>,
+    ) -> Result<TensorRef<'r>> {
+        let dtype = self.weight_dtype().unwrap_or(match x.x.dtype() {
+            DType::F32 => DType::BF16,
+            dtype => dtype,
+        });
+        if x.is_plain() {
+            return match x.x.dtype() == dtype && has_aligned_rows(&x.x) {
+                true => Ok(x.x),
+                false => runner.copy_as(x.x, dtype),
+            };
+        }
+        let values = runner.take(dtype, matrix_of(x.shape(FORWARD)?))?;
+        if let Some(stream) = runner.stream {
+            let sum = sum.map(|sum| runner.writable(sum)).transpose()?;
+            round_into(FORWARD, stream, x, sum, runner.writable(values)?)?;
+        }
+        Ok(values)
     }
 
     /// The options of the layer's GEMM.
@@ -144,10 +188,13 @@ impl<'a> FrozenRef<'a> {
     pub(super) fn multiply<'r>(
         &self,
         runner: &mut Runner<'r>,
-        x: Prepared,
+        x: Prepared<'r>,
         options: &MatmulOptions<'a>,
         out: TensorRef<'r>,
-    ) -> Result<()> {
+    ) -> Result<()>
+    where
+        'a: 'r,
+    {
         let options = &self.options(options)?;
         let matmul = match (x, self.weight) {
             (Prepared::Quantized(x), Weight::Dense(weight)) => Matmul::scaled(x, weight, options),
@@ -155,23 +202,12 @@ impl<'a> FrozenRef<'a> {
             (Prepared::Unquantized(x), Weight::Dense(weight)) => {
                 Matmul::weight_only(x, weight, options)
             }
-            (Prepared::Unquantized(_), Weight::Packed(_)) => unreachable!("`check` refuses it"),
+            (Prepared::Unquantized(x), Weight::Unquantized(weight)) => {
+                return unquantized::multiply(runner, x, weight, options, out);
+            }
+            _ => unreachable!("`check` and `check_input` refuse it"),
         };
         runner.run(&matmul, out)
-    }
-}
-
-/// The input of a weight-only GEMM: 16 bits, in aligned rows.
-fn unquantized<'r>(runner: &mut Runner<'r>, source: Source<'r>) -> Result<TensorRef<'r>> {
-    let (x, producer) = (source.x, source.producer);
-    ensure!(
-        producer == Producer::None,
-        FORWARD, "x" => "must be a plain tensor for a weight-only layer, but it is {producer}"
-    );
-    match x.dtype() {
-        DType::F32 => runner.copy_as(x, DType::BF16),
-        _ if has_aligned_rows(&x) => Ok(x),
-        dtype => runner.copy_as(x, dtype),
     }
 }
 

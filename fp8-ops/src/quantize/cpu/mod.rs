@@ -45,11 +45,7 @@ pub(crate) fn quantize(
     mut options: QuantizeOptions,
     out: ScaledTensorMut,
 ) -> Result<()> {
-    let mut source = source;
-    if let Some(sum) = &mut options.residual_out {
-        add_residual(&source, sum.view_mut())?;
-        (source.x, source.residual) = (sum.view(), None);
-    }
+    let source = add_residual(source, options.residual_out.as_mut())?;
     let amax = quantize_window(
         Window::whole(&source, options.transpose),
         options.scaling,
@@ -81,8 +77,13 @@ pub(super) fn count_codes(codes: TensorRef, format: Format) -> [u64; 2] {
         .reduce(|| [0, 0], |a, b| [a[0] + b[0], a[1] + b[1]])
 }
 
-/// Writes `x + residual` to `sum`. If the source has no residual, `sum` holds it.
-fn add_residual(source: &Source, sum: TensorMut) -> Result<()> {
+/// Writes `x + residual` to `sum`, if that is given, and gives a source of the same values that
+/// reads it. If the source has no residual, `sum` holds it.
+pub(super) fn add_residual<'a>(
+    mut source: Source<'a>,
+    sum: Option<&'a mut TensorMut>,
+) -> Result<Source<'a>> {
+    let Some(sum) = sum else { return Ok(source) };
     let add = |run: &mut [f32], place: Place| {
         let residual = &mut [0.0; RUN][..run.len()];
         match &source.residual {
@@ -97,7 +98,9 @@ fn add_residual(source: &Source, sum: TensorMut) -> Result<()> {
         combine(run, residual, |value, residual| value + residual);
         place.store(run, Overflow::default());
     };
-    write(Window::whole(&source.x.into(), false), sum, &add).map(drop)
+    write(Window::whole(&source.x.into(), false), sum.view_mut(), &add)?;
+    (source.x, source.residual) = (sum.view(), None);
+    Ok(source)
 }
 
 /// Quantizes one orientation, and returns the amax of all its values.

@@ -11,7 +11,9 @@ use crate::quantize::source::Producer;
 pub(super) struct RowReader<'a> {
     source: &'a Source<'a>,
     scales: Option<(Grid, &'a [f32])>,
+    /// The row of the input, and the column at which this row of values starts in it.
     row: usize,
+    start: usize,
     /// What a norm subtracts from this row, and then multiplies it by. They are f64 so that a mean
     /// far larger than the deviation loses nothing.
     mean: f64,
@@ -33,6 +35,7 @@ impl<'a> RowReader<'a> {
             source,
             scales,
             row: 0,
+            start: 0,
             mean: 0.0,
             inverse_deviation: 1.0,
             operand: [0.0; RUN],
@@ -41,7 +44,8 @@ impl<'a> RowReader<'a> {
 
     /// Moves to `row`. For a norm, that reads the whole of it.
     pub fn seek(&mut self, row: usize) {
-        self.row = row;
+        let heads = self.source.head_count();
+        (self.row, self.start) = (row / heads, row % heads * self.source.cols());
         if self.source.producer == Producer::LayerNorm {
             self.mean = self.average(|value| value);
         }
@@ -69,7 +73,7 @@ impl<'a> RowReader<'a> {
         self.combine_with(&source.weight, 0, col, run, |value, weight| value * weight);
         self.combine_with(&source.bias, 0, col, run, |value, bias| value + bias);
         if let Producer::Gated(activation) = source.producer {
-            self.combine_with(&source.up, self.row, col, run, |gate, up| {
+            self.combine_with(&source.up, self.row, self.start + col, run, |gate, up| {
                 activation.apply(gate) * up
             });
         }
@@ -79,7 +83,7 @@ impl<'a> RowReader<'a> {
     fn read_input(&mut self, col: usize, run: &mut [f32]) {
         let source = self.source;
         match self.input_row() {
-            Some(row) => load(&source.x, row, col, run),
+            Some(row) => load(&source.x, row, self.start + col, run),
             None => run.fill(0.0),
         }
         if source.residual.is_some() {
@@ -99,7 +103,7 @@ impl<'a> RowReader<'a> {
     }
 
     fn average(&mut self, term: impl Fn(f64) -> f64 + Copy) -> f64 {
-        let (cols, mut buffer) = (self.source.x.cols(), [0.0; RUN]);
+        let (cols, mut buffer) = (self.source.cols(), [0.0; RUN]);
         let sums = (0..cols).step_by(RUN).map(|col| {
             let run = &mut buffer[..RUN.min(cols - col)];
             self.read_input(col, run);

@@ -25,7 +25,7 @@ pub(super) struct Window<'a> {
 
 impl<'a> Window<'a> {
     pub fn whole(source: &'a Source<'a>, transposed: bool) -> Self {
-        let (rows, cols) = (0..source.rows(), 0..source.x.cols());
+        let (rows, cols) = (0..source.rows(), 0..source.cols());
         let (rows, cols) = if transposed {
             (cols, rows)
         } else {

@@ -1,5 +1,6 @@
 // The row kernel: any fused op, then quantization with scales per tensor, per row or per 1×128
-// block. With no codes in its target, it only computes amaxes.
+// block. With no codes in its target, it only computes amaxes, and with a target that is not FP8,
+// it only rounds the values.
 //
 // blockDim.x threads share a segment of one row, and threadIdx.y selects the row (see RowParams).
 // Each half-warp covers adjacent 1×128 blocks, and each of its threads has one chunk in every one
@@ -51,6 +52,16 @@ FP8_DEVICE void quantize_blocks(Fragment<Access, kChunks>& frag, const Target& t
   cast_frag(frag, target, [&](int c) { return __shfl_sync(kFullMask, factor, c, kChunksPer128); });
 }
 
+// Rounds the row's values into `out`, which is f32, f16 or bf16.
+template <class Row>
+FP8_DEVICE void store_values(Row& row, const fp8_matrix& out) {
+  row.for_each_last([&](auto& frag) {
+    with_high_precision_access<typename Row::Access>(out, [&](auto access) {
+      frag.for_each([&](const Chunk& chunk, Coord coord) { access.store(out, coord, chunk); });
+    });
+  });
+}
+
 template <class Row>
 FP8_DEVICE void quantize_slice(const RowParams& params, Slice slice, BlockAmax total) {
   const Target& target = params.target;
@@ -61,6 +72,8 @@ FP8_DEVICE void quantize_slice(const RowParams& params, Slice slice, BlockAmax t
   float basis = read_given(target, index, !per_block && row.is_inside());
   row.combine();
   if (is_norm(row.fused_op())) row.normalize(compute_norm(row, params.source, row.fused_op()));
+  const bool may_round = is_high_precision(Row::Access::dtype_of(params.source.in));
+  if (may_round && is_high_precision(target.codes.dtype)) return store_values(row, target.codes);
 
   const bool scales_by_row = target.is_dynamic() && !per_block;
   if (params.block_amaxes || scales_by_row) {

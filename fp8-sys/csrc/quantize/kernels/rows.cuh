@@ -47,6 +47,16 @@ FP8_DEVICE void for_each_slice(const RowParams& params, Visit visit) {
   }
 }
 
+// Where the input holds the chunk at `coord`. Only a row of one chunk a thread may be a head, since
+// the others have no register to spare.
+template <class Row>
+FP8_DEVICE Coord input_coord(const Source& source, Coord coord) {
+  if (Row::kChunks > 1 || source.heads == 1) return coord;
+  const typename Row::Index row = coord.row, stored_row = row / source.heads;
+  const int64_t head = row - stored_row * source.heads;
+  return {int64_t(stored_row), head * source.in.cols + coord.col, coord.count};
+}
+
 // About one thread block for each SM: the first on an SM finds nothing in L1.
 constexpr unsigned kBlocksWithColdL1 = 128;
 
@@ -63,7 +73,7 @@ class RegisterRow {
       : source_(params.source), frag_(slice.row, slice.col, slice.remaining) {
     if (slice.in_first_wave) prefetch({});
     pdl_wait_and_release();
-    fetch_inputs<false>(inputs_, source_, kFusedOp, [&](int i) { return frag_.coord(i); });
+    fetch_inputs<false>(inputs_, source_, kFusedOp, [&](int i) { return place(i); });
     if (is_norm(kFusedOp) && blockIdx.x < kBlocksWithColdL1) {
       FP8_UNROLL for (int i = 0; i < kChunks; ++i)
           prefetch_weight_and_bias(source_, kFusedOp, frag_.coord(i));
@@ -94,9 +104,11 @@ class RegisterRow {
   }
 
  private:
+  FP8_DEVICE Coord place(int i) const { return input_coord<RegisterRow>(source_, frag_.coord(i)); }
+
   FP8_DEVICE void prefetch(const PrefetchDistance& ahead) const {
     FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
-      prefetch_inputs<Access>(source_, kFusedOp, frag_.coord(i), ahead);
+      prefetch_inputs<Access>(source_, kFusedOp, place(i), ahead);
     }
   }
 
@@ -136,7 +148,8 @@ class StreamedRow {
       const int extent = max(min(slice_.remaining - offset, int64_t{kChunk}), int64_t{0});
       Fragment<Access, kChunks> frag(slice_.row, slice_.col + offset, extent);
       Inputs<Access> inputs[kChunks];
-      fetch_inputs<false>(inputs, source_, fused_op(), [&](int i) { return frag.coord(i); });
+      fetch_inputs<false>(inputs, source_, fused_op(),
+                          [&](int i) { return input_coord<StreamedRow>(source_, frag.coord(i)); });
       combine_inputs(frag, inputs, source_, fused_op());
       // The residual may be updated in place, so it is written only on the last read.
       if (is_last) write_residual(frag, source_, fused_op());

@@ -8,19 +8,13 @@ namespace {
 using ManyChunksOfCodes = RegisterRow<kAnyFp8, FP8_PRODUCER_NONE, many_chunks(kAnyFp8)>;
 using OneChunkOfCodes = RegisterRow<kAnyFp8, FP8_PRODUCER_NONE, 1>;
 
-// Here the target's `codes` are the f32, f16 or bf16 output.
 template <class Row>
 __global__ void __launch_bounds__(Row::kThreads, 1)
     dequantize_rows(const __grid_constant__ RowParams params) {
-  const fp8_matrix& out = params.target.codes;
   for_each_slice<Row>(params, [&](Slice slice) {
     Row row(params, slice);
     row.combine();
-    row.for_each([&](auto& frag) {
-      with_high_precision_access<typename Row::Access>(out, [&](auto access) {
-        frag.for_each([&](const Chunk& chunk, Coord coord) { access.store(out, coord, chunk); });
-      });
-    });
+    store_values(row, params.target.codes);
   });
 }
 

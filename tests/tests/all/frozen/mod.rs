@@ -1,5 +1,9 @@
 //! Frozen layers with fused sources, and the gated MLP.
 
+#[cfg(feature = "cuda")]
+mod c_api;
+mod unquantized;
+
 use fp8_ops::DType::{BF16, F32};
 use fp8_ops::ErrorKind::InvalidArgument;
 use fp8_ops::Format::{E4M3, E5M2};
@@ -7,8 +11,8 @@ use fp8_ops::Granularity::{Group1x128, PerRow, PerTensor};
 use fp8_ops::linear::Activations::{self, Capped, Dynamic, Static, Unquantized};
 use fp8_ops::linear::{FrozenLinear, FrozenMlp, FrozenWeight};
 use fp8_ops::{
-    Activation, DType, Device, MatmulOptions, Result, Source, Tensor, TensorRef, Workspace,
-    quantize, quantize_with,
+    Activation, DType, Device, MatmulOptions, Result, Source, Tensor, TensorMut, TensorRef,
+    Workspace, quantize, quantize_with,
 };
 use fp8_sparse::{SparseLinear, sparsify};
 use fp8_tests::{Random, assert_error, download, on_each_device, oracle, sqnr, upload};
@@ -130,8 +134,6 @@ fn an_input_of_another_scheme_is_refused(device: &Device) -> Result<()> {
         let result = summing(device, activations)?.forward(Source::from(&codes));
         assert_error(result, InvalidArgument, &words);
     }
-    let result = summing(device, Unquantized)?.forward(Source::rms_norm(&x));
-    assert_error(result, InvalidArgument, &["weight-only", "RMSNorm"]);
     Ok(())
 }
 
@@ -185,13 +187,8 @@ fn mlp_oracle(x: &Tensor, [gate_up, down]: &[Tensor; 2], bias: &Tensor) -> Vec<f
 }
 
 fn an_mlp_of_layers_that_do_not_fit_is_refused(device: &Device) -> Result<()> {
-    for (rows, activations, words) in [
-        (32, Dynamic(PerRow), ["`gate_up`", "64 rows"]),
-        (64, Unquantized, ["`down`", "weight-only"]),
-    ] {
-        let gate_up = FrozenLinear::quantize(&full(device, 1.0, &[rows, 16]), None, activations)?;
-        let mlp = FrozenMlp::new(gate_up, Activation::Silu, summing(device, activations)?);
-        assert_error(mlp, InvalidArgument, &words);
-    }
+    let gate_up = summing(device, Dynamic(PerRow))?;
+    let mlp = FrozenMlp::new(gate_up, Activation::Silu, summing(device, Dynamic(PerRow))?);
+    assert_error(mlp, InvalidArgument, &["`gate_up`", "64 rows"]);
     Ok(())
 }

@@ -16,6 +16,7 @@ mod layouts;
 mod scales;
 mod shards;
 mod unfused;
+mod values;
 
 use fp8_ops::{Format, Granularity};
 

@@ -13,11 +13,11 @@ type Function<Args> =
 type Fault<Args> = (&'static [&'static str], fn(&mut Args));
 
 /// Made-up addresses, far apart. No call gets as far as to use one.
-pub(super) fn slot<T>(slot: usize) -> *mut T {
+pub fn slot<T>(slot: usize) -> *mut T {
     without_provenance_mut((slot + 1) << 24)
 }
 
-pub(super) fn matrix(at: usize, rows: i64, cols: i64) -> fp8_matrix {
+pub fn matrix(at: usize, rows: i64, cols: i64) -> fp8_matrix {
     fp8_matrix {
         data: slot(at),
         rows,
@@ -29,11 +29,7 @@ pub(super) fn matrix(at: usize, rows: i64, cols: i64) -> fp8_matrix {
 
 /// `good` must get as far as the null context, and each fault must stop it sooner.
 #[track_caller]
-pub(super) fn assert_refused<Args: Copy>(
-    function: Function<Args>,
-    good: Args,
-    faults: &[Fault<Args>],
-) {
+pub fn assert_refused<Args: Copy>(function: Function<Args>, good: Args, faults: &[Fault<Args>]) {
     // SAFETY: with no context, the call follows no pointer but `args`.
     let call = |args| unsafe { check_status(function(null_mut(), args, null_mut())) };
     assert_error(call(&good), ErrorKind::InvalidArgument, &["`context`"]);

@@ -2,7 +2,7 @@
 
 mod bad_input;
 #[cfg(feature = "cuda")]
-mod c_api;
+pub mod c_api;
 #[cfg(feature = "cuda")]
 mod c_api_of_experts;
 mod capture;
