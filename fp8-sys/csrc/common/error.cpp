@@ -25,7 +25,7 @@ fp8_status report(const char* op, fp8_status status, const char* message) noexce
 }  // namespace fp8
 
 // A test holds this to the version in Cargo.toml.
-const char* fp8_version() { return "0.1.0"; }
+const char* fp8_version() { return "0.1.1"; }
 
 int32_t fp8_abi_version() { return FP8_ABI_VERSION; }
 
