@@ -36,6 +36,14 @@ pub fn record(
     inputs[0].apply_op3(inputs[1], inputs[2], node)
 }
 
+/// [`record`] for an op that has no gradient. A backward pass fails there, where it would otherwise
+/// stop without a word.
+pub fn refuse(name: &'static str, result: Output, inputs: [&Tensor; 3]) -> Result<Tensor> {
+    record(name, result, inputs, move |_, _| {
+        bail!("{name}: the op has no gradient; `detach` its inputs or its result")
+    })
+}
+
 struct Node<F> {
     name: &'static str,
     result: Mutex<Option<(Storage, Shape)>>,

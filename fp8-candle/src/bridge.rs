@@ -40,4 +40,17 @@ impl Bridge {
     pub fn device(&self) -> &Device {
         &self.candle
     }
+
+    /// Runs `load`, which works on this library's own stream, between two waits. So it sees what
+    /// candle has written, reads nothing after candle frees it, and leaves a result for any stream.
+    pub(crate) fn load<T, E: std::error::Error + Send + Sync + 'static>(
+        &self,
+        load: impl FnOnce(&fp8_ops::Device) -> std::result::Result<T, E>,
+    ) -> Result<T> {
+        self.candle.synchronize()?;
+        let result = load(&self.fp8);
+        let stream = self.fp8.default_stream();
+        stream.synchronize().map_err(Error::wrap)?;
+        result.map_err(Error::wrap)
+    }
 }

@@ -23,7 +23,7 @@ const BACKWARD: &str = "Linear::backward";
 /// use candle_nn::{Optimizer, SGD, VarBuilder, VarMap};
 /// use fp8_candle::{Bridge, Linear, Recipe};
 ///
-/// let device = Device::cuda_if_available(0)?;
+/// let device = Device::Cpu;
 /// let variables = VarMap::new();
 /// let vb = VarBuilder::from_varmap(&variables, DType::F32, &device);
 /// let layer = Linear::load(&Bridge::new(&device)?, 64, 32, true, vb, Recipe::rowwise())?;

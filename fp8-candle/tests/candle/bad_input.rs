@@ -1,7 +1,5 @@
 //! Bad input is a candle error with our message, and the next call works.
 
-use std::fmt::Debug;
-
 use anyhow::Result;
 use candle_core::{DType, Device, IndexOp, Module, Tensor};
 use candle_nn::VarBuilder;
@@ -11,22 +9,13 @@ use fp8_candle::{
 use serde_json::json;
 
 use crate::checkpoint::{self, Tensors};
-use crate::data::{PER_TOKEN, layer, normal, sqnr};
+use crate::data::{PER_TOKEN, assert_error, layer, normal, sqnr};
 
 on_each_device!(
     inputs_are_refused,
     parameters_are_refused,
     files_are_refused
 );
-
-#[track_caller]
-fn assert_error<T: Debug>(result: candle_core::Result<T>, words: &[&str]) {
-    let message = result.expect_err("it is refused").to_string();
-    assert!(
-        words.iter().all(|word| message.contains(word)),
-        "{words:?}: {message}"
-    );
-}
 
 fn inputs_are_refused(bridge: &Bridge) -> Result<()> {
     let (original, x) = (
@@ -37,9 +26,11 @@ fn inputs_are_refused(bridge: &Bridge) -> Result<()> {
     let trainable = Linear::new(bridge, original.clone(), Recipe::rowwise());
     let cast = |x: &Tensor| fake_quantize(bridge, x, Format::E4M3, Granularity::PerRow);
 
+    let codes = Tensor::zeros((32, 32), DType::F8E4M3, &Device::Cpu)?;
     let mut faults = vec![
         (x.to_dtype(DType::F64)?, vec!["`x`", "f64"]),
         (x.to_dtype(DType::U8)?, vec!["`x`", "u8"]),
+        (codes.to_device(bridge.device())?, vec!["`x`", "E4M3"]),
         (x.t()?, vec!["`x`", "strides [1, 32]", "contiguous()"]),
         (x.i(0)?.broadcast_left(4)?, vec!["`x`", "strides [0, 1]"]),
         (

@@ -1,5 +1,7 @@
 //! Seeded data, and ways to compare results.
 
+use std::fmt::Debug;
+
 use anyhow::Result;
 use candle_core::{DType, Device, Shape, Tensor};
 use fp8_candle::{Activations, Granularity};
@@ -45,4 +47,13 @@ pub fn sqnr(reference: &Tensor, got: &Tensor) -> Result<f64> {
         noise += f64::from(reference - got).powi(2);
     }
     Ok(10.0 * (signal / noise).log10())
+}
+
+#[track_caller]
+pub fn assert_error<T: Debug>(result: candle_core::Result<T>, words: &[&str]) {
+    let message = result.expect_err("it is refused").to_string();
+    assert!(
+        words.iter().all(|word| message.contains(word)),
+        "{words:?}: {message}"
+    );
 }

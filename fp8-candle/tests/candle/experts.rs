@@ -7,11 +7,14 @@ use fp8_candle::{Bridge, Checkpoint, FrozenExperts, Granularity};
 use serde_json::json;
 
 use crate::checkpoint::{Tensors, write_quantized};
-use crate::data::{normal, sqnr};
+use crate::data::{HIGH_PRECISION, assert_error, normal, sqnr, values};
 
 on_each_device!(
     quantized_stacks_give_the_layer,
     shards_of_a_checkpoint_add_up_to_the_layer,
+    takes_a_batch_in_each_dtype_or_no_tokens,
+    an_unknown_expert_adds_nothing_and_nan_stays_in_its_token,
+    bad_input_is_refused,
 );
 
 /// Six roundings to E4M3 reach each output, and one leaves 31.5 dB.
@@ -74,6 +77,55 @@ fn shards_of_a_checkpoint_add_up_to_the_layer(bridge: &Bridge) -> Result<()> {
     let [x, choices, weights, expected] = case(bridge.device())?;
     let [first, rest] = [0..1, 1..4].map(|range| load(range)?.forward(&x, &choices, &weights));
     assert!(sqnr(&expected, &(first? + rest?)?)? > LEAST_SQNR);
-    assert!(load(2..5).is_err_and(|error| error.to_string().contains("`experts` is 2..5")));
+    assert_error(load(2..5), &["`experts`", "2..5"]);
+    assert_error(load(2..2), &["`experts`", "2..2"]);
+    let fewer = FrozenExperts::from_layers(bridge, &[&gate, &up], &down[..3], Silu, ..);
+    assert_error(fewer, &["`gate_up`", "3 experts", "has 4"]);
+    Ok(())
+}
+
+fn quantized(bridge: &Bridge) -> Result<FrozenExperts> {
+    let [gate, up, down] = stacks(bridge.device())?;
+    let gate_up = Tensor::cat(&[gate, up], 1)?;
+    let layer = FrozenExperts::quantize(bridge, &gate_up, &down, Granularity::PerRow, Silu);
+    Ok(layer?)
+}
+
+fn takes_a_batch_in_each_dtype_or_no_tokens(bridge: &Bridge) -> Result<()> {
+    let layer = quantized(bridge)?;
+    let [x, choices, weights, expected] = case(bridge.device())?.map(|it| it.reshape((5, 6, ())));
+    let (x, choices, weights, expected) = (x?, choices?, weights?, expected?);
+    for dtype in HIGH_PRECISION {
+        let y = layer.forward(&x.to_dtype(dtype)?, &choices, &weights.to_dtype(dtype)?)?;
+        assert!(y.dtype() == dtype && sqnr(&expected, &y)? > LEAST_SQNR);
+    }
+    let [x, choices, weights] = [x, choices, weights].map(|it| it.narrow(1, 0, 0));
+    let y = layer.forward(&x?, &choices?, &weights?)?;
+    assert_eq!(y.dims(), [5, 0, 144]);
+    Ok(())
+}
+
+fn an_unknown_expert_adds_nothing_and_nan_stays_in_its_token(bridge: &Bridge) -> Result<()> {
+    let (layer, device) = (quantized(bridge)?, bridge.device());
+    let (x, weights) = (normal(0, (2, 144), device)?, normal(1, (2, 2), device)?);
+    let choices = Tensor::new(&[[1, u32::MAX], [1, EXPERTS as u32]], device)?;
+    let expected = layer.forward(&x, &choices.narrow(1, 0, 1)?, &weights.narrow(1, 0, 1)?)?;
+    let x = x.broadcast_mul(&Tensor::new(&[[f32::NAN], [1.0]], device)?)?;
+    let y = layer.forward(&x, &choices, &weights)?;
+    assert!(values(&y.get(0)?)?.iter().all(|value| value.is_nan()));
+    assert_eq!(values(&y.get(1)?)?, values(&expected.get(1)?)?);
+    Ok(())
+}
+
+fn bad_input_is_refused(bridge: &Bridge) -> Result<()> {
+    let (layer, [x, choices, weights, expected]) = (quantized(bridge)?, case(bridge.device())?);
+    let (narrow, fewer) = (x.narrow(1, 0, 128)?, choices.narrow(0, 0, 7)?);
+    let (single, scalar) = (weights.narrow(1, 0, 1)?, x.sum_all()?);
+    assert_error(layer.forward(&narrow, &choices, &weights), &["`x`", "128"]);
+    assert_error(layer.forward(&scalar, &choices, &weights), &["`x`"]);
+    assert_error(layer.forward(&x, &fewer, &weights), &["`choices`", "7×2"]);
+    assert_error(layer.forward(&x, &weights, &weights), &["`choices`", "f32"]);
+    assert_error(layer.forward(&x, &choices, &single), &["`weights`", "30×1"]);
+    assert!(sqnr(&expected, &layer.forward(&x, &choices, &weights)?)? > LEAST_SQNR);
     Ok(())
 }

@@ -15,7 +15,7 @@ macro_rules! on_each_device {
 
             #[cfg(feature = "cuda")]
             #[test]
-            #[ignore = "needs a Hopper GPU"]
+            #[ignore = "needs a GPU"]
             fn gpu() -> anyhow::Result<()> {
                 super::$name(&Bridge::new(&Device::new_cuda(0)?)?)?;
                 super::$name(&Bridge::new(&Device::new_cuda_with_stream(0)?)?)
@@ -30,5 +30,7 @@ mod checkpoint;
 mod data;
 mod experts;
 mod frozen;
+mod fused;
 mod model;
+mod parts;
 mod training;

@@ -1,6 +1,7 @@
 //! The layer of experts for inference.
 
-use std::ops::Range;
+use std::fmt::Debug;
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use candle_core::{Error, Result, Tensor, bail};
@@ -20,7 +21,7 @@ const FORWARD: &str = "FrozenExperts::forward";
 /// use candle_core::{Device, Tensor};
 /// use fp8_candle::{Activation, Bridge, FrozenExperts, Granularity};
 ///
-/// let device = Device::cuda_if_available(0)?;
+/// let device = Device::Cpu;
 /// let gate_up = Tensor::randn(0f32, 0.1, (4, 2 * 48, 64), &device)?;
 /// let down = Tensor::randn(0f32, 0.1, (4, 64, 48), &device)?;
 /// let (bridge, rows) = (Bridge::new(&device)?, Granularity::PerRow);
@@ -41,32 +42,41 @@ pub struct FrozenExperts {
 
 impl FrozenExperts {
     /// Loads the range `experts` from views of all of a layer's experts, which
-    /// [`Checkpoint::experts`](crate::Checkpoint::experts) gives.
+    /// [`Checkpoint::experts`](crate::Checkpoint::experts) gives. The range is `..` unless ranks
+    /// share the layer, and then their results add up to the whole layer's.
     ///
     /// `gate_up` has the gates and the up projections, or one stack that holds both.
     ///
     /// # Errors
     ///
-    /// If a projection lacks that range, and as for [`fp8_checkpoint::load_experts`].
+    /// If the projections differ in their number of experts or lack that range, and as for
+    /// [`fp8_checkpoint::load_experts`].
     pub fn from_layers(
         bridge: &Bridge,
         gate_up: &[&[Layer]],
         down: &[Layer],
         activation: Activation,
-        experts: Range<usize>,
+        experts: impl RangeBounds<usize> + Debug,
     ) -> Result<Self> {
-        let all = gate_up.iter().copied().chain([down]);
-        let held: Option<Vec<_>> = all.clone().map(|it| it.get(experts.clone())).collect();
-        let Some([gate_up @ .., held_down]) = held.as_deref() else {
+        const OP: &str = "FrozenExperts::from_layers";
+        let total = down.len();
+        if let Some(other) = gate_up.iter().find(|views| views.len() != total) {
             bail!(
-                "FrozenExperts::from_layers: `experts` is {experts:?}, but the projections have \
-                 {:?} experts",
-                Vec::from_iter(all.map(<[_]>::len))
+                "{OP}: `gate_up` must have {total} experts like `down`, but it has {}",
+                other.len()
             );
+        }
+        let range = (experts.start_bound().cloned(), experts.end_bound().cloned());
+        let ids = Vec::from_iter(0..total);
+        let Some(&[first, ..]) = ids.get(range) else {
+            bail!("{OP}: `experts` must be some of the {total} in `down`, but it is {experts:?}");
         };
-        let layer = fp8_checkpoint::load_experts(gate_up, held_down, activation, &bridge.fp8);
-        let layer = layer.map_err(Error::wrap)?;
-        Self::new(bridge, layer.shard(experts.start, down.len()))
+        let gate_up = Vec::from_iter(gate_up.iter().map(|views| &views[range]));
+        let layer = bridge.load(|device| {
+            fp8_checkpoint::load_experts(&gate_up, &down[range], activation, device)
+        })?;
+        let layer = layer.shard(first, total).map_err(Error::wrap)?;
+        Ok(Self::new(bridge, layer))
     }
 
     /// Quantizes copies of `gate_up[E, 2H, K]` and `down[E, K, H]` to E4M3, and waits for that.
@@ -81,16 +91,13 @@ impl FrozenExperts {
         granularity: Granularity,
         activation: Activation,
     ) -> Result<Self> {
-        // SAFETY: nothing goes on the call's stream, and the work on ours is waited for.
+        // SAFETY: nothing goes on the call's stream, and `load` waits for the work on ours.
         let call = unsafe { bridge.call("FrozenExperts::quantize") };
         let (gate_up, down) = (call.input("gate_up", gate_up)?, call.input("down", down)?);
-        bridge.device().synchronize()?;
-        let layer =
-            experts::FrozenExperts::quantize(gate_up.view(), down.view(), granularity, activation);
-        // After this, nothing reads candle's tensors, and the layer is ready for any stream.
-        let stream = bridge.fp8.default_stream();
-        stream.synchronize().map_err(Error::wrap)?;
-        Self::new(bridge, layer)
+        let layer = bridge.load(|_| {
+            experts::FrozenExperts::quantize(gate_up.view(), down.view(), granularity, activation)
+        })?;
+        Ok(Self::new(bridge, layer))
     }
 
     /// The weighted sum of each token's experts, in the shape and the dtype of `x[…, K]`.
@@ -118,15 +125,13 @@ impl FrozenExperts {
             (self.layer).forward_into(call.stream(), tokens, ids, shares, out, workspace)
         })?;
         drop(inputs);
-        autograd::record(FORWARD, out, [x, weights, x], |_, _| {
-            bail!("{FORWARD}: the layer has no gradient; `detach` its inputs or its result")
-        })
+        autograd::refuse(FORWARD, out, [x, weights, x])
     }
 
-    fn new(bridge: &Bridge, layer: fp8_ops::Result<experts::FrozenExperts>) -> Result<Self> {
-        Ok(Self {
-            layer: Arc::new(layer.map_err(Error::wrap)?),
+    fn new(bridge: &Bridge, layer: experts::FrozenExperts) -> Self {
+        Self {
+            layer: Arc::new(layer),
             bridge: bridge.clone(),
-        })
+        }
     }
 }
