@@ -3,28 +3,25 @@
 //! Both run as a candle model runs them: eagerly, allocating their results. Ours includes the
 //! quantization of its input. Prints CSV, then the geometric mean.
 
+mod timing;
+
 use anyhow::{Result, ensure};
 use candle_core::cuda::cudarc::driver::sys::CUevent_flags;
 use candle_core::{DType, Device, Module, Tensor};
 use fp8_candle::{Activations, Bridge, FrozenLinear, Granularity};
 
+use timing::{medians, sqnr_db};
+
 /// N and K of the fused q, k and v, the output, the fused gate and up, and the down projection.
 const LAYERS: [(usize, usize); 4] = [(10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)];
 /// Each M, with the calls in one of its rounds.
 const BATCHES: [(usize, usize); 2] = [(12, 48), (2048, 8)];
-const ROUNDS: usize = 7;
 /// Calls rotate through enough weights to fill this, so that none is in L2.
 const ROTATED_BYTES: usize = 256 << 20;
 const MIN_SQNR_DB: f32 = 25.0;
 
 fn normal(shape: (usize, usize), device: &Device) -> Result<Tensor> {
     Ok(Tensor::randn(0f32, 1.0, shape, device)?.to_dtype(DType::BF16)?)
-}
-
-fn sqnr_db(reference: &Tensor, got: &Tensor) -> Result<f32> {
-    let (reference, got) = (reference.to_dtype(DType::F32)?, got.to_dtype(DType::F32)?);
-    let power = |x: &Tensor| x.sqr()?.sum(1)?.sum_all()?.to_scalar::<f32>();
-    Ok(10.0 * (power(&reference)? / power(&(&reference - got)?)?).log10())
 }
 
 /// The microseconds of one call, by the GPU's clock.
@@ -39,11 +36,6 @@ fn time(layers: &[impl Module], x: &Tensor, calls: usize) -> Result<f32> {
     let start = now()?;
     run(calls)?;
     Ok(start.elapsed_ms(&now()?)? * 1000.0 / calls as f32)
-}
-
-fn median(mut times: Vec<f32>) -> f32 {
-    times.sort_by(f32::total_cmp);
-    times[times.len() / 2]
 }
 
 fn main() -> Result<()> {
@@ -63,17 +55,10 @@ fn main() -> Result<()> {
             let x = normal((m, k), &device)?;
             let sqnr = sqnr_db(&theirs[0].forward(&x)?, &ours[0].forward(&x)?)?;
             ensure!(sqnr >= MIN_SQNR_DB, "{m}×{n}×{k} is wrong: {sqnr:.1} dB");
-            let (mut bf16, mut fp8) = (Vec::new(), Vec::new());
-            for round in 0..ROUNDS {
-                // They take turns to go first, since the card throttles as it warms.
-                for ours_now in [round % 2 == 0, round % 2 == 1] {
-                    match ours_now {
-                        true => fp8.push(time(&ours, &x, calls)?),
-                        false => bf16.push(time(&theirs, &x, calls)?),
-                    }
-                }
-            }
-            let (bf16, fp8) = (median(bf16), median(fp8));
+            let [bf16, fp8] = medians(|side| match side {
+                0 => time(&theirs, &x, calls),
+                _ => time(&ours, &x, calls),
+            })?;
             println!("{m},{n},{k},{bf16:.1},{fp8:.1},{:.2},{sqnr:.1}", bf16 / fp8);
             speedups.push(bf16 / fp8);
         }

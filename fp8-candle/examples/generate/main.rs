@@ -1,100 +1,126 @@
-//! Generates text with SmolLM2-135M-Instruct, from a folder that `fp8 quantize` wrote.
+//! Generates text with Llama, Qwen3 or Qwen3-MoE, from a folder that `fp8 quantize` wrote.
+//!
+//! `model/layers.rs` has all that concerns FP8.
 
-mod llama;
+mod gpu;
+mod model;
+mod text;
 
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Error, Result, ensure};
-use candle_core::{D, Device, Tensor};
+use candle_core::{D, DType, Device, Tensor};
 use tokenizers::Tokenizer;
 
-use llama::Llama;
+use model::{Model, Options};
 
 const USAGE: &str = "\
-usage: generate FOLDER [--cpu] [--tokens N] [--prompt TEXT]
-       generate FOLDER [--cpu] [--tokens N] --compare ORIGINAL --text FILE
+usage: generate FOLDER [OPTIONS] [--prompt TEXT]
+       generate FOLDER [OPTIONS] --text FILE --compare OTHER [--other-on-cpu]
 
-The second form reads the first N tokens of FILE, and counts the positions at which FOLDER's top
-token is that of the unquantized model in ORIGINAL.";
+The first form answers the prompt. The second reads FILE with both models, and compares their logits.
 
-const END_OF_TURN: &str = "<|im_end|>";
+  --tokens N   the most tokens to write (100), or to read from FILE (1024)
+  --cpu        run on the CPU, where FP8 is emulated
+  --dtype D    f32, f16 or bf16, for all that is not FP8 (bf16, or f32 on the CPU)
+  --quantize   quantize FOLDER as it loads, if it is not FP8 yet";
 
 fn main() -> Result<()> {
     let mut args = pico_args::Arguments::from_env();
-    let device = match args.contains("--cpu") {
-        true => Device::Cpu,
-        false => Device::cuda_if_available(0)?,
-    };
-    let tokens: Option<usize> = args.opt_value_from_str("--tokens")?;
+    let [is_on_cpu, is_other_on_cpu, quantize] =
+        ["--cpu", "--other-on-cpu", "--quantize"].map(|flag| args.contains(flag));
+    let dtype: Option<DType> = args.opt_value_from_str("--dtype")?;
+    let limit: Option<usize> = args.opt_value_from_str("--tokens")?;
     let prompt: Option<String> = args.opt_value_from_str("--prompt")?;
-    let original: Option<PathBuf> = args.opt_value_from_str("--compare")?;
-    let text: Option<PathBuf> = args.opt_value_from_str("--text")?;
+    let other: Option<PathBuf> = args.opt_value_from_str("--compare")?;
+    let file: Option<PathBuf> = args.opt_value_from_str("--text")?;
     let folder: PathBuf = args.free_from_str().ok().context(USAGE)?;
     ensure!(
-        args.finish().is_empty() && original.is_some() == text.is_some(),
+        args.finish().is_empty()
+            && folder.as_os_str() != "--help"
+            && other.is_some() == file.is_some(),
         USAGE
     );
 
-    let load = |folder: &Path| Llama::load(folder, &device, device.bf16_default_to_f32());
-    let mut model = load(&folder)?;
-    let tokenizer = Tokenizer::from_file(folder.join("tokenizer.json")).map_err(Error::msg);
-    let tokenizer = tokenizer.context("cannot read tokenizer.json")?;
-    if let Some((original, text)) = original.zip(text) {
-        let text = fs::read_to_string(&text).with_context(|| text.display().to_string())?;
-        let mut text = encode(&tokenizer, &text)?;
-        text.truncate(tokens.unwrap_or(1024));
-        return compare(&mut model, &mut load(&original)?, &text);
+    let device = if is_on_cpu { Device::Cpu } else { gpu::open()? };
+    let open = |folder: &Path, device: &Device, capacity, quantize| {
+        let options = Options {
+            device: device.clone(),
+            dtype: dtype.unwrap_or(device.bf16_default_to_f32()),
+            capacity,
+            quantize,
+        };
+        Model::open(folder, &options)
+    };
+    let tokenizer = text::tokenizer(&folder)?;
+    if let Some((other, file)) = other.zip(file) {
+        let text = fs::read_to_string(&file).with_context(|| file.display().to_string())?;
+        let mut tokens = text::encode(&tokenizer, &text)?;
+        tokens.truncate(limit.unwrap_or(1024));
+        let count = tokens.len();
+        let other_device = match is_other_on_cpu {
+            true => &Device::Cpu,
+            false => &device,
+        };
+        let logits = open(&folder, &device, count, quantize)?.read(&tokens, count)?;
+        let expected = open(&other, other_device, count, false)?.read(&tokens, count)?;
+        return compare(&logits, &expected.to_device(&device)?);
     }
+
     let prompt = prompt.as_deref().unwrap_or("Why is the sky blue?");
-    answer(&mut model, &tokenizer, prompt, tokens.unwrap_or(100))
+    let prompt = text::encode(&tokenizer, &text::chat(&tokenizer, prompt))?;
+    let (limit, ends) = (limit.unwrap_or(100), text::end_tokens(&folder)?);
+    let mut model = open(&folder, &device, prompt.len() + limit, quantize)?;
+    answer(&mut model, &tokenizer, &prompt, limit, &ends)
 }
 
-fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
-    let encoding = tokenizer.encode(text, false).map_err(Error::msg)?;
-    Ok(encoding.get_ids().to_vec())
-}
+/// Prints the most likely tokens one by one, until one of `ends` or the `limit`, and then the speed.
+fn answer(
+    model: &mut Model,
+    tokenizer: &Tokenizer,
+    prompt: &[u32],
+    limit: usize,
+    ends: &[u32],
+) -> Result<()> {
+    // A GPU loads each kernel at its first use, which is no part of the speed.
+    if model.device().is_cuda() {
+        model.predict(prompt)?;
+        model.forget();
+        model.predict(&prompt[..1])?;
+        model.forget();
+    }
 
-fn top_tokens(logits: &Tensor) -> Result<Vec<u32>> {
-    Ok(logits.argmax(D::Minus1)?.to_vec1()?)
-}
-
-/// Prints the model's answer as it comes, always taking the top token.
-fn answer(model: &mut Llama, tokenizer: &Tokenizer, prompt: &str, limit: usize) -> Result<()> {
-    let chat = format!("<|im_start|>user\n{prompt}{END_OF_TURN}\n<|im_start|>assistant\n");
-    let mut unread = encode(tokenizer, &chat)?;
-    let mut decoder = tokenizer.decode_stream(true);
-    for _ in 0..limit {
-        let logits = model.read(&unread)?;
-        unread = top_tokens(&logits.narrow(0, unread.len() - 1, 1)?)?;
-        if tokenizer.token_to_id(END_OF_TURN) == Some(unread[0]) {
-            break;
-        }
-        print!(
-            "{}",
-            decoder
-                .step(unread[0])
-                .map_err(Error::msg)?
-                .unwrap_or_default()
-        );
+    let start = Instant::now();
+    let mut token = model.predict(prompt)?;
+    let (prefill, start) = (start.elapsed(), Instant::now());
+    let (mut decoder, mut written) = (tokenizer.decode_stream(true), 0);
+    while written < limit && !ends.contains(&token) {
+        let piece = decoder.step(token).map_err(Error::msg)?;
+        print!("{}", piece.unwrap_or_default());
         io::stdout().flush()?;
+        token = model.predict(&[token])?;
+        written += 1;
     }
     println!();
+    eprintln!(
+        "Read {} tokens in {prefill:.2?}, and wrote {written} at {:.1} tokens a second",
+        prompt.len(),
+        written as f64 / start.elapsed().as_secs_f64()
+    );
     Ok(())
 }
 
-fn compare(model: &mut Llama, original: &mut Llama, text: &[u32]) -> Result<()> {
-    ensure!(!text.is_empty(), "there are no tokens to compare");
-    let (ours, theirs) = (
-        top_tokens(&model.read(text)?)?,
-        top_tokens(&original.read(text)?)?,
-    );
-    let same = ours.iter().zip(&theirs).filter(|(a, b)| a == b).count();
-    let percent = 100.0 * same as f64 / text.len() as f64;
-    println!(
-        "The top token agrees at {same} of {} positions: {percent:.1}%",
-        text.len()
-    );
+fn compare(logits: &Tensor, expected: &Tensor) -> Result<()> {
+    let agrees = logits.argmax(D::Minus1)?.eq(&expected.argmax(D::Minus1)?)?;
+    let count = agrees.dim(0)?;
+    let same: u32 = agrees.to_dtype(DType::U32)?.sum_all()?.to_scalar()?;
+    let percent = 100.0 * same as f64 / count as f64;
+    println!("The top token agrees at {same} of {count} positions: {percent:.1}%");
+    let power = |x: &Tensor| x.sqr()?.sum(1)?.sum_all()?.to_scalar::<f32>();
+    let sqnr = 10.0 * (power(expected)? / power(&(logits - expected)?)?).log10();
+    println!("The logits agree to {sqnr:.1} dB");
     Ok(())
 }

@@ -1,111 +1,190 @@
-//! The example's model, at a small size.
+//! The example's models, against transformers. `tests/models/make.py` wrote them and their logits.
 
-#[path = "../../examples/generate/llama.rs"]
-mod llama;
+#[path = "../../examples/generate/model/mod.rs"]
+mod example;
+
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Tensor, safetensors};
 use fp8_candle::Bridge;
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::checkpoint::{self, Tensors};
-use crate::data::{normal, sqnr};
-use llama::Llama;
+use crate::data::sqnr;
+use example::{Config, Model, Options};
 
-on_each_device!(gives_the_logits_of_the_cpu_at_once_and_token_by_token);
+on_each_device!(
+    unquantized_models_give_the_logits_of_transformers,
+    fp8_models_are_near_transformers_and_not_the_same,
+    fp8_models_give_the_logits_of_the_cpu_at_once_and_token_by_token,
+    a_forgotten_text_leaves_no_trace,
+);
 
-const VOCABULARY: usize = 320;
-const WIDTH: usize = 192;
-const INNER: usize = 512;
-const KEY_WIDTH: usize = 64;
-const BLOCKS: usize = 3;
-const MIN_SQNR_DB: f64 = 20.0;
+const FAMILIES: [&str; 3] = ["llama", "qwen3", "qwen3_moe"];
 
-fn config() -> Value {
-    json!({
-        "model_type": "llama",
-        "vocab_size": VOCABULARY,
-        "hidden_size": WIDTH,
-        "intermediate_size": INNER,
-        "num_hidden_layers": BLOCKS,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 1e5,
-        "tie_word_embeddings": false,
-    })
+struct Case {
+    folder: PathBuf,
+    tokens: Vec<u32>,
+    logits: Tensor,
 }
 
-/// Each matrix but the embedding keeps the variance of its input, so every block counts.
-fn tensors() -> Result<Tensors> {
-    let mut matrices = vec![("lm_head".to_owned(), VOCABULARY, WIDTH)];
-    let mut norms = vec!["model.norm".to_owned()];
-    for block in 0..BLOCKS {
-        let name = |part| format!("model.layers.{block}.{part}");
-        norms.extend(["input_layernorm", "post_attention_layernorm"].map(name));
-        matrices.extend([
-            (name("self_attn.q_proj"), WIDTH, WIDTH),
-            (name("self_attn.k_proj"), KEY_WIDTH, WIDTH),
-            (name("self_attn.v_proj"), KEY_WIDTH, WIDTH),
-            (name("self_attn.o_proj"), WIDTH, WIDTH),
-            (name("mlp.gate_proj"), INNER, WIDTH),
-            (name("mlp.up_proj"), INNER, WIDTH),
-            (name("mlp.down_proj"), WIDTH, INNER),
-        ]);
+impl Case {
+    fn new(family: &str) -> Result<Self> {
+        let folder = Path::new("tests/models").join(family);
+        let file = safetensors::load(folder.with_extension("safetensors"), &Device::Cpu)?;
+        Ok(Self {
+            folder,
+            tokens: file["tokens"].to_dtype(DType::U32)?.to_vec1()?,
+            logits: file["logits"].clone(),
+        })
     }
-    let embedding = normal(0, (VOCABULARY, WIDTH), &Device::Cpu)?;
-    let mut tensors = Tensors::from([("model.embed_tokens.weight".to_owned(), embedding)]);
-    for (seed, (name, rows, cols)) in (1..).zip(matrices) {
-        let weight = (normal(seed, (rows, cols), &Device::Cpu)? / (cols as f64).sqrt())?;
-        tensors.insert(format!("{name}.weight"), weight);
+
+    fn config(&self) -> Result<Value> {
+        Ok(serde_json::from_slice(&fs::read(
+            self.folder.join("config.json"),
+        )?)?)
     }
-    for name in norms {
-        let ones = Tensor::ones(WIDTH, DType::F32, &Device::Cpu)?;
-        tensors.insert(format!("{name}.weight"), ones);
+
+    fn quantized(&self) -> Result<TempDir> {
+        let mut tensors = Tensors::new();
+        for (name, tensor) in
+            safetensors::load(self.folder.join("model.safetensors"), &Device::Cpu)?
+        {
+            tensors.insert(name, tensor.to_dtype(DType::F32)?);
+        }
+        checkpoint::write_quantized(&tensors, &self.config()?)
     }
-    Ok(tensors)
+
+    fn options(&self, device: &Device) -> Options {
+        Options {
+            device: device.clone(),
+            dtype: DType::F32,
+            capacity: self.tokens.len(),
+            quantize: false,
+        }
+    }
+
+    /// Reads `first` tokens at once, and then `step` at a time.
+    fn read(&self, folder: &Path, options: &Options, first: usize, step: usize) -> Result<Tensor> {
+        let (mut model, (first, rest)) =
+            (Model::open(folder, options)?, self.tokens.split_at(first));
+        let parts = [first].into_iter().chain(rest.chunks(step));
+        let logits = parts.map(|tokens| model.read(tokens, tokens.len()));
+        Ok(Tensor::cat(&logits.collect::<Result<Vec<_>>>()?, 0)?)
+    }
+
+    fn read_at_once(&self, folder: &Path, options: &Options) -> Result<Tensor> {
+        self.read(folder, options, self.tokens.len(), 1)
+    }
 }
 
-fn text() -> Vec<u32> {
-    (0..40).map(|i| i * i * 7 % VOCABULARY as u32).collect()
+fn unquantized_models_give_the_logits_of_transformers(bridge: &Bridge) -> Result<()> {
+    for family in FAMILIES {
+        let case = Case::new(family)?;
+        for (first, step) in [(case.tokens.len(), 1), (5, 270), (265, 1)] {
+            let logits = case.read(&case.folder, &case.options(bridge.device()), first, step)?;
+            let sqnr = sqnr(&case.logits, &logits)?;
+            println!("{family}, {first} tokens and then {step} at a time: {sqnr:.1} dB");
+            assert!(sqnr >= 90.0);
+        }
+    }
+    Ok(())
 }
 
-fn gives_the_logits_of_the_cpu_at_once_and_token_by_token(bridge: &Bridge) -> Result<()> {
-    let (folder, text) = (checkpoint::write_quantized(&tensors()?, &config())?, text());
-    let expected = Llama::load(folder.path(), &Device::Cpu, DType::F32)?.read(&text)?;
+fn fp8_models_are_near_transformers_and_not_the_same(bridge: &Bridge) -> Result<()> {
+    for family in FAMILIES {
+        let case = Case::new(family)?;
+        let (quantized, mut options) = (case.quantized()?, case.options(bridge.device()));
+        for (folder, quantize) in [(quantized.path(), false), (&case.folder, true)] {
+            options.quantize = quantize;
+            let sqnr = sqnr(&case.logits, &case.read_at_once(folder, &options)?)?;
+            println!("{family}, quantized as it loads: {quantize}: {sqnr:.1} dB");
+            // One FP8 layer leaves 28 dB, and the errors of a model's layers add up.
+            assert!((20.0..28.0).contains(&sqnr));
+        }
+    }
+    Ok(())
+}
 
+fn fp8_models_give_the_logits_of_the_cpu_at_once_and_token_by_token(bridge: &Bridge) -> Result<()> {
     // candle multiplies bf16 on a GPU alone.
-    let device = bridge.device();
-    let half = if device.is_cpu() {
+    let half = if bridge.device().is_cpu() {
         DType::F16
     } else {
         DType::BF16
     };
-    for (dtype, step) in [(DType::F32, 1), (half, text.len()), (half, 7)] {
-        let mut model = Llama::load(folder.path(), device, dtype)?;
-        let parts = text.chunks(step).map(|tokens| model.read(tokens));
-        let sqnr = sqnr(
-            &expected,
-            &Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?,
-        )?;
-        println!("{dtype:?} on {device:?}, {step} tokens at a time: {sqnr:.1} dB");
-        assert!(sqnr >= MIN_SQNR_DB);
+    for family in FAMILIES {
+        let case = Case::new(family)?;
+        let (folder, mut options) = (case.quantized()?, case.options(bridge.device()));
+        let expected = case.read_at_once(folder.path(), &case.options(&Device::Cpu))?;
+        // Rounding an activation to 16 bits changes some of its codes, each by a whole step.
+        for (dtype, first, step, least) in [
+            (DType::F32, 250, 1, 30.0),
+            (half, case.tokens.len(), 1, 20.0),
+            (half, 210, 7, 20.0),
+        ] {
+            options.dtype = dtype;
+            let sqnr = sqnr(&expected, &case.read(folder.path(), &options, first, step)?)?;
+            println!(
+                "{family} in {dtype:?}, {first} tokens and then {step} at a time: {sqnr:.1} dB"
+            );
+            assert!(sqnr >= least);
+        }
+    }
+    Ok(())
+}
+
+fn a_forgotten_text_leaves_no_trace(bridge: &Bridge) -> Result<()> {
+    let case = Case::new("llama")?;
+    let mut model = Model::open(&case.folder, &case.options(bridge.device()))?;
+    model.predict(&case.tokens[100..])?;
+    for count in 1..8 {
+        model.forget();
+        let expected: u32 = case.logits.get(count - 1)?.argmax(0)?.to_scalar()?;
+        assert_eq!(model.predict(&case.tokens[..count])?, expected);
     }
     Ok(())
 }
 
 #[test]
-fn is_near_the_unquantized_model_and_not_the_same() -> Result<()> {
-    let (tensors, config) = (tensors()?, config());
-    let logits = |folder: tempfile::TempDir| {
-        Llama::load(folder.path(), &Device::Cpu, DType::F32)?.read(&text())
-    };
-    let original = logits(checkpoint::write(&tensors, &config)?)?;
-    let sqnr = sqnr(
-        &original,
-        &logits(checkpoint::write_quantized(&tensors, &config)?)?,
-    )?;
-    // One FP8 layer leaves 28 dB, and the errors of the model's 21 add up.
-    assert!((15.0..28.0).contains(&sqnr), "{sqnr} dB");
+fn a_config_of_transformers_4_means_the_same() -> Result<()> {
+    let frequencies = |config: &Value| Config::parse(&config.to_string())?.frequencies();
+    for family in FAMILIES {
+        let config = Case::new(family)?.config()?;
+        let mut old = config.clone();
+        let mut rope = old
+            .as_object_mut()
+            .and_then(|it| it.remove("rope_parameters"))
+            .expect("it has them");
+        old["rope_theta"] = rope["rope_theta"].take();
+        old["rope_scaling"] = if family == "llama" { rope } else { Value::Null };
+        assert_eq!(frequencies(&old)?, frequencies(&config)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_config_that_would_give_wrong_logits_is_refused() -> Result<()> {
+    for (key, value, word) in [
+        ("model_type", json!("gemma"), "gemma"),
+        ("hidden_act", json!("gelu"), "hidden_act"),
+        ("use_sliding_window", json!(true), "sliding"),
+        (
+            "rope_parameters",
+            json!({"rope_type": "yarn", "rope_theta": 1e4}),
+            "yarn",
+        ),
+    ] {
+        let mut config = Case::new("qwen3")?.config()?;
+        config[key] = value;
+        let result = Config::parse(&config.to_string()).and_then(|config| config.frequencies());
+        assert!(
+            result.is_err_and(|error| error.to_string().contains(word)),
+            "{key}"
+        );
+    }
     Ok(())
 }
