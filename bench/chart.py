@@ -19,8 +19,8 @@ COLUMNS = 4
 BARS = {
     "bf16": ("bf16", "#999999"),
     "torchao": ("torchao", "#e69f00"),
-    "fp8": ("ours", "#56b4e9"),
-    "fp8_fused": ("ours, fuse=True", "#0072b2"),
+    "fp8_unfused": ("ours, fuse=False", "#56b4e9"),
+    "fp8": ("ours", "#0072b2"),
 }
 
 

@@ -1,8 +1,9 @@
 // Fits the cost model to the sweeps on standard input, and prints `costs.h` with the new values:
 //
-//   fit fp8-sys/csrc/gemm/sm90/planner/costs.h STEPS < sweeps
+//   fit fp8-sys/csrc/gemm/sm90/planner/costs.h STEPS FEATURES < sweeps
 //
-// Every fifth problem stays out of the fit, to show how well it carries over.
+// Every fifth problem stays out of the fit, to show how well it carries over. The file FEATURES is
+// written for `train.py`.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -13,8 +14,7 @@
 #include <regex>
 #include <sstream>
 
-#include "gemm/sm90/planner/cost.h"
-#include "gemm/sm90/planner/tiling.h"
+#include "gemm/sm90/planner/correction.h"
 #include "table.h"
 
 namespace {
@@ -122,6 +122,10 @@ Costs fit(const std::vector<Case>& cases, int steps) {
     strides[i] = std::clamp(strides[i] * (loss < lowest ? 1.4 : 0.85), 0.01, 1.0);
     if (loss < lowest) best = trial, lowest = loss;
   }
+  for (double& value : best) {
+    const double unit = std::pow(10, std::floor(std::log10(value)) - 2);
+    value = std::round(value / unit) * unit;
+  }
   return convert<Costs>(best);
 }
 
@@ -132,20 +136,43 @@ void print_header(const char* path, const Costs& costs) {
   std::smatch match;
   for (const double value : convert<Values>(costs)) {
     std::regex_search(rest, match, std::regex("= [0-9.e-]+"));
-    const double unit = std::pow(10, std::floor(std::log10(value)) - 2);
-    std::cout << match.prefix() << "= " << std::round(value / unit) * unit;
+    std::cout << match.prefix() << "= " << value;
     rest = match.suffix();
   }
   std::cout << rest;
 }
 
+// A line for each timing: its problem's index, whether the planner would correct its estimate, its
+// time, that estimate, and its features.
+void write_features(const char* path, const std::vector<Case>& cases, const Costs& costs) {
+  std::ofstream file(path);
+  for (size_t index = 0; index < cases.size(); ++index) {
+    const auto& [device, problem, timings] = cases[index];
+    std::vector<double> all;
+    for (const auto* base : all_plans()) {
+      const Plan& plan = *static_cast<const Plan*>(base);
+      if (plan.find_objection(problem, device) || !plan.estimate(problem, device)) continue;
+      all.push_back(
+          estimate_microseconds(plan, list_scenarios(plan, problem, device), device, costs));
+    }
+    std::sort(all.begin(), all.end());
+    const double cutoff = all[std::min(all.size(), fp8::gemm::kCorrectedPlans) - 1];
+    for (const auto& [plan, scenarios, microseconds] : timings) {
+      const double estimate = estimate_microseconds(*plan, scenarios, device, costs);
+      file << index << ' ' << (estimate <= cutoff) << ' ' << microseconds << ' ' << estimate;
+      for (const float value : list_features(*plan, scenarios, device, costs)) file << ' ' << value;
+      file << '\n';
+    }
+  }
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
-  if (count != 3) return std::cerr << "usage: fit COSTS_HEADER STEPS < SWEEPS\n", 2;
+  if (count != 4) return std::cerr << "usage: fit COSTS_HEADER STEPS FEATURES < SWEEPS\n", 2;
+  const std::vector<Case> cases = read_cases(std::cin);
   std::vector<Case> fitted, held_out;
-  for (const Case& c : read_cases(std::cin))
-    ((fitted.size() + held_out.size()) % 5 == 4 ? held_out : fitted).push_back(c);
+  for (size_t i = 0; i < cases.size(); ++i) (i % 5 == 4 ? held_out : fitted).push_back(cases[i]);
   const auto report = [&](const char* when, const Costs& costs) {
     std::cerr << when << ", the planner has " << std::exp(-score(fitted, costs).regret)
               << " of the best speed on " << fitted.size() << " problems, and "
@@ -156,4 +183,5 @@ int main(int count, char** arguments) {
   const Costs costs = fit(fitted, std::stoi(arguments[2]));
   report("After", costs);
   print_header(arguments[1], costs);
+  write_features(arguments[3], cases, costs);
 }

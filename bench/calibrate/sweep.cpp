@@ -16,8 +16,8 @@ namespace {
 
 constexpr size_t kPoolBytes = size_t{4} << 30, kPatternBytes = 8 << 20;
 // The planner's favourites, and some from further down, which keep a fit from promoting those.
-constexpr size_t kFavourites = 30, kOthers = 14, kOthersFrom = 160;
-constexpr int kRounds = 3;
+constexpr size_t kFavourites = 32, kOthers = 12, kOthersFrom = 120;
+constexpr int kRounds = 2;
 constexpr double kGraphMicroseconds = 300;
 // The card lowers its clock over milliseconds, so problems that reach its power limit run for
 // longer. They get half as many plans.
@@ -98,9 +98,9 @@ class Sweep {
     std::vector<std::vector<float>> samples(plans.size());
     for (int round = 0; round < kRounds; ++round) time_round(graphs, samples);
     for (size_t i = 0; i < plans.size(); ++i) {
-      std::sort(samples[i].begin(), samples[i].end());
-      std::cout << "time " << fp8_gemm_plan_name(plans[i]) << ' '
-                << samples[i][kRounds / 2] * 1e3 / calls << '\n';
+      const double total = std::accumulate(samples[i].begin(), samples[i].end(), 0.0);
+      std::cout << "time " << fp8_gemm_plan_name(plans[i]) << ' ' << total * 1e3 / kRounds / calls
+                << '\n';
       check(cudaGraphExecDestroy(graphs[i]));
     }
   }

@@ -1,12 +1,14 @@
 // The C API of contexts.
 #include <cstdio>
 
+#include "backward/params.h"
 #include "common/context.h"
 #include "common/driver.h"
 #include "common/launch.h"
 #include "gemm/cache.h"
 #include "gemm/sm80/shape.h"
 #include "rows/launcher.h"
+#include "unquantized/launcher.h"
 
 namespace fp8 {
 namespace {
@@ -95,6 +97,8 @@ fp8_status fp8_context_warm_up(fp8_context* context) {
     quantize::load_kernels();
     rows::load_kernels();
     sparse::load_kernels();
+    unquantized::load_kernels();
+    backward::load_kernels();
   });
 }
 

@@ -42,13 +42,17 @@ void launch_kernel(void (*kernel)(Params), const Launch& launch, const Params& p
 // A launch that lacks only its stream. It holds a copy of the kernel's parameters.
 class PreparedLaunch {
  public:
-  // If there is a `counter_offset`, each run puts the result of `assign_counter` there.
+  // If there is a `counter`, each run sets it by `assign_counter`.
   template <class Params>
   PreparedLaunch(CUfunction function, const Launch& launch, const Params& params,
-                 std::optional<size_t> counter_offset = {})
-      : function_(function), launch_(launch), counter_offset_(counter_offset) {
+                 uint32_t Params::* counter = nullptr)
+      : function_(function), launch_(launch) {
     static_assert(sizeof params <= sizeof params_);
     std::memcpy(params_, &params, sizeof params);
+    if (counter) {
+      counter_offset_ = reinterpret_cast<const char*>(&(params.*counter)) -
+                        reinterpret_cast<const char*>(&params);
+    }
   }
 
   void run(cudaStream_t stream) const;

@@ -30,6 +30,10 @@ Plans rank_plans(const Plans& plans, const Problem& problem, const fp8_device_in
          " output on this GPU");
   }
   std::sort(estimates.begin(), estimates.end());
+  const auto end = estimates.begin() + std::min(estimates.size(), kCorrectedPlans);
+  for (auto it = estimates.begin(); it != end; ++it)
+    it->first *= it->second->correction(problem, device);
+  std::sort(estimates.begin(), end);
   Plans ranked;
   for (const auto& estimate : estimates) ranked.push_back(estimate.second);
   return ranked;

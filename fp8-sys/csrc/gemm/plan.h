@@ -21,6 +21,8 @@ struct fp8_gemm_plan {
   // The microseconds for a problem that it serves, or nothing if another plan is the same launch.
   virtual std::optional<double> estimate(const fp8_gemm_problem& problem,
                                          const fp8_device_info& device) const = 0;
+  // A factor on that estimate. It takes longer to compute, so only the likeliest plans get one.
+  virtual double correction(const fp8_gemm_problem&, const fp8_device_info&) const { return 1; }
   // The call has work to do: its output is not empty, and K is not zero.
   virtual fp8::PreparedLaunch prepare(const fp8::gemm::Call& call, const fp8_device_info& device,
                                       CUfunction loaded) const = 0;
@@ -34,7 +36,10 @@ using Plans = std::vector<const fp8_gemm_plan*>;
 // build lacks its family of kernels.
 const Plans& list_plans(int architecture);
 
-// Those of `plans` that serve a problem, by rising estimated time. It fails if none does.
+constexpr size_t kCorrectedPlans = 32;
+
+// Those of `plans` that serve a problem, by rising estimated time, and the first kCorrectedPlans by
+// their corrected one. It fails if none does.
 Plans rank_plans(const Plans& plans, const Problem& problem, const fp8_device_info& device);
 
 }  // namespace fp8::gemm

@@ -1,6 +1,5 @@
 // Turns a plan and a call into the parameters of the Hopper kernel.
 #include <climits>
-#include <cstddef>
 
 #include "common/driver.h"
 #include "gemm/sm90/planner/tiling.h"
@@ -246,7 +245,7 @@ PreparedLaunch Plan::prepare(const Call& call, const fp8_device_info& device,
       loaded,
       {dim3(tiling.clusters * cluster), dim3(shape.threads()), nullptr, shared_bytes, cluster, pdl},
       params,
-      claims_tiles ? std::optional(offsetof(Params, counter)) : std::nullopt};
+      claims_tiles ? &Params::counter : nullptr};
 }
 
 }  // namespace fp8::gemm::sm90

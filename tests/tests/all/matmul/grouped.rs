@@ -25,6 +25,8 @@ on_each_device!(
 );
 on_gpu!(
     a_replay_follows_the_routing,
+    large_gemms_side_by_side_each_claim_all_their_tiles,
+    each_cluster_claims_many_tiles,
     checked_groups_cannot_be_captured
 );
 
@@ -379,6 +381,54 @@ fn a_replay_follows_the_routing(device: &Device) -> Result<()> {
                 );
             }
         }
+    }
+    Ok(())
+}
+
+/// With a K this long, the clusters take their tiles from a counter.
+fn cases_that_claim_tiles(device: &Device) -> [BatchCase; 3] {
+    let routing = Routing::contiguous(&[130, 0, 1, 67, 70]);
+    cases(device, [268, 264, 1536], &routing)
+}
+
+fn each_cluster_claims_many_tiles(device: &Device) -> Result<()> {
+    for case in cases_that_claim_tiles(device) {
+        let options = case.options(DType::F32).sm_limit(4);
+        let expected = case.answers().rounded(DType::F32);
+        let plans = case.problem([54, 264, 1536], &options).plans(device)?;
+        for &plan in plans.iter().step_by(7) {
+            let mut out = blank(&case);
+            case.run_into(&options.plan(plan), out.view_mut())?;
+            assert_same(&download(&out), &expected, 264, plan);
+        }
+    }
+    Ok(())
+}
+
+/// Launches that shared a counter would each get only some of their tiles.
+fn large_gemms_side_by_side_each_claim_all_their_tiles(device: &Device) -> Result<()> {
+    const ROUNDS: usize = 50;
+    let [case, ..] = cases_that_claim_tiles(device);
+    let options = case.options(DType::F32).sm_limit(2).add_to_output(true);
+    let zeros = || Tensor::zeros(device, DType::F32, case.out_sizes()).expect("it fits");
+    let (mut eager, mut replayed) = ([(); 2].map(|()| zeros()), [(); 2].map(|()| zeros()));
+    let streams = [(); 4].map(|()| Stream::new(device).expect("there is a stream"));
+    let capture = |out: &mut Tensor| device.capture(|on| case.queue(on, &options, out.view_mut()));
+    let graphs = [capture(&mut replayed[0])?, capture(&mut replayed[1])?];
+    let mut alone = zeros();
+    for _ in 0..ROUNDS {
+        case.run_into(&options, alone.view_mut())?;
+    }
+    device.default_stream().synchronize()?;
+    for _ in 0..ROUNDS {
+        for side in 0..2 {
+            case.queue(&streams[side], &options, eager[side].view_mut())?;
+            graphs[side].launch(&streams[2 + side])?;
+        }
+    }
+    streams.iter().try_for_each(Stream::synchronize)?;
+    for out in eager.iter().chain(&replayed) {
+        assert_same(&download(out), &download(&alone), 264, "side by side");
     }
     Ok(())
 }

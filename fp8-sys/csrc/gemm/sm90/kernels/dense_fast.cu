@@ -9,7 +9,7 @@ void add_dense_fast(KernelList& list) {
   Dense<>::add<Accumulation::kFast, Schedule::kCooperative, 128, 16, 32, 64, 72, 80, 96, 104, 112,
                120, 128, 144, 160, 192, 208, 224, 256>(list);
   Dense<>::add<Accumulation::kFast, Schedule::kCooperative, 256, 128>(list);
-  Dense<>::add<Accumulation::kFast, Schedule::kPingPong, 128, 128, 144, 160, 176, 192>(list);
+  Dense<>::add<Accumulation::kFast, Schedule::kPingPong, 128, 128, 144, 160, 176>(list);
   Dense<>::add<Accumulation::kFast, Schedule::kPingPong, 192, 80, 96>(list);
 }
 

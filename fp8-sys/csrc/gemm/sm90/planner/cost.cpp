@@ -42,13 +42,42 @@ class Model {
            handover_microseconds(body / waves());
   }
 
+  Breakdown break_down() const {
+    const double mainloop = mainloop_cycles(is_paired()), tile = tile_cycles(mainloop);
+    const double wave = std::min(double(resident_clusters()) / tiling_.cluster_tiles(), 1.0);
+    const auto [sms, power, l2, memory] = resources(1, wave, waves() * tile);
+    const double last_wave = blocks() * (1 - (waves() - 1) * wave) / device_.sm_count;
+    const double steps = units(ceil_div(tiling_.k_blocks, tiling_.splits));
+    return {waves(),
+            last_wave,
+            microseconds(),
+            tail_cycles() / cycles_per_us(),
+            sms,
+            power,
+            l2,
+            memory,
+            mainloop / tile,
+            steps * mma_cycles(is_paired()) / tile,
+            steps * load_cycles() / tile,
+            epilogue_work()};
+  }
+
  private:
+  struct Resources {
+    double sms, power, l2, memory;
+  };
+
   double cycles_per_us() const { return device_.sm_clock_khz * 1e-3 * costs_.clock_share; }
   bool is_multicast() const { return tiling_.multicast_blocks() > 1; }
 
   // The microseconds for a `share` of the work, of which `at_once` runs at a time, and for which an
   // SM needs `sm_cycles`.
   double span(double share, double at_once, double sm_cycles) const {
+    const auto [sms, power, l2, memory] = resources(share, at_once, sm_cycles);
+    return blend({sms, power, l2, memory});
+  }
+
+  Resources resources(double share, double at_once, double sm_cycles) const {
     const double busy = std::min(blocks() * at_once / device_.sm_count, 1.0);
     const double crowding = !leaves_room() ? 0
                             : waves() > 1  ? costs_.long_crowding
@@ -57,10 +86,9 @@ class Model {
                            (1 + costs_.straddle_reads * straddles_lines());
     const double a_reads = a_bytes() * tiling_.n_tiles / l2_rate;
     const double b_reads = b_bytes() * tiling_.m_tiles / l2_rate * costs_.cold_reads;
-    return blend({sm_cycles * (1 + crowding) / cycles_per_us(),
-                  share * power_cycles() / cycles_per_us(),
-                  share * (a_reads + b_reads + drift_microseconds()),
-                  share * (memory_microseconds(1 - busy) + costs_.hot_reads * a_reads)});
+    return {sm_cycles * (1 + crowding) / cycles_per_us(), share * power_cycles() / cycles_per_us(),
+            share * (a_reads + b_reads + drift_microseconds()),
+            share * (memory_microseconds(1 - busy) + costs_.hot_reads * a_reads)};
   }
 
   // L2 serves simultaneous requests for a line as one. Over several waves the blocks drift apart,
@@ -309,6 +337,11 @@ double estimate_microseconds(const Plan& plan, const std::vector<Scenario>& scen
       total += weight * Model(plan, tiling, problem, device, costs).microseconds();
   }
   return total;
+}
+
+Breakdown break_down(const Plan& plan, const Scenario& scenario, const fp8_device_info& device,
+                     const Costs& costs) {
+  return Model(plan, scenario.tiling, scenario.problem, device, costs).break_down();
 }
 
 }  // namespace fp8::gemm::sm90

@@ -8,99 +8,99 @@ namespace fp8::gemm::sm90 {
 
 struct Costs {
   // The share of the peak clock that the model's cycles run at.
-  double clock_share = 0.818;
+  double clock_share = 0.823;
 
   // Cycles to read an atom of the row operand from shared memory, for each 128 values of K.
-  double dense_atom_cycles = 72.7, sparse_atom_cycles = 49.1;
+  double dense_atom_cycles = 92, sparse_atom_cycles = 13.3;
   // Cycles that an atom loses to promotion. A pair is two atoms of one warpgroup.
-  double promoted_cycles = 60.5, promoted_pair_cycles = 37.5, pipelined_cycles = 40;
-  double sparse_promoted_cycles = 1.44, sparse_pipelined_cycles = 20.4;
+  double promoted_cycles = 37.7, promoted_pair_cycles = 27.4, pipelined_cycles = 32;
+  double sparse_promoted_cycles = 1.42, sparse_pipelined_cycles = 34.7;
   // More of them to apply block scales there: for an atom, or for each column that has its own.
-  double block_scale_cycles = 48.9, block_scale_pair_cycles = 6.16, weight_scale_cycles = 16.1;
-  double column_scale_cycles = 2.68, column_scale_pair_cycles = 1.9;
+  double block_scale_cycles = 52.5, block_scale_pair_cycles = 6.58, weight_scale_cycles = 11.5;
+  double column_scale_cycles = 3.38, column_scale_pair_cycles = 1.83;
   // Cycles to decode an atom of weights, and those in which that stalls the tensor cores anyway.
-  double decode_cycles = 357, decode_stall_cycles = 38.7;
+  double decode_cycles = 347, decode_stall_cycles = 90.6;
   // The share of those that remains beside a second block, and what a single warpgroup needs.
-  double paired_decode = 0.452, solo_decode = 1.18;
+  double paired_decode = 0.344, solo_decode = 1.04;
   // Cycles for the warps to issue one block of K, and more to fetch a sparse one's metadata.
-  double issue_cycles = 70.6, metadata_cycles = 34.3;
+  double issue_cycles = 108, metadata_cycles = 36.9;
   // The share of its instructions' time that a single warpgroup cannot overlap with that, alone
   // and in ping-pong.
-  double solo_share = 0.596, ping_pong_share = 0.176;
+  double solo_share = 0.184, ping_pong_share = 0.472;
   // What one SM can take in, and how much more while its neighbour idles.
-  double sm_bytes_per_cycle = 167, lone_sm_gain = 0.0186;
+  double sm_bytes_per_cycle = 193, lone_sm_gain = 0.0231;
   // How much slower that is with every SM busy, without multicast and with it.
-  double contention = 1.3, multicast_contention = 0.195;
+  double contention = 1.32, multicast_contention = 0.253;
   // Cycles that multicast costs in each block of K, since the blocks wait for each other.
-  double multicast_cycles = 53.9;
+  double multicast_cycles = 46.4;
   // Cycles from a stage's release until it is full again.
-  double refill_cycles = 1530;
+  double refill_cycles = 1760;
   // TMA is slow to fill a row that lies beyond a matrix's edge.
-  double edge_row_cycles = 2.75;
+  double edge_row_cycles = 6.72;
   // A row that straddles two lines of L2: its extra cycles, and its extra share of L2's time.
-  double straddle_cycles = 0.619, straddle_reads = 0.274;
+  double straddle_cycles = 1.3, straddle_reads = 0.268;
   // How much faster the tensor cores are for each share of the warpgroups that sits a tile out.
-  double empty_warpgroup_gain = 0.431;
+  double empty_warpgroup_gain = 0.384;
 
   // Cycles that the tensor cores wait for an epilogue: for each column of each atom, and in any
   // case.
-  double epilogue_cycles = 5.39, tile_cycles = 864;
+  double epilogue_cycles = 5.57, tile_cycles = 990;
   // The extra work of an epilogue: for 16-bit output that is not staged whole, for other output
   // with a policy of its own and without one, to add to the output, and to store without TMA.
-  double branch_work = 0.826, fixed_policy_work = 0.878, any_policy_work = 2.17, add_work = 1.63,
-         thread_store_work = 2.02;
+  double branch_work = 0.587, fixed_policy_work = 0.742, any_policy_work = 2.17, add_work = 1.4,
+         thread_store_work = 2.33;
   // The same to load the values to add without TMA.
-  double thread_load_work = 27.3;
+  double thread_load_work = 27.7;
   // How much longer an epilogue takes on the one warpgroup of a ping-pong team.
-  double lone_epilogue = 1.33;
+  double lone_epilogue = 1.66;
   // Cycles for TMA to store one byte of each row of an atom, and to start a round of subtiles.
-  double drain_cycles = 0.0488, round_cycles = 290;
+  double drain_cycles = 0.0651, round_cycles = 376;
   // The least time for a tile, which is that of fetching its scales.
   double epilogue_load_cycles = 1080;
   // Cycles to replace a finished block by a new one, and the same beside another that runs on.
-  double relaunch_cycles = 7950, paired_relaunch_cycles = 3460;
+  double relaunch_cycles = 9750, paired_relaunch_cycles = 4100;
   // Slowdowns. Two blocks may land on one SM, which is worse if they stay for several tiles.
-  double crowding = 0.00259, long_crowding = 0.223;
+  double crowding = 0.0034, long_crowding = 0.174;
 
   // The share of L2 that a band of A can keep, and the weight of a byte of it that is read again.
-  double l2_share = 0.464, rereads = 2.07;
+  double l2_share = 0.377, rereads = 2.01;
   // Extra traffic when clusters ask for the same weights at once, and how it grows with their
   // number.
-  double repeated_reads = 2.41, repeat_growth = 2.43;
+  double repeated_reads = 2.24, repeat_growth = 2.5;
   // The weight of a written byte.
-  double writes = 0.0361;
+  double writes = 0.0315;
   // Memory runs slower with fewer loads in flight: with half the stages, and as SMs go idle.
-  double memory_efficiency = 1.11, half_smem_memory = 0.096, idle_memory = 0.47;
+  double memory_efficiency = 1.1, half_smem_memory = 0.078, idle_memory = 0.232;
   // With only this many bytes of B in flight to each SM, a grouped GEMM reads at half speed.
-  double grouped_flight_bytes = 7570;
+  double grouped_flight_bytes = 14400;
   // What L2 delivers, the weight of a byte of B, and the share of A's time that delays B's.
-  double l2_bytes_per_cycle = 216000, cold_reads = 0.907, hot_reads = 0.0167;
+  double l2_bytes_per_cycle = 199000, cold_reads = 0.681, hot_reads = 0.0163;
   // What it delivers to blocks that have drifted apart, and how soon they do as the waves go by.
-  double drifted_l2_bytes_per_cycle = 7080, drift_growth = 0.395;
+  double drifted_l2_bytes_per_cycle = 5350, drift_growth = 0.451;
   // The power limit, as a cost on each cycle of tensor-core work on whichever SM, and in such
   // cycles on each row that comes from L2, of A and of B, and on each row of an atom.
-  double power = 0.626, a_power = 1.47, b_power = 0.0254, atom_power = 0.681;
+  double power = 0.592, a_power = 1.45, b_power = 0.0232, atom_power = 1.01;
   // The same for a row of a sparse atom.
-  double sparse_atom_power = 0.461;
+  double sparse_atom_power = 0.516;
   // The power of a ping-pong kernel, relative to a cooperative one.
-  double ping_pong_power = 0.787;
+  double ping_pong_power = 0.77;
   // More power for each column of an atom, in proportion to the width of its instruction.
-  double width_power = 0.292;
+  double width_power = 0.236;
 
   // The last epilogue, which nothing hides, for each column of a warpgroup's atoms, and the share
   // of the usual wait for TMA that it has.
-  double last_epilogue_cycles = 7.69, last_drain = 3.23;
+  double last_epilogue_cycles = 6.3, last_drain = 3.4;
   // Cycles for split-K: in any case, with every SM busy, for each part, and for each byte received.
-  double split_cycles = 187, busy_split_cycles = 195, part_cycles = 5.19,
-         split_cycles_per_byte = 0.0572;
+  double split_cycles = 54.3, busy_split_cycles = 241, part_cycles = 3.46,
+         split_cycles_per_byte = 0.0721;
   // Microseconds for any launch, more behind multicast, and more again in clusters of four.
-  double launch_microseconds = 1.19, multicast_microseconds = 0.822,
-         large_cluster_microseconds = 0.0476;
+  double launch_microseconds = 1.77, multicast_microseconds = 0.656,
+         large_cluster_microseconds = 0.0321;
   // More again if the next kernel finds no room: behind one block to an SM, and behind two.
-  double no_room_microseconds = 0.346, paired_microseconds = 1.09;
+  double no_room_microseconds = 0.269, paired_microseconds = 0.311;
   // How far late blocks trail early ones: as a share of a wave, at most, and relatively in
   // clusters.
-  double trailing_share = 0.0885, trailing_microseconds = 0.674, trailing_multicast = 0.283;
+  double trailing_share = 0.105, trailing_microseconds = 2.14, trailing_multicast = 0.165;
 };
 
 }  // namespace fp8::gemm::sm90

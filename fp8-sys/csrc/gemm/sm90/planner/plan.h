@@ -48,6 +48,7 @@ struct Plan final : fp8_gemm_plan, Strategy {
   const char* find_objection(const Problem& problem, const fp8_device_info& device) const override;
   std::optional<double> estimate(const Problem& problem,
                                  const fp8_device_info& device) const override;
+  double correction(const Problem& problem, const fp8_device_info& device) const override;
   PreparedLaunch prepare(const Call& call, const fp8_device_info& device,
                          CUfunction loaded) const override;
 };
