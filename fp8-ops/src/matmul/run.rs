@@ -200,11 +200,11 @@ impl CheckedMatmul<'_> {
         let device = self.call.a.storage.first.device();
         let (stream, workspace) = (
             device.default_stream(),
-            &mut Workspace::new(device, self.workspace_size()?)?,
+            &mut Workspace::new(device, self.workspace_size()?).map_err(in_op(op))?,
         );
         let mut out = match problem.batching {
             // Rows may belong to no group.
-            Batching::Grouped(_) => Tensor::zeros(device, dtype, shape),
+            Batching::Grouped(_) => Tensor::zeros(device, dtype, shape).map_err(in_op(op)),
             _ => new_output(op, device, dtype, shape),
         }?;
         match problem.batching {

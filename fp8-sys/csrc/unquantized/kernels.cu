@@ -28,8 +28,8 @@ constexpr int kSpan = 4 * kStep;
 struct Params {
   fp8_matrix a, b;
   gemm::Output out;
-  int64_t tiles;
-  int tiles_along_m;
+  int64_t tiles = 0;
+  int tiles_along_m = 0;
 };
 
 // Calls visit(m, n) with the corner of each of this block's tiles. Neighbouring blocks share their
