@@ -1,10 +1,14 @@
 //! Mixture-of-experts layers, and the ops that they are made of.
 
+use std::ops::RangeTo;
+
 use fp8_ops::experts::{
     FrozenExperts, GroupedBackward, GroupedForward, GroupedWeightCodes, Projection,
 };
 use fp8_ops::linear::GradientsMut;
-use fp8_ops::{Activation, Granularity, ScaleRule, TensorRef, quantize_scatter_into, route_into};
+use fp8_ops::{
+    Activation, Granularity, ScaleRule, TensorMut, TensorRef, quantize_scatter_into, route_into,
+};
 use pyo3::prelude::*;
 
 use crate::call::{run, run_with_workspace};
@@ -161,6 +165,22 @@ macro_rules! run_pass {
     }};
 }
 
+/// The part of a buffer that a pass takes. Python allocates enough for either recipe.
+fn used(size: fp8_ops::Result<usize>, bytes: TensorRef) -> Result<RangeTo<usize>> {
+    let size = size.map_err(|error| restate(GROUPED.0, error))?;
+    Ok(..size.min(bytes.cols()))
+}
+
+fn prefix<'a>(bytes: &'a Tensor, size: fp8_ops::Result<usize>) -> Result<TensorRef<'a>> {
+    let bytes = bytes.view()?;
+    Ok(bytes.slice_cols(used(size, bytes)?)?)
+}
+
+fn prefix_mut<'a>(bytes: &'a mut Tensor, size: fp8_ops::Result<usize>) -> Result<TensorMut<'a>> {
+    let used = used(size, bytes.view()?)?;
+    Ok(bytes.view_mut()?.slice_cols(used)?)
+}
+
 #[pyfunction]
 fn grouped_weight_codes(codes: Object, weight: Object, recipe: &str) -> Result<()> {
     let (weight, recipe) = (
@@ -168,9 +188,10 @@ fn grouped_weight_codes(codes: Object, weight: Object, recipe: &str) -> Result<(
         parse_recipe(recipe, false)?,
     );
     let mut codes = GROUPED.tensor("codes", codes)?;
+    let codes = prefix_mut(&mut codes, GroupedWeightCodes::size(recipe, weight.view()?))?;
     run_pass!(
         &weight,
-        GroupedWeightCodes::new(recipe, weight.view()?, codes.view_mut()?)
+        GroupedWeightCodes::new(recipe, weight.view()?, codes)
     )
 }
 
@@ -203,10 +224,12 @@ fn grouped_forward<'py>(
     let (x, out) = (input.view()?, out.view_mut()?);
     let mut pass = GroupedForward::new(recipe, x, weight.view()?, offs.view()?, out);
     if let Some(codes) = &codes {
-        pass = pass.codes(codes.view()?);
+        let size = GroupedWeightCodes::size(recipe, weight.view()?);
+        pass = pass.codes(prefix(codes, size)?);
     }
     if save {
-        pass = pass.save(saved.view_mut()?);
+        let saved = prefix_mut(&mut saved, pass.saved_size())?;
+        pass = pass.save(saved);
     }
     run_pass!(&input, pass)
 }
@@ -235,11 +258,15 @@ fn grouped_grad_weight<'py>(
     let (recipe, g) = (parse_recipe(recipe, emulate)?, grad_output.view()?);
     let mut pass = GroupedBackward::new(recipe, g, weight.view()?, offs.view()?, gradients);
     pass = match input.dtype {
-        fp8_ops::DType::U8 => pass.saved(input.view()?),
+        fp8_ops::DType::U8 => {
+            let saved = prefix(&input, pass.saved_size())?;
+            pass.saved(saved)
+        }
         _ => pass.input(input.view()?),
     };
     if suspend {
-        pass = pass.suspend(rest.view_mut()?);
+        let rest = prefix_mut(&mut rest, pass.rest_size())?;
+        pass = pass.suspend(rest);
     }
     run_pass!(&grad_output, pass)
 }
@@ -269,10 +296,12 @@ fn grouped_grad_input<'py>(
     let (recipe, g) = (parse_recipe(recipe, emulate)?, grad_output.view()?);
     let mut pass = GroupedBackward::new(recipe, g, weight.view()?, offs.view()?, gradients);
     if let Some(rest) = &rest {
-        pass = pass.resume(rest.view()?);
+        let rest = prefix(rest, pass.rest_size())?;
+        pass = pass.resume(rest);
     }
     if let Some(codes) = &codes {
-        pass = pass.codes(codes.view()?);
+        let size = GroupedWeightCodes::size(recipe, weight.view()?);
+        pass = pass.codes(prefix(codes, size)?);
     }
     run_pass!(&grad_output, pass)
 }

@@ -78,7 +78,7 @@ impl<'a> GroupedBackward<'a> {
     /// Leaves the codes of `grad_output` in `rest`, for a second pass that computes the input's
     /// gradient. The saved input can then be freed before that gradient is allocated.
     ///
-    /// `rest` is a vector of at least [`rest_size`](Self::rest_size) u8, aligned to 16.
+    /// `rest` is a vector of [`rest_size`](Self::rest_size) u8, aligned to 16.
     pub fn suspend(mut self, rest: impl Into<TensorMut<'a>>) -> Self {
         (self.suspend, self.resume) = (Some(rest.into()), None);
         self
@@ -98,6 +98,13 @@ impl<'a> GroupedBackward<'a> {
     pub fn rest_size(&self) -> Result<usize> {
         let layer = Layer::new(Self::OP, &self.recipe, self.weight)?;
         layer.size(|arena| layer.take_rows(arena, self.gradient_sizes()))
+    }
+
+    /// The bytes that [`saved`](Self::saved) takes, for a caller whose buffer may have more.
+    #[doc(hidden)]
+    pub fn saved_size(&self) -> Result<usize> {
+        let layer = Layer::new(Self::OP, &self.recipe, self.weight)?;
+        layer.size(|arena| layer.take_transpose(arena, self.input_sizes()))
     }
 
     /// The bytes of workspace that this pass needs.
@@ -143,6 +150,10 @@ impl<'a> GroupedBackward<'a> {
         [self.grad_output.rows(), self.grad_output.cols()]
     }
 
+    fn input_sizes(&self) -> [usize; 2] {
+        [self.grad_output.rows(), self.weight.cols()]
+    }
+
     fn check(&self) -> Result<Layer<'_>> {
         let (op, [grad_input, grad_weight, _]) = (Self::OP, self.buffers());
         let layer = Layer::new(op, &self.recipe, self.weight)?;
@@ -176,7 +187,7 @@ impl<'a> GroupedBackward<'a> {
         let gradient = layer.take_transpose(&mut runner.arena, self.gradient_sizes())?;
         let sorted = (self.grad_output, self.offsets);
         layer.quantize_rows(runner, sorted, rows, Some(gradient))?;
-        let sizes = [self.grad_output.rows(), self.weight.cols()];
+        let sizes = self.input_sizes();
         let x = match (self.saved, self.x) {
             (Some(saved), _) => {
                 layer.open(("saved", saved), |arena| layer.take_transpose(arena, sizes))?

@@ -21,7 +21,7 @@ use crate::linear::runner::Runner;
 /// use fp8_ops::linear::{GradientsMut, Recipe};
 /// use fp8_ops::{DType, Device, Tensor, Workspace};
 ///
-/// let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+/// let device = Device::cpu(); // or Device::cuda(0)?
 /// let (stream, recipe) = (device.default_stream(), Recipe::rowwise());
 /// let zeros = |shape: &[usize]| Tensor::zeros(&device, DType::BF16, shape);
 /// let (x, weight, mut y) = (zeros(&[10, 64])?, zeros(&[3, 32, 64])?, zeros(&[10, 32])?);
@@ -73,7 +73,7 @@ impl<'a> GroupedForward<'a> {
     }
 
     /// Keeps the input in FP8 for [`GroupedBackward::saved`](super::GroupedBackward::saved), in a
-    /// vector of at least [`saved_size`](Self::saved_size) u8, aligned to 16.
+    /// vector of [`saved_size`](Self::saved_size) u8, aligned to 16.
     pub fn save(mut self, saved: impl Into<TensorMut<'a>>) -> Self {
         self.saved = Some(saved.into());
         self

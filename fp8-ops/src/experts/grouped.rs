@@ -108,7 +108,7 @@ impl<'a> Layer<'a> {
         Ok(arena.used())
     }
 
-    /// Checks that the argument `name` has room for what `carve` takes, and finds that in it.
+    /// Checks that the argument `name` has the size of what `carve` takes, and finds that in it.
     pub fn open<T>(
         &self,
         (name, bytes): (&str, TensorRef<'a>),
@@ -116,8 +116,9 @@ impl<'a> Layer<'a> {
     ) -> Result<T> {
         let (size, shape) = (self.size(&carve)?, bytes.shape());
         ensure!(
-            bytes.dtype() == DType::U8 && shape.len() == 1 && bytes.len() >= size,
-            self.op, name => "must be a vector of at least {size} u8, but it is {shape} of {}",
+            bytes.dtype() == DType::U8 && shape == [size],
+            self.op, name => "must be a vector of {size} u8, for these shapes under this recipe, but \
+             it is {shape} of {}",
             bytes.dtype()
         );
         check_aligned(self.op, name, &bytes)?;

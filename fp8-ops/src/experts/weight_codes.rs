@@ -33,7 +33,7 @@ impl<'a> GroupedWeightCodes<'a> {
         layer.size(|arena| layer.take_weights(arena))
     }
 
-    /// A pass that fills `codes`: a vector of at least [`size`](Self::size) u8, aligned to 16.
+    /// A pass that fills `codes`: a vector of [`size`](Self::size) u8, aligned to 16.
     pub fn new(
         recipe: Recipe,
         weight: impl Into<TensorRef<'a>>,
@@ -50,7 +50,7 @@ impl<'a> GroupedWeightCodes<'a> {
     ///
     /// # Errors
     ///
-    /// As for [`size`](Self::size), and if `codes` is too small.
+    /// As for [`size`](Self::size), and if `codes` has another size.
     pub fn workspace_size(&self) -> Result<usize> {
         self.dry_run()
     }

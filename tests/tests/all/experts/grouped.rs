@@ -19,6 +19,7 @@ on_each_device!(
     each_product_is_that_of_its_codes,
     every_way_to_run_gives_the_same_bits,
     gradients_accumulate,
+    bytes_of_another_recipe_are_refused,
     bad_arguments_are_named,
 );
 on_gpu!(one_graph_serves_every_routing);
@@ -237,9 +238,9 @@ fn bad_arguments_are_named(device: &Device) -> Result<()> {
     }
     let (step, mut few) = (step()?, zeros(U8, &[64])?);
     let result = step.forward(&mut y).codes(&few).workspace_size();
-    assert_error(result, InvalidArgument, &["`codes`", "at least"]);
+    assert_error(result, InvalidArgument, &["`codes`", "a vector of"]);
     let result = step.forward(&mut y).save(&mut few).workspace_size();
-    assert_error(result, InvalidArgument, &["`saved`", "at least"]);
+    assert_error(result, InvalidArgument, &["`saved`", "a vector of"]);
     for (gradients, words) in [
         (
             GradientsMut::new().weight(&mut weight),
@@ -256,6 +257,29 @@ fn bad_arguments_are_named(device: &Device) -> Result<()> {
             InvalidArgument,
             &words,
         );
+    }
+    Ok(())
+}
+
+fn bytes_of_another_recipe_are_refused(device: &Device) -> Result<()> {
+    let steps = recipes().map(|it| Step::new(device, it.0, [ROWS, 200, 144], ROUTINGS[0]));
+    let [rowwise, blockwise] = steps;
+    let steps = [rowwise?, blockwise?];
+    for (step, other) in steps.iter().zip(steps.iter().rev()) {
+        let Buffers { results, saved, .. } = &mut other.buffers()?;
+        let [y, input, weight] = results;
+        let zeros = |size| Tensor::zeros(device, U8, [size]);
+        let codes = zeros(GroupedWeightCodes::size(other.recipe, &other.weight)?)?;
+        let rest = zeros(other.backward(GradientsMut::new()).rest_size()?)?;
+        let for_weight = step.backward(GradientsMut::new().weight(weight));
+        let for_input = step.backward(GradientsMut::new().input(input));
+        for (result, name) in [
+            (step.forward(y).codes(&codes).workspace_size(), "`codes`"),
+            (for_weight.saved(&*saved).workspace_size(), "`saved`"),
+            (for_input.resume(&rest).workspace_size(), "`rest`"),
+        ] {
+            assert_error(result, InvalidArgument, &[name, "this recipe"]);
+        }
     }
     Ok(())
 }
