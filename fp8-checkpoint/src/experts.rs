@@ -41,7 +41,8 @@ impl Experts {
 }
 
 /// Loads a layer of experts that is ready to run. `gate_up` has the views of the gates and of the up
-/// projections, or of one stack whose rows have each expert's gate first.
+/// projections, or of one whole stack whose rows have each expert's gate first. To shard the rows of
+/// such a stack, [slice](Layer::slice_rows) it into its gate and its up projection, and shard both.
 ///
 /// The layer always quantizes its activations dynamically, whatever the config declares.
 ///
@@ -60,14 +61,15 @@ impl Experts {
 ///
 /// # Errors
 ///
-/// As for [`fuse_experts`] and [`FrozenExperts::new`]. Also if the codes are FNUZ and have not been
-/// [recoded](Layer::recode_fnuz).
+/// As for [`fuse_experts`] and [`FrozenExperts::new`]. Also if `gate_up` is neither of those two,
+/// or the codes are FNUZ and have not been [recoded](Layer::recode_fnuz).
 pub fn load_experts(
     gate_up: &[&[Layer]],
     down: &[Layer],
     activation: Activation,
     device: &Device,
 ) -> Result<FrozenExperts> {
+    check_halves(gate_up)?;
     let load = |projections: &[&[Layer]]| {
         (projections.iter().copied().flatten()).try_for_each(check_tensor_core_format)?;
         let found = fuse_experts(projections, device)?;
@@ -76,6 +78,41 @@ pub fn load_experts(
     };
     FrozenExperts::new(load(gate_up)?, load(&[down])?, activation)
         .about(format_args!("`{}`", down[0].name()))
+}
+
+/// The layer takes the first half of each expert's rows for its gate. A rank's share of a stack, which
+/// may hold only gates, would fit the shapes too.
+fn check_halves(gate_up: &[&[Layer]]) -> Result<()> {
+    match *gate_up {
+        [stack] => stack.iter().try_for_each(|view| {
+            let (rows, whole) = (&view.window[0], view.stored.shape[0]);
+            ensure!(
+                rows.len() == whole,
+                InvalidArgument,
+                "load_experts: `gate_up` has only the rows {rows:?} of the {whole} of `{}`; slice it \
+                 into its gate and its up projection, and shard both",
+                view.name()
+            );
+            Ok(())
+        }),
+        [gates, ups] => gates.iter().zip(ups).try_for_each(|(gate, up)| {
+            ensure!(
+                gate.shape() == up.shape(),
+                InvalidArgument,
+                "load_experts: the gate `{}` is {:?}, but its up projection is {:?}",
+                gate.name(),
+                gate.shape(),
+                up.shape()
+            );
+            Ok(())
+        }),
+        _ => bail!(
+            InvalidArgument,
+            "load_experts: `gate_up` has {} projections, but it must have a gate and an up \
+             projection, or one stack of both",
+            gate_up.len()
+        ),
+    }
 }
 
 /// Loads experts as one operand. Each of `projections` has a view for every expert, and each expert's

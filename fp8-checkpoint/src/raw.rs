@@ -14,7 +14,7 @@ use crate::error::{Context, bail, ensure};
 
 /// A tensor's bytes as a safetensors file holds them: row-major, little-endian and at any alignment.
 ///
-/// It carries every dtype of that format, also those that a [`Tensor`] has not, such as `I64`.
+/// It carries every dtype of that format, also those that a [`Tensor`] has not, such as `F64`.
 #[derive(Clone, Copy)]
 pub struct RawTensor<'a> {
     pub(crate) name: &'a str,
@@ -127,7 +127,7 @@ impl<'a> RawTensor<'a> {
         self.high_precision().is_some() || self.format().is_some()
     }
 
-    /// Copies the tensor to `device`. FP8 becomes f32, and integers that have no `DType` become i32.
+    /// Copies the tensor to `device`. FP8 becomes f32, and `I64` and the short integers become i32.
     pub(crate) fn upload(&self, device: &Device) -> Result<Tensor> {
         match self.dtype {
             Dtype::F32 => self.upload_as::<f32>(device),

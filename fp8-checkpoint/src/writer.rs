@@ -144,6 +144,7 @@ impl<'a> Writer<'a> {
             DType::U32 => (Dtype::U32, download::<u32>),
             DType::U64 => (Dtype::U64, download::<u64>),
             DType::I32 => (Dtype::I32, download::<i32>),
+            DType::I64 => (Dtype::I64, download::<i64>),
             other => bail!(
                 InvalidArgument,
                 "`{name}` is {other}: add it with its scales by `layer`, or else by `raw`"
@@ -400,6 +401,7 @@ impl<'a> Writer<'a> {
             },
         ) = (self.layout, layer.scheme);
         let is_declarable = match (layout, weights, activations) {
+            (_, FirstAxis | Group128x1, _) => false,
             (Layout::Fp8, Block128x128, Dynamic(Group1x128)) => true,
             (Layout::Fp8, PerTensor, Dynamic(PerRow)) => !layer.is_stack,
             (Layout::CompressedTensors, Group1x128, _) if !layer.shape[1].is_multiple_of(BLOCK) => {

@@ -1,6 +1,6 @@
 //! Experts, stacked or apart, as the operand of a grouped GEMM.
 
-use fp8_checkpoint::{Activations, Experts, fuse_experts, load_experts};
+use fp8_checkpoint::{Activations, Experts, Layer, fuse_experts, load_experts};
 use fp8_ops::{Activation, Format, Granularity, Tensor};
 use safetensors::Dtype;
 use serde_json::json;
@@ -163,6 +163,47 @@ fn experts_that_lie_apart_are_fused_and_stacked() {
             "no tensor `experts.3.up.weight`",
         ),
     ] {
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_stack_is_sharded_by_its_gate_and_its_up_projection() {
+    let down = "mlp.experts.down_proj";
+    let mut model = Model::new(json!({"quant_method": "fbgemm_fp8"}));
+    for (name, shape) in [(STACK, [2, 64, 16]), (down, [2, 16, 32])] {
+        let scales = [2, shape[1], 1];
+        model =
+            (model.fp8(name, &shape)).floats(&format!("{name}_scale"), Dtype::F32, &scales, scale);
+    }
+    let saved = model.save();
+    let opened = saved.open();
+    let [stack, down] = [STACK, down].map(|name| opened.experts(name).unwrap());
+    let rows = |rows: std::ops::Range<usize>| {
+        Vec::from_iter(
+            stack
+                .iter()
+                .map(|view| view.slice_rows(rows.clone()).unwrap()),
+        )
+    };
+    let down = Vec::from_iter(down.iter().map(|view| view.shard_cols(0, 2).unwrap()));
+    let load = |gate_up: &[&[Layer]]| load_experts(gate_up, &down, Activation::Silu, &CPU);
+
+    let layer = load(&[&rows(0..16), &rows(32..48)]).unwrap();
+    assert_eq!(
+        layer.gate_up().codes().to_vec::<u8>().unwrap()[16 * 16],
+        code(32 * 16)
+    );
+    // Each of these has the 32 rows that the down projection asks for.
+    for (outcome, cause) in [
+        (load(&[&rows(0..32)]), "shard both"),
+        (load(&[&rows(0..24), &rows(32..40)]), "is [24, 16]"),
+        (
+            load(&[&rows(0..16), &rows(32..40), &rows(40..48)]),
+            "3 projections",
+        ),
+    ] {
+        let error = outcome.unwrap_err();
         assert!(error.to_string().contains(cause), "{error}");
     }
 }

@@ -171,6 +171,7 @@ fn a_sparse_layer_is_stored_with_its_zeros_and_compressed_on_loading() {
 #[test]
 fn what_no_loader_would_read_is_refused() {
     let (rows, tensor, blocks) = (weight(PerRow), weight(PerTensor), weight(Block128x128));
+    let columns = weight(Granularity::FirstAxis);
     let e5m2 = quantize(&floats(&[4, 4]), Format::E5M2, PerRow).unwrap();
     let mixtral = |layout| Writer::new(layout, r#"{"model_type": "mixtral"}"#).unwrap();
     let (mut writer, mut fp8) = (mixtral(Layout::CompressedTensors), mixtral(Layout::Fp8));
@@ -188,6 +189,7 @@ fn what_no_loader_would_read_is_refused() {
             writer.layer("a", &rows, Activations::Capped(1.0)),
             "cannot declare",
         ),
+        (writer.layer("a", &columns, PER_TOKEN), "cannot declare"),
         (
             writer.layer("a", &rows, Activations::Static(f32::NAN)),
             "positive and finite",
