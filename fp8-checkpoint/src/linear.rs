@@ -33,6 +33,21 @@ pub fn fuse_linear(layers: &[Layer], device: &Device) -> Result<FrozenLinear> {
 /// The files may hold the zeros, or compressed-tensors' old bitmask. A weight-only layer gets its
 /// input quantized per token, since the sparse GEMM takes FP8 on both sides.
 ///
+/// A pruned model may keep some layers dense. This gives each the kernel that it can have:
+///
+/// ```
+/// use fp8_checkpoint::{Layer, Result, fuse_linear, fuse_sparse};
+/// use fp8_ops::Device;
+/// use fp8_ops::linear::{FrozenLinear, FrozenWeight};
+///
+/// fn load(layers: &[Layer], device: &Device) -> Result<FrozenLinear<Box<dyn FrozenWeight>>> {
+///     match fuse_sparse(layers, device) {
+///         Ok(sparse) => Ok(sparse.boxed()),
+///         Err(_) => Ok(fuse_linear(layers, device)?.boxed()),
+///     }
+/// }
+/// ```
+///
 /// # Errors
 ///
 /// As for [`fuse_linear`], and as for [`compress`], which refuses a weight that is not 2:4.

@@ -1,6 +1,6 @@
 //! A layer of experts for inference, whose weights are already FP8.
 
-use fp8_core::plumbing::{DeviceInfo, check_placement, device_info, ensure, new_output};
+use fp8_core::plumbing::{DeviceInfo, check_placement, device_info, ensure, in_op, new_output};
 use fp8_core::{
     DType, Device, Format, Granularity, Result, ScaledTensorRef, Stream, Tensor, TensorMut,
     TensorRef, Workspace,
@@ -43,7 +43,7 @@ const GATED_ROWS: usize = 16;
 /// use fp8_ops::experts::FrozenExperts;
 /// use fp8_ops::{Activation, DType, Device, Granularity, Tensor};
 ///
-/// let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+/// let device = Device::cpu(); // or Device::cuda(0)?
 /// let zeros = |shape: &[usize]| Tensor::zeros(&device, DType::BF16, shape);
 /// let (gate_up, down) = (zeros(&[4, 2 * 48, 64])?, zeros(&[4, 64, 48])?);
 /// let layer = FrozenExperts::quantize(&gate_up, &down, Granularity::PerRow, Activation::Silu)?;
@@ -175,7 +175,8 @@ impl<T: Storage> FrozenExperts<T> {
         weights: impl Into<TensorRef<'a>>,
     ) -> Result<Tensor> {
         let (x, choices, device) = (x.into(), choices.into(), self.device());
-        let mut workspace = Workspace::new(device, self.workspace_size(x.rows(), choices.cols())?)?;
+        let bytes = self.workspace_size(x.rows(), choices.cols())?;
+        let mut workspace = Workspace::new(device, bytes).map_err(in_op(FORWARD))?;
         let mut out = new_output(FORWARD, device, x.dtype(), x.shape())?;
         let stream = device.default_stream();
         self.forward_into(&stream, x, choices, weights, &mut out, &mut workspace)?;

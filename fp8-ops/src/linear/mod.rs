@@ -5,7 +5,8 @@
 //! | train with no framework | [`Linear`], under a [`Recipe`] |
 //! | change the recipe of a model's layers | [`Model`] and [`convert`] |
 //! | train on a framework's memory, or in a graph | [`Forward`] and [`Backward`] |
-//! | run FP8 weights | [`FrozenLinear`] |
+//! | run a layer, with FP8 weights or plain ones | [`FrozenLinear`] |
+//! | run a gated MLP | [`FrozenMlp`] |
 //!
 //! ```
 //! use fp8_ops::linear::{Linear, Recipe};

@@ -1,18 +1,20 @@
 //! What a layer needs of a weight, however it is stored.
 
+use std::fmt::Debug;
+
 use fp8_core::{Format, Granularity, ScaledTensor, ScaledTensorRef, Shape, Tensor, TensorRef};
 
 use crate::matmul::PackedWeight;
 
 /// The weight of a [`FrozenLinear`](super::FrozenLinear): a [`ScaledTensor`], a sparse weight of
-/// `fp8-sparse`, a [`Tensor`] that is not quantized, or a view of any of those. Only this library's
-/// types implement it.
+/// `fp8-sparse`, a [`Tensor`] that is not quantized, or a view or a
+/// [box](super::FrozenLinear::boxed) of any of those. Only this library's types implement it.
 pub trait FrozenWeight: AsWeight {}
 
 impl<W: AsWeight> FrozenWeight for W {}
 
 /// No other crate can name it, which seals [`FrozenWeight`].
-pub trait AsWeight {
+pub trait AsWeight: Debug + Send + Sync {
     fn as_weight(&self) -> Weight<'_>;
 }
 
@@ -76,6 +78,13 @@ impl AsWeight for ScaledTensorRef<'_> {
     #[inline]
     fn as_weight(&self) -> Weight<'_> {
         Weight::Dense(*self)
+    }
+}
+
+impl AsWeight for Box<dyn FrozenWeight + '_> {
+    #[inline]
+    fn as_weight(&self) -> Weight<'_> {
+        (**self).as_weight()
     }
 }
 

@@ -16,7 +16,7 @@ use crate::Autotuner;
 #[must_use]
 pub struct MatmulOptions<'a> {
     pub(crate) bias: Option<TensorRef<'a>>,
-    pub(super) result_multiplier: Option<TensorRef<'a>>,
+    pub(crate) result_multiplier: Option<TensorRef<'a>>,
     pub(super) autotuner: Option<&'a Autotuner>,
     pub(crate) settings: Settings,
 }

@@ -1,5 +1,6 @@
 //! Weights whose codes are not stored as a dense matrix.
 
+use std::fmt::Debug;
 use std::ops::Range;
 
 use fp8_core::{Format, Granularity, Shape, TensorRef};
@@ -11,7 +12,7 @@ use fp8_core::{Format, Granularity, Shape, TensorRef};
 ///
 /// The storage is a vector of u8 that holds a matrix of the stated shape in that layout, and the
 /// scales are packed f32 that fit the granularity.
-pub unsafe trait PackedWeight: Sync {
+pub unsafe trait PackedWeight: Debug + Send + Sync {
     /// The weight's memory, and what it stands for.
     fn parts(&self) -> WeightParts<'_>;
 

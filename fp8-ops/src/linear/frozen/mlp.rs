@@ -1,6 +1,6 @@
 //! The gated MLP of two frozen layers.
 
-use fp8_core::plumbing::{DeviceInfo, device_info, ensure};
+use fp8_core::plumbing::{DeviceInfo, check_placement, device_info, ensure};
 use fp8_core::{
     DType, Format, Granularity, Result, ScaledTensor, ScaledTensorRef, Shape, Stream, Tensor,
     TensorMut, TensorRef, Workspace,
@@ -44,13 +44,17 @@ impl<W: FrozenWeight> FrozenMlp<W> {
     ///
     /// # Errors
     ///
-    /// If `gate_up` does not have two rows for each column of `down`.
+    /// If `gate_up` does not have two rows for each column of `down`, or is on another device.
     pub fn new(
         gate_up: FrozenLinear<W>,
         activation: Activation,
         down: FrozenLinear<W>,
     ) -> Result<Self> {
-        check("FrozenMlp::new", gate_up.view().sizes()[0], &down.view())?;
+        const OP: &str = "FrozenMlp::new";
+        let (first, second) = (gate_up.view(), down.view());
+        check(OP, first.sizes()[0], &second)?;
+        let (stream, weight) = (first.device().default_stream(), second.weight.storage());
+        check_placement(OP, &stream, &[("down", Some(&weight))], &[])?;
         Ok(Self {
             gate_up,
             activation,

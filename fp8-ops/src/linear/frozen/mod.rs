@@ -121,6 +121,31 @@ impl<W: FrozenWeight> FrozenLinear<W> {
         Ok(layer)
     }
 
+    /// Hides the weight's type, for a model that mixes dense, sparse and plain layers.
+    ///
+    /// ```
+    /// use fp8_ops::linear::{Activations, FrozenLinear, FrozenWeight};
+    /// use fp8_ops::{DType, Device, Granularity, Tensor};
+    ///
+    /// let weight = Tensor::zeros(&Device::cpu(), DType::BF16, [32, 64])?;
+    /// let layers: Vec<FrozenLinear<Box<dyn FrozenWeight>>> = vec![
+    ///     FrozenLinear::quantize(&weight, None, Activations::Dynamic(Granularity::PerRow))?.boxed(),
+    ///     FrozenLinear::new(weight, None, Activations::Unquantized)?.boxed(),
+    /// ];
+    /// # Ok::<(), fp8_ops::Error>(())
+    /// ```
+    pub fn boxed<'a>(self) -> FrozenLinear<Box<dyn FrozenWeight + 'a>>
+    where
+        W: 'a,
+    {
+        FrozenLinear {
+            weight: Box::new(self.weight),
+            bias: self.bias,
+            activations: self.activations,
+            input_scale: self.input_scale,
+        }
+    }
+
     /// The weight.
     pub fn weight(&self) -> &W {
         &self.weight

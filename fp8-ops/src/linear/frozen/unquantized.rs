@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use fp8_core::plumbing::{Launch, check_placement, ensure, ffi, sys};
-use fp8_core::{Overflow, Result, TensorMut, TensorRef};
+use fp8_core::plumbing::{Launch, check_placement, ensure, error, ffi, sys};
+use fp8_core::{DType, Overflow, Result, TensorMut, TensorRef};
 use multiversion::multiversion;
 use rayon::prelude::*;
 
@@ -27,15 +27,17 @@ pub(super) fn multiply<'r>(
 ) -> Result<()> {
     let (bias, settings) = (options.bias, options.settings);
     check_high_precision(FORWARD, "out", out.dtype())?;
+    ensure!(
+        options.result_multiplier.is_none(),
+        FORWARD, "result_multiplier" => "is for FP8 output, but `out` is {}",
+        out.dtype()
+    );
     check_matrix(FORWARD, "bias", bias.as_ref(), [1, weight.rows()])?;
     let inputs = [("weight", Some(&weight)), ("bias", bias.as_ref())];
     let outputs = [("out", Some(&out))];
     check_placement(FORWARD, &x.device().default_stream(), &inputs, &outputs)?;
-    if settings.backend == Backend::CublasLt && !x.device().is_cpu() {
-        ensure!(
-            !settings.batch_invariant,
-            FORWARD, "options" => "ask for batch invariance, which cuBLASLt lacks; use the `auto` back end"
-        );
+    if matches!(settings.backend, Backend::CublasLt | Backend::Cudnn) && !x.device().is_cpu() {
+        check_vendor(options, weight.dtype())?;
         let product = UnquantizedMm {
             op: FORWARD,
             a: x,
@@ -66,6 +68,27 @@ pub(super) fn multiply<'r>(
     };
     // SAFETY: every matrix is a whole view on this GPU, which `gpu` keeps alive.
     unsafe { ffi!(fp8_unquantized_gemm(gpu.context(), &args, gpu.stream()) as FORWARD) }
+}
+
+/// Checks that the vendor in `options` can do all that they ask, with a weight of `dtype` as it is.
+fn check_vendor(options: &MatmulOptions, dtype: DType) -> Result<()> {
+    let (settings, out) = (options.settings, options.out_dtype());
+    let lack = if settings.backend == Backend::Cudnn {
+        "takes no weight that is not quantized".into()
+    } else if settings.batch_invariant {
+        "is not batch invariant".into()
+    } else if settings.sm_limit > 0 {
+        "takes no `sm_limit` with a weight that is not quantized".into()
+    } else if ![dtype, DType::F32].contains(&out) {
+        format!("writes a product of {dtype} in that or in f32, but `out` is {out}")
+    } else {
+        return Ok(());
+    };
+    Err(error!(
+        Unsupported,
+        FORWARD => "the back end `{}` {lack}; use `auto`",
+        settings.backend
+    ))
 }
 
 /// Unlike [`UnquantizedMm`], it converts the weight piece by piece, and has work for every thread

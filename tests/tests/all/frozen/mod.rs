@@ -190,5 +190,11 @@ fn an_mlp_of_layers_that_do_not_fit_is_refused(device: &Device) -> Result<()> {
     let gate_up = summing(device, Dynamic(PerRow))?;
     let mlp = FrozenMlp::new(gate_up, Activation::Silu, summing(device, Dynamic(PerRow))?);
     assert_error(mlp, InvalidArgument, &["`gate_up`", "64 rows"]);
+    if !device.is_cpu() {
+        let gate_up = FrozenLinear::quantize(&full(device, 1.0, &[64, 32]), None, Unquantized)?;
+        let down = summing(&Device::cpu(), Unquantized)?;
+        let mlp = FrozenMlp::new(gate_up, Activation::Silu, down);
+        assert_error(mlp, InvalidArgument, &["`down`"]);
+    }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use fp8_ops::DType::F16;
 use fp8_ops::linear::FrozenPass;
-use fp8_ops::{Backend, Overflow, cast};
+use fp8_ops::{Backend, ErrorKind, Overflow, cast};
 use fp8_tests::{HIGH_PRECISION, on_gpu};
 
 use super::*;
@@ -15,7 +15,7 @@ on_each_device!(
     a_residual_block_starts_from_the_sum,
     parts_that_do_not_fit_a_plain_weight_are_refused,
 );
-on_gpu!(a_head_runs_in_a_graph);
+on_gpu!(a_head_runs_in_a_graph, a_vendor_drops_no_option);
 
 fn integers(device: &Device, dtype: DType, shape: [usize; 2]) -> Tensor {
     let values = Random::new(shape[0] as u64).integers(shape[0] * shape[1], -4..=4);
@@ -200,6 +200,11 @@ fn parts_that_do_not_fit_a_plain_weight_are_refused(device: &Device) -> Result<(
         (Source::from(&x), options.bias(&x), ["`bias`", "1×4"]),
         (
             Source::from(&x),
+            options.result_multiplier(&x),
+            ["`result_multiplier`", "FP8"],
+        ),
+        (
+            Source::from(&x),
             MatmulOptions::new(BF16),
             ["`out`", "bf16"],
         ),
@@ -211,6 +216,21 @@ fn parts_that_do_not_fit_a_plain_weight_are_refused(device: &Device) -> Result<(
         );
     }
     assert_eq!(download(&out), [7.0; 8]);
+    Ok(())
+}
+
+fn a_vendor_drops_no_option(gpu: &Device) -> Result<()> {
+    let layer = FrozenLinear::new(normal(gpu, 1.0, &[8, 32]), None, Unquantized)?;
+    let cublaslt = |dtype| MatmulOptions::new(dtype).backend(Backend::CublasLt);
+    for (options, cause) in [
+        (cublaslt(F32).backend(Backend::Cudnn), "not quantized"),
+        (cublaslt(F32).batch_invariant(true), "batch invariant"),
+        (cublaslt(F32).sm_limit(2), "`sm_limit`"),
+        (cublaslt(F16), "`out` is f16"),
+    ] {
+        let result = layer.workspace_size_for_rows(2, &options);
+        assert_error(result, ErrorKind::Unsupported, &[cause, "`auto`"]);
+    }
     Ok(())
 }
 
