@@ -13,5 +13,14 @@ find_package(CUDAToolkit REQUIRED)
 add_executable(gemm c/gemm.c)
 target_link_libraries(gemm ${FP8_TARGET} CUDA::cudart_static m)
 
+# The program in the header's first comment.
+get_target_property(include ${FP8_TARGET} INTERFACE_INCLUDE_DIRECTORIES)
+file(READ ${include}/fp8.h text)
+string(REGEX MATCH "\n \\*     #include.*\n \\* These rules" text "${text}")
+string(REGEX REPLACE "\n \\*( These rules)?" "\n" text "${text}")
+file(WRITE ${CMAKE_BINARY_DIR}/linear.c "${text}")
+add_executable(linear ${CMAKE_BINARY_DIR}/linear.c)
+target_link_libraries(linear ${FP8_TARGET} CUDA::cudart_static)
+
 add_executable(decode cpp/decode.cpp)
 target_link_libraries(decode ${FP8_TARGET} CUDA::cudart_static)

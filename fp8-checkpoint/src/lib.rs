@@ -8,6 +8,7 @@
 //! | load layers that run, dense or 2:4 sparse | [`fuse_linear`], [`fuse_sparse`] |
 //! | load a layer of experts that runs | [`load_experts`] |
 //! | load codes and scales for a GEMM or a grouped GEMM | [`fuse`], [`fuse_experts`] |
+//! | load an embedding, a norm or a head that is not quantized | [`Checkpoint::tensor`] |
 //! | write a model | [`Writer`] |
 //!
 //! Files are memory-mapped, and only MXFP8 is ever requantized. The `cli` feature, which is on by

@@ -1,6 +1,6 @@
 //! One mixture-of-experts layer in one graph, whose routing changes between replays.
 //!
-//! Without a GPU, the same layer runs on the CPU.
+//! Without the feature `cuda`, the same layer runs on the CPU.
 
 use fp8_ops::experts::FrozenExperts;
 use fp8_ops::{Activation, DType, Device, Granularity, Result, Tensor, Workspace};
@@ -15,7 +15,10 @@ const HIDDEN: usize = 384;
 const INNER: usize = 256;
 
 fn main() -> Result<()> {
-    let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+    let device = match cfg!(feature = "cuda") {
+        true => Device::cuda(0)?,
+        false => Device::cpu(),
+    };
     let mut random = SmallRng::seed_from_u64(0);
     let mut uniform = |shape: &[usize], bound: f32| {
         let values = (0..shape.iter().product()).map(|_| random.random_range(-bound..bound));

@@ -3,6 +3,16 @@
 //! A *group* is four adjacent values of a row, from a multiple of four. A matrix is 2:4 sparse if
 //! no group has more than two non-zeros. −0 is zero, and NaN is not.
 //!
+//! | to | use |
+//! |---|---|
+//! | prune, quantize and pack a weight | [`sparsify`] |
+//! | prune it, or check its pattern | [`prune`], [`prune_by_scores`], [`find_violation`] |
+//! | pack codes that are sparse already, or unpack them | [`compress()`], [`decompress`] |
+//! | run a layer | [`SparseLinear`], which `fp8-checkpoint` also loads from a model's files |
+//! | multiply | [`sparse_mm`] |
+//! | keep a packed weight in your own memory | [`packed_size`], [`SparseWeightRef`] |
+//! | store it | [`to_portable`], [`from_portable`] |
+//!
 //! ```
 //! use fp8_ops::{DType, Device, Format, Granularity, MatmulOptions, Tensor, quantize};
 //! use fp8_sparse::{sparse_mm, sparsify};

@@ -31,6 +31,11 @@ struct TensorsPage;
 #[doc = include_str!("../../docs/inference.md")]
 struct InferencePage;
 
+/// Runs the examples of the page on 2:4 sparsity.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/sparse.md")]
+struct SparsePage;
+
 /// Runs the examples of the page on training.
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/training.md")]

@@ -38,7 +38,7 @@ const PLANNER: &str = "planner";
 ///
 /// ```
 /// # use fp8_ops::*;
-/// # let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+/// # let device = Device::cpu();
 /// # let (e4m3, per_row) = (Format::E4M3, Granularity::PerRow);
 /// # let zeros = |rows| ScaledTensor::zeros(&device, e4m3, [rows, 64], per_row, DType::BF16);
 /// # let (x, weight) = (zeros(8)?, zeros(32)?);

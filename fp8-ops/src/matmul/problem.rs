@@ -10,7 +10,7 @@ use super::Settings;
 /// ```
 /// use fp8_ops::{DType, Device, Format, MatmulOptions, MatmulProblem};
 ///
-/// let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
+/// let device = Device::cpu(); // or Device::cuda(0)?
 /// let options = MatmulOptions::new(DType::BF16);
 /// let problem = MatmulProblem::new([16, 4096, 4096], [Format::E4M3; 2], &options);
 /// for plan in problem.plans(&device)?.iter().take(3) {
