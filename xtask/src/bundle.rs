@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use pico_args::Arguments;
 use xshell::{Shell, cmd};
 
-use crate::cargo::{Build, Target, Workspace};
+use crate::cargo::{Build, TESTED_TARGETS, Target, Workspace};
 use crate::{LICENCES, c_examples, python};
 
 const NAME: &str = "fp8-bundle";
@@ -25,7 +25,7 @@ pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
     python::check_wheel_tools(sh)?;
 
     let workspace = Workspace::read(sh)?;
-    let mut targets = vec!["--lib", "--bins", "--examples", "--test", "all"];
+    let mut targets = [&TESTED_TARGETS[..], &["--examples"]].concat();
     let benches = workspace
         .targets
         .iter()

@@ -7,6 +7,10 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
+/// What the tests of C and Python build. Naming the Rust tests keeps their dependencies' features
+/// on, so nothing builds twice.
+pub const TESTED_TARGETS: [&str; 4] = ["--lib", "--bins", "--test", "all"];
+
 /// The same packages and features in every command, so that all share one build of the dependencies.
 pub fn selection(cuda: bool) -> Vec<&'static str> {
     let mut flags = vec!["--workspace", "--exclude", "xtask"];

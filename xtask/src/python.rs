@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use pico_args::Arguments;
 use xshell::{Shell, cmd};
 
-use crate::cargo::{Build, Workspace};
+use crate::cargo::{Build, TESTED_TARGETS, Workspace};
 
 const LIBRARY: &str = "fp8_python";
 const MODULE: &str = "fp8_torch/_native.abi3.so";
@@ -37,12 +37,10 @@ pub fn wheel(sh: &Shell, mut args: Arguments) -> Result<()> {
         Some(out) => std::path::absolute(out).context("--out needs a folder")?,
         None => Workspace::read(sh)?.target_dir.join("wheels"),
     };
-    let build = Build::new(
-        sh,
-        profile.as_deref().unwrap_or("release"),
-        true,
-        &["--lib"],
-    )?;
+    let build = match profile.as_deref().unwrap_or("release") {
+        "dev" => Build::new(sh, "dev", true, &TESTED_TARGETS),
+        profile => Build::new(sh, profile, true, &["--lib"]),
+    }?;
     println!("{}", write_wheel(sh, &build, &out)?.display());
     Ok(())
 }

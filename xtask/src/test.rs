@@ -63,8 +63,7 @@ pub fn run(sh: &Shell, mut args: Arguments) -> Result<()> {
     if filter.is_some() {
         outcomes.push(("C, Python, candle", not_run("a filter picks Rust tests")));
     } else {
-        // Naming the tests keeps their dependencies' features on, so nothing builds twice.
-        let build = Build::new(sh, "dev", cuda, &["--lib", "--bins", "--test", "all"])?;
+        let build = Build::new(sh, "dev", cuda, &cargo::TESTED_TARGETS)?;
         let c = if cuda {
             c_tests(sh, &build, gpu)
         } else {
