@@ -13,7 +13,8 @@
 //! | variable | meaning |
 //! |---|---|
 //! | `NVCC`, `CUDA_HOME`, `CUDA_PATH` | The compiler or the toolkit to use, ahead of `PATH` and `/usr/local/cuda` |
-//! | `CUTLASS_DIR` | A CUTLASS checkout, or any folder that holds `include/cutlass` |
+//! | `CUTLASS_DIR` | The absolute path of a CUTLASS checkout, or of any folder that holds its `include` |
+//! | `FP8_CUDA_ARCHS` | The GPUs to compile for, as in `86,89`. The default serves all, and takes longer |
 //! | `CXX`, `CXXFLAGS` | The host compiler and its extra flags |
 //! | `FP8_CACHE_DIR` | The cache, by default `$XDG_CACHE_HOME/fp8` or `~/.cache/fp8` |
 //! | `FP8_DENY_WARNINGS=1` | Fail on compiler warnings, register spills and serialized wgmma |

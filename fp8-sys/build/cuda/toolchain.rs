@@ -21,8 +21,17 @@ pub struct Toolchain {
 
 impl Toolchain {
     pub fn find(cache: &Cache) -> Result<Self> {
+        let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
         let nvcc = match system_nvcc()? {
             Some(nvcc) => nvcc,
+            None if arch != env::consts::ARCH => {
+                return Err(format!(
+                    "pip would fetch a CUDA runtime for {}, but the target is {arch}; build on \
+                     such a machine, or set CUDA_HOME to a toolkit that has that target",
+                    env::consts::ARCH
+                )
+                .into());
+            }
             None => wheels::CUDA.install(cache)?.join("nvidia/cu13/bin/nvcc"),
         };
         let cutlass = match setting("CUTLASS_DIR") {
@@ -35,17 +44,17 @@ impl Toolchain {
         let cutlass_version = fs::read_to_string(cutlass_include.join("cutlass/version.h"))?;
 
         // NVIDIA's installers and wheels, conda and Debian each lay the toolkit out differently.
-        let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
+        // The folders that name no target are the host's, so they come last.
         let target = format!(
             "targets/{}-linux",
             if arch == "aarch64" { "sbsa" } else { &arch }
         );
-        let includes = ["include", &format!("{target}/include")];
+        let includes = [&format!("{target}/include"), "include"];
         let libs = [
-            "lib64",
-            "lib",
             &format!("{target}/lib"),
             &format!("lib/{arch}-linux-gnu"),
+            "lib64",
+            "lib",
         ];
         let real_nvcc = nvcc.canonicalize()?;
         let toolkit = real_nvcc.ancestors().nth(2).unwrap_or(Path::new("/"));
