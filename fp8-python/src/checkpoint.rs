@@ -121,7 +121,7 @@ impl From<plumbing::Stored<'_>> for StoredLayer {
 type Contents = (Vec<PathBuf>, Vec<String>, BTreeMap<String, StoredLayer>);
 
 #[pyclass(frozen)]
-struct Checkpoint(fp8_checkpoint::Checkpoint);
+pub struct Checkpoint(fp8_checkpoint::Checkpoint);
 
 #[pymethods]
 impl Checkpoint {
@@ -191,7 +191,7 @@ impl Checkpoint {
 
 /// The attributes of `_transformers.saving.Layer`.
 #[derive(FromPyObject)]
-struct Layer {
+pub struct Layer {
     name: String,
     shape: [usize; 2],
     granularity: String,
@@ -219,7 +219,7 @@ impl Layer {
 }
 
 #[pyclass(frozen, get_all)]
-struct CheckpointPlan {
+pub struct CheckpointPlan {
     refused: BTreeMap<String, String>,
     config: String,
     tensors: Vec<Vec<(String, Vec<usize>)>>,
@@ -227,7 +227,7 @@ struct CheckpointPlan {
 }
 
 #[pyfunction]
-fn plan_checkpoint(
+pub fn plan_checkpoint(
     config: &str,
     layers: Vec<Layer>,
     plain: BTreeMap<String, Vec<usize>>,
@@ -243,9 +243,4 @@ fn plan_checkpoint(
         tensors: plan.tensors,
         warnings: plan.warnings,
     })
-}
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Checkpoint>()?;
-    module.add_function(wrap_pyfunction!(plan_checkpoint, module)?)
 }

@@ -25,23 +25,8 @@ pub const ACTIVATIONS: [(&str, Activation); 3] = [
     ("gelu_tanh", Activation::GeluTanh),
 ];
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(route, module)?)?;
-    module.add_function(wrap_pyfunction!(quantize_scatter, module)?)?;
-    module.add_function(wrap_pyfunction!(frozen_experts, module)?)?;
-    module.add_function(wrap_pyfunction!(grouped_weight_codes, module)?)?;
-    module.add_function(wrap_pyfunction!(grouped_forward, module)?)?;
-    module.add_function(wrap_pyfunction!(grouped_grad_weight, module)?)?;
-    module.add_function(wrap_pyfunction!(grouped_grad_input, module)?)?;
-    module.add_function(wrap_pyfunction!(crate::batched::scaled_gated_mm, module)?)?;
-    module.add_function(wrap_pyfunction!(
-        crate::rows::combine_rows_backward,
-        module
-    )?)
-}
-
 #[pyfunction]
-fn route(
+pub fn route(
     offs: Object,
     rows: Object,
     tokens: Object,
@@ -61,7 +46,7 @@ fn route(
 }
 
 #[pyfunction]
-fn quantize_scatter(codes: Object, scales: Object, input: Object, rows: Object) -> Result<()> {
+pub fn quantize_scatter(codes: Object, scales: Object, input: Object, rows: Object) -> Result<()> {
     const OP: Op = Op("quantize_scatter");
     let (input, rows) = (OP.tensor("input", input)?, OP.tensor("rows", rows)?);
     let (mut codes, mut scales) = (OP.tensor("codes", codes)?, OP.tensor("scales", scales)?);
@@ -119,7 +104,7 @@ impl<'py> Stored<'py> {
 }
 
 #[pyfunction]
-fn frozen_experts<'py>(
+pub fn frozen_experts<'py>(
     out: Object<'py>,
     hidden_states: Object<'py>,
     top_k_index: Object<'py>,
@@ -182,7 +167,7 @@ fn prefix_mut<'a>(bytes: &'a mut Tensor, size: fp8_ops::Result<usize>) -> Result
 }
 
 #[pyfunction]
-fn grouped_weight_codes(codes: Object, weight: Object, recipe: &str) -> Result<()> {
+pub fn grouped_weight_codes(codes: Object, weight: Object, recipe: &str) -> Result<()> {
     let (weight, recipe) = (
         GROUPED.tensor("weight", weight)?,
         parse_recipe(recipe, false)?,
@@ -196,7 +181,7 @@ fn grouped_weight_codes(codes: Object, weight: Object, recipe: &str) -> Result<(
 }
 
 #[pyfunction]
-fn grouped_forward<'py>(
+pub fn grouped_forward<'py>(
     out: Object<'py>,
     saved: Object<'py>,
     input: Object<'py>,
@@ -236,7 +221,7 @@ fn grouped_forward<'py>(
 
 /// `input` is the forward pass's, or the bytes that it saved. With `suspend`, it fills `rest`.
 #[pyfunction]
-fn grouped_grad_weight<'py>(
+pub fn grouped_grad_weight<'py>(
     grad_weight: Object<'py>,
     rest: Object<'py>,
     grad_output: Object<'py>,
@@ -272,7 +257,7 @@ fn grouped_grad_weight<'py>(
 }
 
 #[pyfunction]
-fn grouped_grad_input<'py>(
+pub fn grouped_grad_input<'py>(
     grad_input: Object<'py>,
     grad_output: Object<'py>,
     weight: Object<'py>,

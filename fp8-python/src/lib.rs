@@ -32,8 +32,14 @@ mod _native {
     #[pymodule_export]
     use crate::{
         autotune::Autotuner,
-        batched::{bmm, scaled_grouped_mm},
+        batched::{bmm, scaled_gated_mm, scaled_grouped_mm},
         call::{empty, warm_up},
+        checkpoint::{Checkpoint, plan_checkpoint},
+        experts::{
+            frozen_experts, grouped_forward, grouped_grad_input, grouped_grad_weight,
+            grouped_weight_codes, quantize_scatter, route,
+        },
+        frozen::{FrozenHandle, frozen_forward},
         gemm::last_backend,
         linear::{
             describe_recipe, linear_backward, linear_forward, linear_resume, recipe_casts,
@@ -43,7 +49,7 @@ mod _native {
         quantize::{amax, cast, count_codes, dequantize, quantize, quantize_both},
         recompute::quantize_backward,
         replay::count_replays,
-        rows::combine_rows,
+        rows::{combine_rows, combine_rows_backward},
         sparse::{
             list_sparse_plans, sparse_compress, sparse_decompress, sparse_linear,
             sparse_packed_size, sparse_prune,
@@ -53,11 +59,4 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-    #[pymodule_init]
-    fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
-        crate::checkpoint::register(module)?;
-        crate::experts::register(module)?;
-        crate::frozen::register(module)
-    }
 }

@@ -3,6 +3,10 @@
 //! A pass of a small layer is five launches or so, which cost the host more than they cost the GPU.
 //! PyTorch's allocator gives each step of a training loop the same addresses, so after a few steps
 //! the pass is captured, and from then on costs one launch of a CUDA graph.
+//!
+//! A replay is right because a pass's launches are a function of its [`Key`] and of its workspace's
+//! address. A pass reads no values on the host, takes no autotuner, and has no memory but its
+//! arguments. So it does not matter which tensors have those addresses now.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -97,12 +101,16 @@ pub fn run_pass<P: Send>(
         return run_with_workspace(on, bytes, |stream, workspace| run(pass, stream, workspace));
     };
     run_with_scratch(on, bytes, |stream, address, workspace| {
+        // A replay cannot join a capture of PyTorch's, and dropping an old graph would spoil one.
+        if !stream.may_synchronize()? {
+            return run(pass, stream, workspace);
+        }
         let known = known.filter(|known| known.workspace == address);
         let (repeats, mut graph, backend) = known.map_or((0, None, None), |known| {
             (known.repeats + 1, known.graph, known.backend)
         });
-        // A replay cannot update `last_backend`, and cannot join a capture of PyTorch's.
-        if repeats < REPEATS || backend != Backend::last_used() || !stream.may_synchronize()? {
+        // A replay cannot update `last_backend`.
+        if repeats < REPEATS || backend != Backend::last_used() {
             run(pass, stream, workspace)?;
         } else if let Some(graph) = &graph {
             REPLAYS.fetch_add(1, Ordering::Relaxed);

@@ -5,6 +5,7 @@ mod layer;
 
 use fp8_ops::linear::FrozenPass;
 use fp8_ops::{Activation, DType, MatmulOptions, Source};
+pub use handle::FrozenHandle;
 use layer::{Fields, Layer, read_neighbours};
 use pyo3::prelude::*;
 
@@ -34,7 +35,7 @@ fn read_input<'py>(name: &'static str, object: Object<'py>) -> Result<Tensor<'py
 /// With a `residual`, the layers are a gate, an up and a down projection. The norm is then that of
 /// `input + residual`, and `out` is that sum plus the MLP's result.
 #[pyfunction(signature = (out, input, layers, autotuner, norm = None, residual = None))]
-fn frozen_forward<'py>(
+pub fn frozen_forward<'py>(
     out: Object<'py>,
     input: Object<'py>,
     layers: Vec<Fields<'py>>,
@@ -78,9 +79,4 @@ fn frozen_forward<'py>(
     run_with_workspace(&input, bytes, |stream, workspace| {
         pass.run(stream, out, workspace)
     })
-}
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<handle::FrozenHandle>()?;
-    module.add_function(wrap_pyfunction!(frozen_forward, module)?)
 }
