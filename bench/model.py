@@ -22,7 +22,7 @@ from model_problem import Phase, Step, convert, llama
 from report import Comparison, Floor, Goal, floor_goals, goal_table, table
 
 PHASES = [Phase(1, 1, 256), Phase(32, 1, 256), Phase(1, 2048, 2048)]
-OURS = ("fp8", "fp8_fused")
+OURS = ("fp8", "fp8_unfused")
 CANDIDATES = ("bf16", *OURS, "torchao")
 FLOORS = {
     "bf16": (Floor(1.45, "decode-1"), Floor(1.3, "decode-32"), Floor(1.5, "prefill-*")),
@@ -52,7 +52,7 @@ def graphs(checker: Checker, models: Models, phases: list[Phase]) -> str:
 
     results = checker.series("model", phases, prepare)
     comparisons = [
-        Comparison(name, peer, name, (peer,), floors)
+        Comparison(name, peer, name, (peer,), floors if name == "fp8" else ())
         for name in OURS
         for peer, floors in FLOORS.items()
     ]
@@ -76,8 +76,8 @@ def eager(checker: Checker, models: Models) -> str:
         name: 1e3 * statistics.median(seconds[1:] or [math.nan]) / NEW_TOKENS
         for name, seconds in samples.items()
     }
-    speeds = {name: ms.get("bf16", math.nan) / ms.get(name, math.nan) for name in OURS}
-    goals = [Goal(f"{name} against bf16, eager", it, EAGER_FLOOR) for name, it in speeds.items()]
+    speed = ms.get("bf16", math.nan) / ms.get("fp8", math.nan)
+    goals = [Goal("fp8 against bf16, eager", speed, EAGER_FLOOR)]
     times = table(["eager generate", *ms], [["ms a token", *(f"{it:.2f}" for it in ms.values())]])
     return f"\n{times}\n\n{goal_table(goals)}"
 
@@ -93,7 +93,7 @@ def loading(checker: Checker) -> str:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             before, start = torch.cuda.memory_allocated(), time.perf_counter()
-            model = fp8_torch.from_pretrained(folder, fuse=True, device_map=checker.device)
+            model = fp8_torch.from_pretrained(folder, device_map=checker.device)
             seconds = time.perf_counter() - start
             size = sum(tensor.nbytes for tensor in model.parameters())
             peak = torch.cuda.max_memory_allocated() - before

@@ -66,7 +66,7 @@ def _torchao(model: Any) -> None:
 
 CONVERSIONS: dict[str, Callable[[Any], object]] = {
     "fp8": fp8_torch.quantize_,
-    "fp8_fused": lambda model: fp8_torch.quantize_(model, fuse=True),
+    "fp8_unfused": lambda model: fp8_torch.quantize_(model, fuse=False),
     "torchao": _torchao,
 }
 """Each has row scales and activations per token, and leaves the head in bf16."""

@@ -10,7 +10,6 @@ import gc
 import itertools
 import math
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -19,6 +18,7 @@ import torch
 from torch import nn
 
 import fp8_torch
+import precompile
 from fp8_torch._recipe import RecipeName
 from operands import BF16, normal
 from options import positive
@@ -97,6 +97,11 @@ def stepper(name: str, device: torch.device, blocks: int) -> Callable[[], torch.
     return step
 
 
+def compile_block(name: str) -> None:
+    precompile.configure_inductor()
+    stepper(name, torch.device("cuda"), 1)()
+
+
 def measure(step: Callable[[], torch.Tensor], rounds: int) -> Result:
     loss = step().item()
     step()
@@ -143,24 +148,20 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="bench step", description=__doc__)
     parser.add_argument("--candidates", nargs="+", choices=CANDIDATES, default=DEFAULT)
     parser.add_argument("--rounds", type=positive, default=10, help="default: %(default)s")
-    parser.add_argument(
-        "--only-compile", action="store_true", help="fill the compiler's cache, and time nothing"
-    )
+    precompile.add_options(parser)
     args = parser.parse_args(argv)
     if not torch.cuda.is_available():
         parser.error("this PyTorch finds no GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}.")
-    device, results = torch.device("cuda"), dict[str, Result]()
+    jobs = [name for name in args.candidates if not name.endswith("-eager")]
+    precompile.run(args, precompile.Peer("transformers", compile_block), jobs)
+    precompile.configure_inductor()
+    results: dict[str, Result] = {}
     for name in args.candidates:
-        start = time.perf_counter()
-        if args.only_compile:
-            stepper(name, device, 1)()
-        else:
-            results[name] = one = measure(stepper(name, device, BLOCKS), args.rounds)
-            expected = results.get("bf16", one).loss
-            if not abs(one.loss / expected - 1) <= LOSS_TOLERANCE:
-                raise ValueError(f"{name} has a loss of {one.loss}, but bf16 has {expected}")
+        results[name] = one = measure(stepper(name, torch.device("cuda"), BLOCKS), args.rounds)
+        expected = results.get("bf16", one).loss
+        if not abs(one.loss / expected - 1) <= LOSS_TOLERANCE:
+            raise ValueError(f"{name} has a loss of {one.loss}, but bf16 has {expected}")
         gc.collect()
-        print(f"{name} took {time.perf_counter() - start:.1f} s: {results.get(name)}", flush=True)
-    if results:
-        print(summarize(results))
+        print(f"{name}: {one}", flush=True)
+    print(summarize(results))

@@ -83,8 +83,7 @@ def fine_tune(model, batches: list[dict]) -> None:
         schedule.step()
         optimizer.zero_grad()
         print(f"Step {step}: loss {value.item():.3f}", flush=True)
-    sparse = fp8_torch.SparseFloat8Linear
-    fp8_torch.quantize_(model, "sparse", lambda layer, _: isinstance(layer, sparse))
+    fp8_torch.quantize_(model, "sparse")
 
 
 def main() -> None:

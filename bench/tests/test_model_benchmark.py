@@ -32,12 +32,12 @@ def test_one_compiled_layer_serves_all(checker, fake_gpu, models, monkeypatch, r
     monkeypatch.setitem(
         model_problem.CONVERSIONS, "torchao", lambda it: it.lm_head.__init__(128, 64)
     )
-    checker.without = ["fp8"]
+    checker.without = ["fp8_unfused"]
     report = rows(model.graphs(checker, models, PHASES))
     assert len(graphs) == 2 * len(PHASES)
     assert set(checker.faults) == {"torchao"}
     assert [
-        "fp8_fused against bf16, decode-1 (mean of 1)",
+        "fp8 against bf16, decode-1 (mean of 1)",
         "1.500",
         "at least 1.45",
         "met",

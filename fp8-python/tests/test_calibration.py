@@ -393,12 +393,12 @@ def test_fine_tuning_keeps_the_pattern_and_freezes(device, optimizer):
 
 def test_a_fused_model_can_be_fine_tuned():
     model, (ids,) = llama(1), token_batches(1)
-    calibrate(model, [ids], "sparse", fuse=True)
+    calibrate(model, [ids], "sparse")
     fp8_torch.convert_to_sparse_training(model)(ids, labels=ids).loss.backward()
     assert all(weight.grad.any() for weight in model.parameters())
     with torch.no_grad():
         trained = model(ids).logits
-        fp8_torch.quantize_(model, "sparse", fuse=True)
+        fp8_torch.quantize_(model, "sparse")
         assert sqnr(model(ids).logits, trained) > 20
 
 

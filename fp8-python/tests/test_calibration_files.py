@@ -11,7 +11,7 @@ from pretrained import TOKENS, decibels, logits, tiny, without_us
 import fp8_torch
 from fp8_torch import FrozenLinear
 
-EXAMPLE = Path(__file__).parents[2] / "examples/calibrate.py"
+EXAMPLE = Path(__file__).parent / "examples/calibrate.py"
 
 
 def frozen_layers(model):

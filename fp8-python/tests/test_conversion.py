@@ -38,8 +38,8 @@ def tiny(family, **sizes):
 @pytest.mark.parametrize(
     ("family", "message"),
     [
-        ("gpt2", r"c_attn' and 7 more: `Conv1D` stores its weight transposed"),
-        ("falcon", r"query_key_value' and 7 more: `FalconLinear` is a subclass"),
+        ("gpt2", r"c_fc' and 5 more: `Conv1D` stores its weight transposed"),
+        ("falcon", r"dense_h_to_4h' and 5 more: `FalconLinear` is a subclass"),
     ],
 )
 def test_layers_that_are_left_are_named_with_the_reason(family, message, recwarn):
@@ -55,7 +55,7 @@ def test_lora_adapters_are_left_and_their_base_is_converted():
     peft = pytest.importorskip("peft")
     lora = peft.LoraConfig(r=8, target_modules=["q_proj"])
     model = peft.get_peft_model(tiny("llama", intermediate_size=48), lora)
-    with pytest.warns(UserWarning, match="and 3 more: a LoRA adapter is too narrow"):
+    with pytest.warns(UserWarning, match="and 1 more: a LoRA adapter is too narrow"):
         convert_to_float8_training(model, fuse=True)
     layer = model.base_model.model.model.layers[0].self_attn.q_proj
     assert (type(layer.base_layer), type(layer.lora_B.default)) == (Float8Linear, nn.Linear)

@@ -320,7 +320,7 @@ def check_a_checkpoint_is_plain_and_resumes_on_other_ranks(device):
 
 
 def example(name):
-    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / name))
+    return runpy.run_path(str(Path(__file__).parent / "examples" / name))
 
 
 def check_the_example_trains_and_resumes_on_another_mesh(device):

@@ -66,13 +66,18 @@ def test_every_way_to_run_gives_the_same_bits(device, recipe):
     assert all(all(map(torch.equal, result, expected)) for result in results)
 
 
-def test_the_scope_keeps_the_codes(device):
+def test_the_scope_keeps_the_codes_of_a_parameter_alone(device):
     x, weight = torch.randn(8, 16, device=device), torch.randn(2, 16, 16, device=device)
-    offs = offsets([3, 8], device)
+    offs, weight = offsets([3, 8], device), torch.nn.Parameter(weight)
     with fp8_torch.keep_weight_codes():
         before = grouped_linear(x, weight, offs)
-        weight.data.mul_(2)
+        # Compiled code overwrites a computed weight's memory in this way, with no new version.
+        computed = weight.detach().clone()
+        grouped_linear(x, computed, offs)
+        for it in weight, computed:
+            it.data.mul_(2)
         assert torch.equal(grouped_linear(x, weight, offs), before)
+        assert torch.equal(grouped_linear(x, computed, offs), 2 * before)
     assert torch.equal(grouped_linear(x, weight, offs), 2 * before)
 
 

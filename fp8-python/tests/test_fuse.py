@@ -1,4 +1,4 @@
-"""`quantize_(fuse=True)`: the fused decoder layers against the plain ones."""
+"""The decoder layers that `quantize_` fuses, against the plain ones."""
 
 import copy
 import io
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fp8_torch import FrozenExperts, quantize_
+from fp8_torch import FrozenExperts, convert_to_float8_training, quantize_
 
 transformers = pytest.importorskip("transformers")
 
@@ -35,8 +35,8 @@ def build(family="llama", device="cpu", dtype=torch.float32, **changes):
 
 def pair(model, scheme="row"):
     plain, options = copy.deepcopy(model), {"prune": scheme == "sparse"}
-    quantize_(plain, scheme, **options)
-    assert len(quantize_(model, scheme, fuse=True, **options).fused) == 2
+    quantize_(plain, scheme, fuse=False, **options)
+    assert len(quantize_(model, scheme, **options).fused) == 2
     return model, plain
 
 
@@ -188,8 +188,22 @@ def test_it_compiles_into_one_graph(device):
     assert graphs[0].count("fp8.frozen_fused.default") == 4
 
 
-def test_another_family_is_refused_before_anything_changes():
-    model = nn.Sequential(nn.Linear(32, 32))
-    with pytest.raises(ValueError, match=r"`fuse` needs the decoder layers.*Sequential has none"):
-        quantize_(model, fuse=True)
-    assert type(model[0]) is nn.Linear
+def test_a_layer_that_may_compute_something_else_is_not_fused(monkeypatch):
+    assert not quantize_(build("gemma")).fused
+    model = build()
+    kind = type(model.model.layers[0])
+    real = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: real(*args, **kwargs) / 2)
+    assert not quantize_(model).fused
+
+
+def test_a_model_that_trained_fused_is_served_fused():
+    model = build()
+    trained = convert_to_float8_training(copy.deepcopy(model), filter=is_in_a_block, fuse=True)
+    assert quantize_(trained).fused == quantize_(model).fused
+    assert our_ops(trained) == ["fused", "linear", "fused"] * 2
+    assert torch.equal(trained(ids(model)).logits, model(ids(model)).logits)
+
+
+def is_in_a_block(_, name):
+    return "layers" in name

@@ -18,12 +18,11 @@ from fp8_torch import (
     Float8Linear,
     Float8RmsNormLinear,
     RmsNorm,
-    _operands,
-    _recompute,
     convert_to_float8_training,
     keep_weight_codes,
     shared_linear,
 )
+from fp8_torch._training import _operands, _recompute
 
 
 def saved_bytes(call, *known):

@@ -9,7 +9,8 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
-from fp8_torch import Float8Linear, Recipe, _linear_passes, _native, convert_to_float8_training
+from fp8_torch import Float8Linear, Recipe, _native, convert_to_float8_training
+from fp8_torch._training import _passes
 
 RECIPES = ["tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise"]
 
@@ -124,7 +125,7 @@ def test_autocast_saves_an_input_of_any_width(device, name):
 def test_a_large_saved_input_is_freed_early_and_changes_no_bit(device, name, monkeypatch):
     layer, (x, gradient) = Float8Linear(16, 32, device=device, recipe=name), batch(device, 3, 20)
     expected = step(layer, x, gradient)
-    monkeypatch.setattr(_linear_passes, "WORTH_FREEING", 0)
+    monkeypatch.setattr(_passes, "WORTH_FREEING", 0)
     assert_same(step(layer, x, gradient), expected)
     checkpointed = functools.partial(checkpoint, layer, use_reentrant=False)
     assert_same(step(layer, x, gradient, checkpointed), expected)
@@ -262,3 +263,23 @@ def test_a_step_that_repeats_is_replayed_on_its_new_values(name):
         assert_same([result.cpu() for result in step(layer, x, gradient)], results)
     # One pass alone would be replayed at most 16 times.
     assert _native.count_replays() - before > 16
+
+
+@pytest.mark.gpu
+def test_a_replay_serves_other_tensors_and_recipes_at_the_same_addresses():
+    def check(recipe):
+        layer = Float8Linear(2048, 384, device="cuda", dtype=BF16, recipe=recipe)
+        x, gradient = batch("cuda", 200, k=2048, n=384, dtype=BF16)
+        # A pass that comes only once in each round is never replayed.
+        copies = x.detach().clone().requires_grad_(), gradient.clone()
+        expected = [result.cpu() for result in step(layer, *copies)]
+        for _ in range(12):
+            assert_same([result.cpu() for result in step(layer, x, gradient)], expected)
+
+    before = _native.count_replays()
+    # The allocator gives a new stream memory of its own, and `empty_cache` unmaps it.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for recipe in [Recipe(), Recipe(fast_accum=True), Recipe("rowwise")] * 3:
+            check(recipe)
+            torch.cuda.empty_cache()
+    assert _native.count_replays() > before

@@ -50,9 +50,9 @@ def test_a_model_survives_saving_and_loading(device, scheme, tmp_path):
 @pytest.mark.parametrize("scheme", ["row", "block", "sparse"])
 def test_a_fused_model_is_saved_under_the_standard_names(device, scheme, tmp_path):
     model = tiny("qwen2").to(device)
-    fp8_torch.quantize_(model, scheme, prune=scheme == "sparse", fuse=True)
+    fp8_torch.quantize_(model, scheme, prune=scheme == "sparse")
     model.save_pretrained(tmp_path)
-    loaded = fp8_torch.from_pretrained(tmp_path, fuse=True, device_map=device)
+    loaded = fp8_torch.from_pretrained(tmp_path, device_map=device)
     assert repr(loaded) == repr(model)
     assert torch.equal(logits(loaded), logits(model))
     if device.type == "cpu":
@@ -176,12 +176,12 @@ def test_another_class_and_dtype_take_the_same_files(saved):
 
 
 def test_a_copy_of_a_loaded_model_saves_itself(saved, tmp_path):
-    model = fp8_torch.from_pretrained(saved, fuse=True)
+    model = fp8_torch.from_pretrained(saved)
     torch.save(model, tmp_path / "model.pt")
     unpickled = torch.load(tmp_path / "model.pt", weights_only=False)
     for number, other in enumerate([copy.deepcopy(model), unpickled]):
         other.save_pretrained(tmp_path / str(number))
-        loaded = fp8_torch.from_pretrained(tmp_path / str(number), fuse=True)
+        loaded = fp8_torch.from_pretrained(tmp_path / str(number))
         assert torch.equal(logits(loaded), logits(model))
 
 

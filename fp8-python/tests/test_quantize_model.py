@@ -143,14 +143,14 @@ def test_every_layer_is_checked_before_any_is_changed(scheme, spoil, message):
 
 
 def test_a_second_call_finishes_after_memory_ran_out(monkeypatch):
-    model, x, repack = stack(), torch.randn(2, 32), FrozenLinear.repack
+    model, x, repack = stack(), torch.randn(2, 32), FrozenLinear._repack
 
     def run_out(layer):
         if frozen_names(model):
             raise torch.OutOfMemoryError
         repack(layer)
 
-    monkeypatch.setattr(FrozenLinear, "repack", run_out)
+    monkeypatch.setattr(FrozenLinear, "_repack", run_out)
     with pytest.raises(torch.OutOfMemoryError):
         quantize_(model)
     monkeypatch.undo()

@@ -7,29 +7,23 @@ graph. Bad input raises ValueError, and a GPU that cannot serve raises RuntimeEr
 from . import _native
 from ._autotune import autotune, reset_autotune
 from ._batched import bmm_fp8, scaled_grouped_mm
-from ._calibration import (
-    CalibrationReport,
-    SparseFloat8Linear,
-    calibrate,
-    convert_to_sparse_training,
-)
+from ._calibration._convert import calibrate
+from ._calibration._report import CalibrationReport
+from ._calibration._training import convert_to_sparse_training
 from ._device import check_support, compute_capability, warm_up
-from ._experts import (
-    Float8Experts,
-    FrozenExperts,
-    Routing,
-    grouped_linear,
-    grouped_weight_codes,
-    route,
-    scaled_gated_mm,
-)
+from ._experts._frozen import FrozenExperts
+from ._experts._gated import scaled_gated_mm
+from ._experts._grouped import grouped_linear, grouped_weight_codes
+from ._experts._routing import Routing, route
+from ._experts._training import Float8Experts
 from ._gemm import last_backend
 from ._linear import Float8Linear
 from ._matmul import list_plans, scaled_mm
 from ._quantize import amax, cast, count_codes, dequantize, fake_quantize, quantize, quantize_both
-from ._recipe import Recipe
+from ._recipe import Float8LinearConfig, Recipe
 from ._rows import combine_rows
-from ._serving import Conversion, FrozenLinear, quantize_
+from ._serving._convert import Conversion, quantize_
+from ._serving._linear import FrozenLinear
 from ._settings import Backend
 from ._sources import Gather, Granularity, LayerNorm, RmsNorm, Scaled, SiluMul
 from ._sparse import (
@@ -40,14 +34,9 @@ from ._sparse import (
     sparse_linear,
     sparse_prune,
 )
-from ._training import (
-    Float8GatedMLP,
-    Float8LinearConfig,
-    Float8RmsNormLinear,
-    convert_to_float8_training,
-    keep_weight_codes,
-    shared_linear,
-)
+from ._training._convert import convert_to_float8_training
+from ._training._fused import Float8GatedMLP, Float8RmsNormLinear, shared_linear
+from ._training._kept import keep_weight_codes
 from ._transformers import from_pretrained, save_pretrained
 from ._weight_only import weight_only_mm
 
@@ -72,7 +61,6 @@ __all__ = [
     "Routing",
     "Scaled",
     "SiluMul",
-    "SparseFloat8Linear",
     "SparseWeight",
     "amax",
     "autotune",

@@ -28,6 +28,12 @@ def refuse_transforms(op: str, args: Sequence[Any]) -> None:
     _refuse_tangents(op, args)
 
 
+def refuse_second_derivative(op: str) -> None:
+    """For a backward pass, in which autograd is on only under `create_graph`."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"{op} has no second derivative, so `create_graph` must be off")
+
+
 def _refuse_tangents(op: str, args: Sequence[Any]) -> None:
     if forward_ad._current_level >= 0 and any(
         isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in args

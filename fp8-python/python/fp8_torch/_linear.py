@@ -1,33 +1,14 @@
 """The linear layer that trains in FP8."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 
-from . import _kept
-from ._gathered import GatheredWeight
-from ._linear_passes import linear
-from ._projections import project
+from ._decoder import Projected
 from ._recipe import Float8LinearConfig, Recipe, RecipeName, as_recipe
-
-
-@dataclass(frozen=True, eq=False)
-class Projected:
-    """Stands for an input that these layers have already been applied to, all at once."""
-
-    shape: torch.Size
-    layers: tuple[nn.Module, ...]
-    outputs: tuple[Tensor, ...]
-
-    def output_of(self, layer: nn.Module) -> Tensor:
-        for known, output in zip(self.layers, self.outputs, strict=True):
-            if known is layer:
-                return output
-        raise RuntimeError(
-            "Float8Linear: `input` comes from a norm that was fused with other layers; replace "
-            "modules before converting with `fuse=True`"
-        )
+from ._training import _kept
+from ._training._gathered import GatheredWeight
+from ._training._passes import linear
+from ._training._projections import project
 
 
 class Float8Linear(nn.Linear):
@@ -37,6 +18,8 @@ class Float8Linear(nn.Linear):
     of the input, or that of autocast. It takes DTensors, as `parallelize_module` makes them.
     `config` is torchao's spelling of `recipe`, and takes its place.
     """
+
+    _position: int
 
     def __init__(
         self,
@@ -73,7 +56,7 @@ class Float8Linear(nn.Linear):
     def _configure(self, config: Float8LinearConfig) -> None:
         self.recipe = as_recipe(config)
         if config.enable_fsdp_float8_all_gather:
-            from ._fsdp import gather_in_fp8
+            from ._training._fsdp import gather_in_fp8
 
             gather_in_fp8([self])
 
@@ -82,9 +65,9 @@ class Float8Linear(nn.Linear):
         if type(weight) is nn.Parameter and type(input) is Tensor and not _kept.is_open:
             return linear(input, weight, bias, recipe)
         if isinstance(input, Projected):
-            return input.output_of(self)
+            return input.outputs[self._position]
         if is_distributed(weight) or is_distributed(input):
-            from ._parallel import parallel_linear
+            from ._training._parallel import parallel_linear
 
             return parallel_linear(input, weight, bias, recipe)
         is_parameter = isinstance(weight, nn.Parameter)

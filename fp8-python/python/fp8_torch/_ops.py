@@ -26,6 +26,7 @@ Result = TypeVar("Result", bound=Tensor | tuple[Tensor | None, ...])
 _library = torch.library.Library("fp8", "DEF")
 PLAIN = frozenset([Tensor, Parameter])
 _PLAIN_OR_NONE = PLAIN | {type(None)}
+autocast_is_on = torch._C._is_any_autocast_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_is_tracing = torch._C._is_tracing
 _any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
@@ -42,6 +43,13 @@ def needs_gradient(*arguments: object) -> bool:
             if isinstance(argument, Tensor) and argument.requires_grad:
                 return True
     return False
+
+
+def output_dtype(input: Tensor) -> torch.dtype:
+    """That of autocast, or else the input's. Quantizing reads any dtype, so nothing is cast."""
+    if autocast_is_on() and torch.is_autocast_enabled(device := "cuda" if input.is_cuda else "cpu"):
+        return torch.get_autocast_dtype(device)
+    return input.dtype
 
 
 def _is_intercepted() -> bool:

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ._quantize import BLOCK, dequantize
+
 ROW_ALIGNMENT = 16
 """The tensor cores read codes whose rows start at multiples of this many bytes."""
 
@@ -21,17 +23,29 @@ def aligned(codes: Tensor, multiple: int = ROW_ALIGNMENT) -> Tensor:
     return padded.copy_(codes)
 
 
+def scale_for_each_row(codes: Tensor, scales: Tensor) -> Tensor:
+    """Repeats the scales of a matrix or a stack for the rows that share them."""
+    rows, scales = codes.shape[-2], torch.atleast_2d(scales)
+    if scales.shape[-2] == rows:
+        return scales
+    height = rows if scales.shape[-2] == 1 else BLOCK
+    return scales.repeat_interleave(height, -2)[..., :rows, :].contiguous()
+
+
+def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values of a matrix or a stack, whose granularity the shape of its scales states."""
+    scales = scale_for_each_row(codes, scales)
+    return dequantize(codes, scales, "row" if scales.shape[-1] == 1 else "1x128", dtype)
+
+
 class StoredModule(nn.Module):
     """A module whose codes and scales keep their dtypes and their layout, wherever it is moved."""
 
     _stored: ClassVar[tuple[str, ...]] = ()
     """The parameters or buffers that hold codes or scales. Each may be `None`."""
 
-    def repack(self) -> None:
-        """Brings tensors that were assigned into the form that the kernels read.
-
-        Loading a `state_dict`, moving the module and copying it all do so themselves.
-        """
+    def _repack(self) -> None:
+        """Brings tensors that were loaded, moved or copied into the form that the kernels read."""
         for _, tensor in self._stored_tensors():
             if tensor.element_size() > 1:
                 tensor.data = tensor.data.float().contiguous()
@@ -58,7 +72,7 @@ class StoredModule(nn.Module):
             )
 
         super()._apply(keep_dtype, recurse)  # type: ignore[no-untyped-call]
-        self.repack()
+        self._repack()
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -80,8 +94,8 @@ class StoredModule(nn.Module):
                 )
                 return
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self.repack()
+        self._repack()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.repack()
+        self._repack()

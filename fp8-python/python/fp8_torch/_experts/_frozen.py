@@ -9,11 +9,11 @@ from torch.utils.flop_counter import register_flop_formula
 from .. import _native
 from .._autograd import refuse_transforms
 from .._ops import check_tensor, is_plain_eager, needs_gradient
-from .._quantize import BLOCK, dequantize, quantize
+from .._quantize import quantize
 from .._sources import Granularity
-from .._stored import ROW_ALIGNMENT, StoredModule, aligned
+from .._stored import ROW_ALIGNMENT, StoredModule, aligned, decode
 from ._grouped import grouped_linear
-from ._modules import ACTIVATIONS, Activation, activation_of, check_activation, obstacle
+from ._modules import ACTIVATIONS, STACKS, Activation, activation_of, check_activation, obstacle
 from ._routing import route
 
 _SCHEMES: dict[str, Granularity] = {"row": "row", "tensor": "tensor", "block": "128x128"}
@@ -91,7 +91,7 @@ class FrozenExperts(StoredModule):
                 f"FrozenExperts: the {len(down_proj)} experts from `first_expert` on must lie "
                 f"within `total_experts`, but those are {first_expert} and {total_experts}"
             )
-        self.repack()
+        self._repack()
 
     @classmethod
     def from_float(cls, experts: nn.Module, scheme: str = "row") -> "FrozenExperts":
@@ -110,7 +110,7 @@ class FrozenExperts(StoredModule):
             raise ValueError(f"from_float: {type(experts).__name__} cannot be converted: {reason}")
         gate_up, down = (
             quantize(weight.detach().contiguous(), granularity=_SCHEMES[scheme], per_matrix=True)
-            for weight in map(experts.get_parameter, ("gate_up_proj", "down_proj"))
+            for weight in map(experts.get_parameter, STACKS)
         )
         return cls(*gate_up, *down, activation=activation).train(experts.training)
 
@@ -177,7 +177,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     routing = route(index, len(stored[0]), ctx.first_expert)
 
     def project(rows: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-        rows = grouped_linear(rows, _dequantize(codes, scales, x.dtype), routing.offs)
+        rows = grouped_linear(rows, decode(codes, scales, x.dtype), routing.offs)
         if bias is None:
             return rows
         numbers = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
@@ -191,13 +191,6 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         out = routing.combine(rows, weights)
     grad_x, grad_weights = torch.autograd.grad(out, (x, weights), gradient)
     return grad_x, None, grad_weights, *[None] * (len(ctx.needs_input_grad) - 3)
-
-
-def _dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    n, (_, down, across) = codes.shape[1], scales.shape
-    if down != n:
-        scales = scales.repeat_interleave(n if down == 1 else BLOCK, 1)[:, :n].contiguous()
-    return dequantize(codes, scales, "row" if across == 1 else "1x128", dtype)
 
 
 def _flops(x: Tensor, index: Tensor, weights: Tensor, gate_up: Tensor, *_: Any, **__: Any) -> int:

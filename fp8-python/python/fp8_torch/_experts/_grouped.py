@@ -4,10 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from .. import _kept, _native
-from .._ops import Op, apply, check_tensor, is_plain_eager, needs_gradient
+from .. import _native
+from .._autograd import refuse_second_derivative
+from .._ops import Op, apply, check_tensor, is_plain_eager, needs_gradient, output_dtype
 from .._recipe import Recipe, RecipeName, as_recipe
+from .._training import _kept
 
 RECIPES = ("rowwise", "blockwise")
 
@@ -51,16 +54,10 @@ def grouped_linear(
             f"grouped_linear: `codes` must be those of {list(weight.shape)} under {recipe.name!r}, "
             f"but they are of {list(codes.shape)} under {codes.recipe!r}"
         )
-    dtype, device = input.dtype, "cuda" if input.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
-    operands = (
-        input.contiguous(),
-        weight.contiguous(),
-        offs,
-        None if codes is None else codes.data,
-        dtype,
-    )
+    # Compiled code reuses the memory of a computed weight, so only a parameter's codes are kept.
+    keep = isinstance(weight, Parameter) and weight.is_contiguous()
+    data = None if codes is None else codes.data
+    operands = input.contiguous(), weight.contiguous(), offs, data, keep, output_dtype(input)
     if needs_gradient(input, weight):
         return apply(_GroupedLinear, *operands, recipe)
     return _FORWARD.new(*operands, recipe.name, recipe.emulate, recipe.fast_accum, False)[0]
@@ -96,13 +93,14 @@ class _GroupedLinear(torch.autograd.Function):
         weight: Tensor,
         offs: Tensor,
         codes: Tensor | None,
+        keep: bool,
         dtype: torch.dtype,
         recipe: Recipe,
     ) -> Tensor:
         save = weight.requires_grad and recipe.save_quantized_input
-        ctx.settings, ctx.input_dtype = (recipe.name, recipe.emulate), input.dtype
+        ctx.settings, ctx.input_dtype, ctx.keep = (recipe.name, recipe.emulate), input.dtype, keep
         out, saved = _FORWARD.new(
-            input, weight, offs, codes, dtype, *ctx.settings, recipe.fast_accum, save
+            input, weight, offs, codes, keep, dtype, *ctx.settings, recipe.fast_accum, save
         )
         kept = saved if save else input if weight.requires_grad else None
         ctx.save_for_backward(weight, offs, codes, kept)
@@ -110,10 +108,7 @@ class _GroupedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "grouped_linear has no second derivative, so `create_graph` must be off"
-            )
+        refuse_second_derivative("grouped_linear")
         weight, offs, codes, kept = ctx.saved_tensors
         operands, for_input = (grad_output.contiguous(), weight, offs), ctx.needs_input_grad[0]
         grad_input = grad_weight = rest = None
@@ -124,26 +119,28 @@ class _GroupedLinear(torch.autograd.Function):
                 del kept
                 ctx.maybe_clear_saved_tensors()
         if for_input:
-            grad_input = _GRAD_INPUT.new(*operands, rest, codes, ctx.input_dtype, *ctx.settings)
-        return grad_input, grad_weight, None, None, None, None
+            grad_input = _GRAD_INPUT.new(
+                *operands, rest, codes, ctx.keep, ctx.input_dtype, *ctx.settings
+            )
+        return grad_input, grad_weight, None, None, None, None, None
 
 
-def _or_kept(codes: Tensor | None, weight: Tensor, recipe: str) -> Tensor | None:
+def _or_kept(codes: Tensor | None, keep: bool, weight: Tensor, recipe: str) -> Tensor | None:
     """The ops look for kept codes when they run, so that the scope also reaches compiled code."""
-    if codes is not None or not _kept.is_open:
+    if codes is not None or not (keep and _kept.is_open):
         return codes
     return _kept.kept(weight, ("experts", recipe), lambda: _CODES.new(weight, recipe))
 
 
 def _forward(out: Tensor, saved: Tensor, *args: Any) -> None:
-    input, weight, offs, codes, _, recipe, *settings = args
-    codes = _or_kept(codes, weight, recipe)
+    input, weight, offs, codes, keep, _, recipe, *settings = args
+    codes = _or_kept(codes, keep, weight, recipe)
     _native.grouped_forward(out, saved, input, weight, offs, codes, recipe, *settings)
 
 
 def _grad_input(out: Tensor, *args: Any) -> None:
-    grad_output, weight, offs, rest, codes, _, recipe, emulate = args
-    codes = _or_kept(codes, weight, recipe)
+    grad_output, weight, offs, rest, codes, keep, _, recipe, emulate = args
+    codes = _or_kept(codes, keep, weight, recipe)
     _native.grouped_grad_input(out, grad_output, weight, offs, rest, codes, recipe, emulate)
 
 
@@ -166,6 +163,7 @@ def _new_output(
     weight: Tensor,
     offs: Tensor,
     codes: Tensor | None,
+    keep: bool,
     dtype: torch.dtype,
     *rest: Any,
 ) -> tuple[Tensor, Tensor]:
@@ -186,6 +184,7 @@ def _new_grad_input(
     offs: Tensor,
     rest: Tensor | None,
     codes: Tensor | None,
+    keep: bool,
     dtype: torch.dtype,
     *_: Any,
 ) -> Tensor:
@@ -202,8 +201,8 @@ _CODES = Op(
 )
 _FORWARD = Op(
     "grouped_forward",
-    f"Tensor input, Tensor weight, Tensor offs, Tensor? codes, ScalarType dtype, {_RECIPE}, "
-    "bool fast_accum, bool save",
+    f"Tensor input, Tensor weight, Tensor offs, Tensor? codes, bool keep, ScalarType dtype, "
+    f"{_RECIPE}, bool fast_accum, bool save",
     _forward,
     _new_output,
     outputs=["out", "saved"],
@@ -220,7 +219,7 @@ _GRAD_WEIGHT = Op(
 )
 _GRAD_INPUT = Op(
     "grouped_grad_input",
-    "Tensor grad_output, Tensor weight, Tensor offs, Tensor? rest, Tensor? codes, "
+    "Tensor grad_output, Tensor weight, Tensor offs, Tensor? rest, Tensor? codes, bool keep, "
     f"ScalarType dtype, {_RECIPE}",
     _grad_input,
     _new_grad_input,

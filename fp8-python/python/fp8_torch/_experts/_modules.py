@@ -16,6 +16,9 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
 }
 
+STACKS = ("gate_up_proj", "down_proj")
+"""The weights of a module of experts."""
+
 # transformers describes a layout by these attributes. Each has the value that ours has.
 _LAYOUT = {
     "has_gate": (True, "have no gate"),
@@ -48,7 +51,7 @@ def obstacle(module: nn.Module) -> str | None:
     if "forward" in vars(module):
         return "its `forward` has been replaced"
     weights = dict(module.named_parameters(recurse=False))
-    if weights.keys() != {"gate_up_proj", "down_proj"}:
+    if weights.keys() != set(STACKS):
         return f"its parameters are {list(weights)}, and not `gate_up_proj` and `down_proj`"
     if any(type(weight) is not nn.Parameter for weight in weights.values()):
         return "its weights are a subclass of tensor, as they are once sharded"

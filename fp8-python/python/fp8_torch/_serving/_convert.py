@@ -2,24 +2,22 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import MethodType
 
-from torch import Tensor, nn
+from torch import nn
 
-from .._experts import FrozenExperts
-from .._fast_paths import disable_fast_paths
+from .._conversion import disable_fast_paths, is_conv1d, list_names
+from .._experts._frozen import FrozenExperts
 from .._stored import StoredModule
 from .._transformers import adopt
+from ._decoder import fuse_for_serving
 from ._find import EXPECTED, Filter, find_experts, find_layers
-from ._fuse import check_fusable, fuse_
 from ._linear import FrozenLinear
 from ._schemes import SchemeName, as_scheme
-from ._weights import check_weight, dense_weight, is_conv1d
+from ._weights import check_layer
 
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
-_NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,9 +32,7 @@ class Conversion:
 
     def __repr__(self) -> str:
         fused = f", and fused {len(self.fused)} decoder layers" if self.fused else ""
-        return "\n".join(
-            [f"Converted {len(self.converted)} layers{fused}.", *_summarize(self.left)]
-        )
+        return "\n".join([f"Converted {len(self.converted)} layers{fused}.", *summarize(self.left)])
 
 
 def quantize_(
@@ -45,7 +41,7 @@ def quantize_(
     filter: Filter | None = None,
     *,
     prune: bool = False,
-    fuse: bool = False,
+    fuse: bool = True,
 ) -> Conversion:
     """Turns the linear layers of `model` into `FrozenLinear` in place, and reports what it did.
 
@@ -65,24 +61,21 @@ def quantize_(
             convert it. By default all are converted but output heads, routers and adapters.
         prune: Under "sparse", keep the two largest of every four weights. That ruins a model which
             was not trained for it: see `calibrate`.
-        fuse: For transformers' Llama and Qwen families, run q, k and v as one GEMM, and gate and up
-            as another, and fuse the norms, the SiLU and the residuals. Names stay as they are.
+        fuse: In transformers' Llama and Qwen families, run q, k and v as one GEMM, and gate and up
+            as another, and fuse the norms, the SiLU and the residuals. Names stay as they are. It
+            changes nothing in any other model.
 
     Raises:
         ValueError: There is no such scheme, or a weight is not finite, has no values, or is dense
-            under "sparse". Also if `fuse` does not know the model.
+            under "sparse".
     """
     sparse = as_scheme("quantize_", scheme, prune).sparse
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_: `model` must be a module, but it is a {type(model).__name__}")
-    if fuse:
-        check_fusable("quantize_", model)
     layers, left = find_layers(model, filter)
     stacks, left_stacks = find_experts(model, scheme, filter)
-    for name, layer in layers.items():
-        _check(name, [dense_weight(layer)], sparse and not prune)
-    for name, stack in stacks.items():
-        _check(name, stack.parameters(), sparse=False)
+    for name, layer in (layers | stacks).items():
+        check_layer("quantize_", name, layer, sparse and not prune)
 
     tied = defaultdict(list)
     for name, layer in layers.items():
@@ -97,25 +90,15 @@ def quantize_(
     return finish("quantize_", model, [*layers, *stacks], left | left_stacks, fuse)
 
 
-def _check(name: str, weights: Iterable[Tensor], sparse: bool) -> None:
-    subject = f"quantize_: the weight of layer {name!r}"
-    for weight in weights:
-        if weight.device.type not in ("cpu", "cuda"):
-            raise ValueError(f"{subject} must be on the CPU or a GPU, but it is on {weight.device}")
-        check_weight(subject, weight, sparse)
-
-
 def finish(
     op: str, model: nn.Module, converted: list[str], left: dict[str, str], fuse: bool
 ) -> Conversion:
     """The steps after the layers are converted. It warns the caller of `op`."""
-    notes = _summarize({name: reason for name, reason in left.items() if reason not in EXPECTED})
+    notes = summarize({name: reason for name, reason in left.items() if reason not in EXPECTED})
     if not any(isinstance(module, StoredModule) for module in model.modules()):
-        notes = ["Nothing is converted.", *_summarize(left)]
+        notes = ["Nothing is converted.", *summarize(left)]
     adopt(model)
-    fused = fuse_(model) if fuse else []
-    if fuse and not fused:
-        notes.append("Nothing is fused: that needs converted layers whose K is a multiple of 32.")
+    fused = fuse_for_serving(model) if fuse else []
     if notes:
         warnings.warn(f"{op}: {' '.join(notes)}", stacklevel=3)
     return Conversion(converted, left, fused)
@@ -129,16 +112,12 @@ def replace_(model: nn.Module, name: str, frozen: nn.Module) -> None:
     if "_old_forward" in vars(layer):
         # Accelerate wraps the `forward` of a model that is spread over devices.
         vars(layer)["_old_forward"] = MethodType(type(frozen).forward, layer)
-    disable_fast_paths(model, [layer])
+    disable_fast_paths(model, name)
 
 
-def _summarize(left: dict[str, str]) -> list[str]:
+def summarize(left: dict[str, str]) -> list[str]:
     """A sentence for each reason."""
     names_by_reason = defaultdict(list)
     for name, reason in left.items():
-        names_by_reason[reason].append(repr(name))
-    sentences = []
-    for reason, names in names_by_reason.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        sentences.append(f"Left {', '.join(names[:_NAMES_SHOWN])}{more}: {reason}.")
-    return sentences
+        names_by_reason[reason].append(name)
+    return [f"Left {list_names(names)}: {reason}." for reason, names in names_by_reason.items()]

@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from .._experts import is_experts, obstacle
+from .._conversion import is_conv1d
+from .._experts._modules import is_experts, obstacle
 from .._linear import Float8Linear
 from ._linear import FrozenLinear
 from ._schemes import SCHEMES
-from ._weights import is_conv1d
 
 Filter: TypeAlias = Callable[[Any, str], bool]
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .. import _autotune
+from .._decoder import Projected
 from .._ops import check_tensor
 from .._quantize import BLOCK, dequantize, quantize
 from .._sources import Granularity
@@ -42,6 +43,7 @@ class FrozenLinear(StoredModule, nn.Linear):
     """
 
     _stored = ("weight", "weight_scale", "input_scale")
+    _position: int
     _handle: Any = None
     """What the last eager call read of the layer. It checks the tensors at each call."""
 
@@ -85,7 +87,7 @@ class FrozenLinear(StoredModule, nn.Linear):
         )
         is_ready = bias is None or isinstance(bias, nn.Parameter)
         self.register_parameter("bias", bias if is_ready else _frozen(bias))  # type: ignore[arg-type]
-        self.repack()
+        self._repack()
 
     @classmethod
     def from_linear(
@@ -112,6 +114,8 @@ class FrozenLinear(StoredModule, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if not is_plain_inference(input):
+            if isinstance(input, Projected):
+                return input.outputs[self._position]
             return linear(input, self._fields())
         handle = self._handle
         out: Tensor | None = handle and handle.run(self._parameters, input, _autotune.current())
@@ -129,9 +133,9 @@ class FrozenLinear(StoredModule, nn.Linear):
         scales = self.weight_scale.detach()
         return dequantize(self.codes(), scales, self.granularity, dtype or self.compute_dtype)
 
-    def repack(self) -> None:
+    def _repack(self) -> None:
         self.granularity = self._find_granularity()
-        super().repack()
+        super()._repack()
         if self.sparse and self.weight.dtype != torch.uint8 and not self.weight.is_meta:
             self.weight.data = self._pack(self.weight.data)
 
@@ -207,7 +211,7 @@ class FrozenLinear(StoredModule, nn.Linear):
                 return args[-1].append(str(error))  # type: ignore[no-any-return]
         self.weight = _frozen(self.codes())
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self.repack()
+        self._repack()
         # A CUDA graph holds the old address.
         if (before.device, before.shape) == (self.weight.device, self.weight.shape):
             before.data.copy_(self.weight)

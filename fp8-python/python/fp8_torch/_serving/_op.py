@@ -11,7 +11,15 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .. import _autotune, _native
 from .._autograd import refuse_transforms
-from .._ops import Op, check_tensor, empty, is_plain_eager, needs_gradient
+from .._ops import (
+    Op,
+    autocast_is_on,
+    check_tensor,
+    empty,
+    is_plain_eager,
+    needs_gradient,
+    output_dtype,
+)
 from .._quantize import dequantize
 from .._sources import Granularity
 from .._sparse import SparseWeight, sparse_decompress
@@ -19,8 +27,6 @@ from .._stored import ROW_ALIGNMENT, aligned
 
 SPARSE_MULTIPLE = 32
 """The K of a packed weight is a multiple of this."""
-
-_autocast_is_on = torch._C._is_any_autocast_enabled
 
 Fields: TypeAlias = tuple[
     Tensor, Tensor, Tensor | None, Tensor | None, Granularity, str | None, float | None, int, int
@@ -51,17 +57,17 @@ def unpack(weight: Tensor, scales: Tensor, n: int, k: int) -> Tensor:
 def linear(input: Tensor, fields: Fields) -> Tensor:
     """The layer's output, in the dtype of autocast or else of the input."""
     if is_plain_eager(input, fields[0]) and not needs_gradient(input, *fields[:4]):
-        return _compute(input, _output_dtype(input), *fields)
+        return _compute(input, output_dtype(input), *fields)
     check_tensor("FrozenLinear", "input", input)
     if not is_dynamo_compiling():
         refuse_transforms("FrozenLinear", (input, *fields))
-    result: Tensor = _OP(input, _output_dtype(input), *fields)
+    result: Tensor = _OP(input, output_dtype(input), *fields)
     return result
 
 
 def is_plain_inference(input: Tensor) -> bool:
     """Whether a call needs nothing of PyTorch's but memory, so that a handle can make it."""
-    return is_plain_eager(input) and not (torch.is_grad_enabled() or _autocast_is_on())
+    return is_plain_eager(input) and not (torch.is_grad_enabled() or autocast_is_on())
 
 
 def new_handle(fields: Fields) -> Any:
@@ -77,7 +83,7 @@ def can_fuse(layers: list[Fields], input: Tensor, *others: Tensor | None) -> boo
     """Whether `fused` serves these tensors. It has no gradient, and keeps the input's dtype."""
     if torch.is_grad_enabled() and needs_gradient(input, *others, *itertools.chain(*layers)):
         return False
-    return _output_dtype(input) == input.dtype
+    return output_dtype(input) == input.dtype
 
 
 def fused(
@@ -93,12 +99,6 @@ def fused(
     `s + mlp(norm(s))`, where s is `input + residual`.
     """
     return _FUSED.new(input, norm_weight, eps, residual, *layers[0], *layers[1], *layers[2])
-
-
-def _output_dtype(input: Tensor) -> torch.dtype:
-    if _autocast_is_on() and torch.is_autocast_enabled(input.device.type):
-        return torch.get_autocast_dtype(input.device.type)
-    return input.dtype
 
 
 def _allocate(input: Tensor, dtype: torch.dtype, *fields: Any) -> Tensor:

@@ -4,16 +4,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-
-def is_conv1d(layer: nn.Module) -> bool:
-    """Whether it is transformers' `Conv1D`, a linear layer whose weight is K×N."""
-    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
+from .._conversion import is_conv1d
 
 
 def dense_weight(layer: nn.Module) -> Tensor:
     """The N×K view of a linear layer's weight."""
     weight: Tensor = layer.weight  # type: ignore[assignment]
     return weight.T if is_conv1d(layer) else weight
+
+
+def check_layer(op: str, name: str, layer: nn.Module, sparse: bool = False) -> None:
+    """Checks that a linear layer or a stack of experts can be quantized."""
+    subject = f"{op}: the weight of layer {name!r}"
+    is_linear = hasattr(layer, "weight")
+    for weight in [dense_weight(layer)] if is_linear else layer.parameters():
+        if weight.device.type not in ("cpu", "cuda"):
+            raise ValueError(
+                f"{subject} must be on the CPU or a GPU, but it is on {weight.device}; load the "
+                "model with no offloading, on the CPU if it is too large for the GPU"
+            )
+        check_weight(subject, weight, sparse and is_linear)
 
 
 def check_weight(subject: str, weight: Tensor, sparse: bool) -> None:

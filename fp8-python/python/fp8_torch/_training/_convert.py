@@ -7,11 +7,13 @@ from typing import Any, TypeAlias, TypeVar
 
 from torch import nn
 
-from .. import _experts
-from .._fast_paths import disable_fast_paths
+from .._conversion import disable_fast_paths, is_conv1d, list_names
+from .._decoder import FAMILIES, decoder_layers
+from .._experts._modules import is_experts, obstacle
+from .._experts._training import convert_experts
 from .._linear import Float8Linear, is_distributed
 from .._recipe import Float8LinearConfig, Recipe, RecipeName, as_recipe, check_gathering
-from ._llama import FAMILIES, decoder_layers, fuse_layer
+from ._decoder import fuse_for_training
 
 Model = TypeVar("Model", bound=nn.Module)
 Filter: TypeAlias = Callable[[nn.Linear, str], bool]
@@ -65,7 +67,7 @@ def convert_to_float8_training(
             f"{OP}: a `model` that is itself a linear layer must have no children, but it has "
             f"{children}"
         )
-    blocks = decoder_layers(model) if fuse else []
+    blocks = decoder_layers(model) if fuse else {}
     if fuse and not blocks:
         raise ValueError(
             f"{OP}: `fuse` needs transformers' decoder layers of {', '.join(FAMILIES)}, not yet "
@@ -90,20 +92,20 @@ def convert_to_float8_training(
             )
     gathered = _to_gather(model, layers) if fp8_all_gather else []
     if left:
-        lines = [f"\n  {_list(names)}: {reason}" for reason, names in left.items()]
+        lines = [f"\n  {list_names(names)}: {reason}" for reason, names in left.items()]
         warnings.warn(f"{OP}: some layers stay as they were:{''.join(lines)}", stacklevel=2)
 
-    for layer in layers.values():
+    for name, layer in layers.items():
+        disable_fast_paths(model, name)
         if isinstance(layer, nn.Linear):
             layer.__class__ = Float8Linear
             vars(layer)["recipe"] = chosen
         else:
-            _experts.convert_experts(layer, chosen)
-    disable_fast_paths(model, layers.values())
-    for block in blocks:
-        fuse_layer(block)
+            convert_experts(layer, chosen)
+    for block in blocks.values():
+        fuse_for_training(block)
     if gathered:
-        from .._fsdp import gather_in_fp8
+        from ._fsdp import gather_in_fp8
 
         gather_in_fp8(gathered)
     return model
@@ -115,19 +117,15 @@ def _either(name: str, ours: Any, alias: str, theirs: Any, default: Any) -> Any:
     return next(value for value in (ours, theirs, default) if value is not None)
 
 
-def _list(names: list[str]) -> str:
-    return repr(names[0]) + (f" and {len(names) - 1} more" if names[1:] else "")
-
-
 def _as_linear(module: Any) -> nn.Linear | None:
     """What the filter sees of a module that has a large product, or None for any other."""
     if isinstance(module, nn.Linear):
         return module
-    if type(module).__name__ == "Conv1D":
+    if is_conv1d(module):
         k, n = module.weight.shape
     elif isinstance(module, nn.MultiheadAttention):
         k, n = module.embed_dim, 3 * module.embed_dim
-    elif _experts.is_experts(module):
+    elif is_experts(module):
         _, n, k = next(w.shape for w in module.parameters(recurse=False) if w.dim() == 3)
     else:
         return None
@@ -139,8 +137,8 @@ def _obstacle(module: nn.Module, name: str) -> str | None:
     kind = type(module).__name__
     if kind.startswith("FSDP"):
         return "`fully_shard` has changed its class; convert before sharding"
-    if _experts.is_experts(module):
-        return _experts.obstacle(module)
+    if is_experts(module):
+        return obstacle(module)
     if isinstance(
         module, nn.MultiheadAttention | nn.modules.linear.NonDynamicallyQuantizableLinear
     ):

@@ -7,29 +7,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._decoder import is_bare
 from .._linear import Float8Linear, is_distributed
-from .._projections import project
 from .._recipe import Recipe, RecipeName
 from .._sources import RmsNorm
-
-
-def is_watched(module: nn.Module) -> bool:
-    """Whether anything expects the module to be called, with tensors."""
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or "forward" in module.__dict__
-    )
+from ._projections import project
 
 
 def can_fuse(layers: Sequence[Any]) -> bool:
     """Whether these layers can run together without being called."""
     return all(
-        type(layer) is Float8Linear
+        is_bare(layer, Float8Linear)
         and layer.recipe == layers[0].recipe
-        and not (is_watched(layer) or is_distributed(layer.weight))
+        and not is_distributed(layer.weight)
         for layer in layers
     )
 
@@ -38,12 +28,6 @@ def fused(input: Tensor | RmsNorm, layers: Sequence[Any], is_gated: bool) -> tup
     parameters = [(layer.weight, layer.bias) for layer in layers]
     keeps = [isinstance(weight, nn.Parameter) for weight, _ in parameters]
     return project(input, parameters, layers[0].recipe, keeps, is_gated=is_gated)
-
-
-def values_of(input: Tensor | RmsNorm) -> Tensor:
-    if not isinstance(input, RmsNorm):
-        return input
-    return functional.rms_norm(input.x, input.x.shape[-1:], input.weight, input.eps)
 
 
 def _check_source(op: str, input: object) -> None:
@@ -66,8 +50,9 @@ def shared_linear(input: Tensor | RmsNorm, *layers: nn.Module) -> tuple[Tensor, 
     _check_source("shared_linear", input)
     if layers and can_fuse(layers):
         return fused(input, layers, is_gated=False)
-    values = values_of(input)
-    return tuple(layer(values) for layer in layers)
+    if isinstance(input, RmsNorm):
+        input = functional.rms_norm(input.x, input.x.shape[-1:], input.weight, input.eps)
+    return tuple(layer(input) for layer in layers)
 
 
 class Float8RmsNormLinear(nn.Module):
@@ -89,7 +74,7 @@ class Float8RmsNormLinear(nn.Module):
         recipe: Recipe | RecipeName = "tensorwise",
     ) -> None:
         super().__init__()
-        self.is_single = isinstance(out_features, int)
+        self._is_single = isinstance(out_features, int)
         self.norm = nn.RMSNorm(in_features, eps, device=device, dtype=dtype)
         self.layers = nn.ModuleList(
             Float8Linear(in_features, size, bias, device, dtype, recipe=recipe)
@@ -98,11 +83,11 @@ class Float8RmsNormLinear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor | tuple[Tensor, ...]:
         norm = self.norm
-        if type(norm) is nn.RMSNorm and norm.eps is not None and not is_watched(norm):
+        if is_bare(norm, nn.RMSNorm) and norm.eps is not None:
             outputs = shared_linear(RmsNorm(input, norm.weight, norm.eps), *self.layers)
         else:
             outputs = shared_linear(norm(input), *self.layers)
-        return outputs[0] if self.is_single else outputs
+        return outputs[0] if self._is_single else outputs
 
 
 class Float8GatedMLP(nn.Module):

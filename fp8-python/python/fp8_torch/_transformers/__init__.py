@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from .._serving._find import Filter
     from .._serving._schemes import SchemeName
 
-__all__ = ["from_pretrained", "save_pretrained"]
-
 _TOO_OLD = "transformers is missing or too old; run `pip install 'fp8-torch[transformers]'`"
 
 
@@ -28,7 +26,7 @@ def from_pretrained(
     model_class: Any = None,
     sparse: bool = True,
     prune: bool = False,
-    fuse: bool = False,
+    fuse: bool = True,
     **kwargs: Any,
 ) -> Any:
     """Loads a model of transformers onto `FrozenLinear` layers, with no 16-bit copy of it.

@@ -15,16 +15,15 @@ from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 
 from .. import _native
-from .._experts import FrozenExperts
-from .._serving import FrozenLinear, dense_weight, find_experts, find_layers, quantize_, replace_
-from .._serving._convert import finish
-from .._serving._find import Filter
-from .._serving._fuse import check_fusable
+from .._experts._frozen import FrozenExperts
+from .._experts._modules import STACKS
+from .._serving._convert import finish, quantize_, replace_
+from .._serving._find import Filter, find_experts, find_layers
+from .._serving._linear import FrozenLinear
 from .._serving._schemes import SchemeName, as_scheme
-from .._serving._weights import check_weight
+from .._serving._weights import check_layer
 from ._quantizer import Fp8Config, LoadFailure, Target
 from ._reading import Reader, check_shape
-from ._saving import STACKS
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _FILES = ("*config.json", "model*.safetensors", "model.safetensors.index.json")
@@ -60,8 +59,6 @@ def load(name: str, model_class: Any, options: Options, kwargs: dict[str, Any]) 
         name, hub = str(folder), {}
     config = _config(name, hub, kwargs)
     skeleton = _skeleton(config, model_class, kwargs.pop("trust_remote_code", None))
-    if options.fuse:
-        check_fusable("from_pretrained", skeleton)
 
     reader = checkpoint and Reader(checkpoint, skeleton)
     if reader and reader.quantized:
@@ -168,13 +165,10 @@ def _plain_targets(skeleton: Any, scheme: SchemeName, options: Options) -> list[
         for key, weight in zip(keys, weights, strict=True):
             check_shape(key, weight.shape, model.get_parameter(key).shape)
             setattr(module, key.rpartition(".")[2], nn.Parameter(weight, requires_grad=False))
-        subject = f"from_pretrained: the weight of layer {name!r}"
+        check_layer("from_pretrained", name, module, scheme == "sparse" and not options.prune)
         if name in stacks:
-            for weight in weights:
-                check_weight(subject, weight, sparse=False)
             replace_(model, name, FrozenExperts.from_float(module, scheme))
         else:
-            check_weight(subject, dense_weight(module), scheme == "sparse" and not options.prune)
             replace_(model, name, FrozenLinear.from_linear(module, scheme, prune=options.prune))
 
     layers, _ = find_layers(skeleton, options.filter)

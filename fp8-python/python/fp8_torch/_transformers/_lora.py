@@ -13,7 +13,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from .._quantize import amax, dequantize
-from .._serving import FrozenLinear
+from .._serving._linear import FrozenLinear
 
 _INITS = (True, False, "gaussian", "eva", "orthogonal")
 """The ways to start an adapter that neither read nor change the base weight."""

@@ -22,12 +22,15 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from .._experts import FrozenExperts, activation_of
-from .._serving import Conversion, FrozenLinear, find_experts, find_layers, replace_
-from .._serving._find import FILTERED, Filter
-from .._serving._weights import check_weight, is_conv1d
+from .._conversion import is_conv1d
+from .._experts._frozen import FrozenExperts
+from .._experts._modules import STACKS, activation_of
+from .._serving._convert import replace_, summarize
+from .._serving._find import FILTERED, Filter, find_experts, find_layers
+from .._serving._linear import FrozenLinear
+from .._serving._weights import check_weight
+from .._stored import scale_for_each_row
 from ._quantizer import Fp8Config, Target, unstack_experts
-from ._saving import STACKS, scale_for_each_row
 
 Inputs: TypeAlias = tuple[Any, float | None, float | None]
 """A `FrozenLinear`'s `activations`, `input_scale` and `input_cap`."""
@@ -109,7 +112,7 @@ class Reader:
             if destination in self.expected and left.get(name) != FILTERED:
                 decoded[name] = left.get(name, "no frozen module takes it")
         if decoded:
-            report = repr(Conversion([], dict(sorted(decoded.items())))).partition("\n")[2]
+            report = " ".join(summarize(dict(sorted(decoded.items()))))
             warnings.warn(f"from_pretrained: some FP8 weights are decoded. {report}", stacklevel=4)
         return Fp8Config(targets, unstack), state
 

@@ -14,13 +14,12 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from .. import _native
-from .._experts import FrozenExperts
-from .._quantize import BLOCK, dequantize
-from .._serving import FrozenLinear
+from .._experts._frozen import FrozenExperts
+from .._experts._modules import STACKS
+from .._quantize import BLOCK
+from .._serving._linear import FrozenLinear
 from .._sources import Granularity
-
-STACKS = ("gate_up_proj", "down_proj")
-"""The weights of a module of experts."""
+from .._stored import decode, scale_for_each_row
 
 
 class Layer(NamedTuple):
@@ -40,19 +39,8 @@ class Layer(NamedTuple):
         return tuple(self.codes.shape)
 
     def decode(self, dtype: torch.dtype) -> Tensor:
-        granularity: Granularity = "row" if self.scales.shape[-1:] in ((), (1,)) else "1x128"
-        scales = scale_for_each_row(self.codes, self.scales)
-        weight = dequantize(self.codes, scales, granularity, dtype)
+        weight = decode(self.codes, self.scales, dtype)
         return weight.T if self.transposed else weight
-
-
-def scale_for_each_row(codes: Tensor, scales: Tensor) -> Tensor:
-    """Repeats the scales of a matrix or a stack for the rows that share them."""
-    rows, scales = codes.shape[-2], torch.atleast_2d(scales)
-    if scales.shape[-2] == rows:
-        return scales
-    height = rows if scales.shape[-2] == 1 else BLOCK
-    return scales.repeat_interleave(height, -2)[..., :rows, :].contiguous()
 
 
 def export(model: Any) -> dict[str, Tensor]:

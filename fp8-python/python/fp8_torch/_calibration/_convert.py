@@ -9,16 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._serving import find_experts, find_layers, replace_
-from .._serving._convert import finish
-from .._serving._find import Filter
-from .._serving._fuse import check_fusable
+from .._serving._convert import finish, replace_
+from .._serving._find import Filter, find_experts, find_layers
 from .._serving._schemes import SchemeName, as_scheme
-from .._serving._weights import check_weight
-from .groups import Plan
-from .passes import Passes, each_block, survey
-from .replay import Replay, floats
-from .report import CalibrationReport, LayerReport
+from .._serving._weights import check_layer
+from ._blocks import Replay, floats
+from ._groups import Plan
+from ._passes import Passes, each_block, survey
+from ._report import CalibrationReport, LayerReport
 
 KEPT = "it is among the worst layers"
 
@@ -34,7 +32,7 @@ def calibrate(
     keep_worst: int = 0,
     eval_batches: Iterable[Any] | None = None,
     device: torch.device | str | None = None,
-    fuse: bool = False,
+    fuse: bool = True,
     progress: bool = True,
 ) -> CalibrationReport:
     """Converts `model` in place as `quantize_` does, with codes that are fitted to your data.
@@ -68,15 +66,13 @@ def calibrate(
             layer's input is not finite.
     """
     _check_options(model, scheme, static, keep_worst)
-    if fuse:
-        check_fusable("calibrate", model)
     batches = _as_list("batches", batches)
     eval_batches = None if eval_batches is None else _as_list("eval_batches", eval_batches)
     layers, left = find_layers(model, filter)
     stacks, left_stacks = find_experts(model, scheme, filter)
     layers, left = layers | stacks, left | left_stacks
     for name, layer in layers.items():
-        _check_layer(name, layer)
+        check_layer("calibrate", name, layer)
     if not layers:
         finish("calibrate", model, [], left, fuse)
         return CalibrationReport([], left)
@@ -151,17 +147,6 @@ def _as_list(argument: str, batches: Iterable[Any]) -> list[Any]:
         if any(tensor.isnan().any() for tensor in floats(batch)):
             raise ValueError(f"{subject} holds NaN; leave it out")
     return batches
-
-
-def _check_layer(name: str, layer: nn.Module) -> None:
-    subject = f"calibrate: a parameter of layer {name!r}"
-    for weight in layer.parameters():
-        if weight.device.type not in ("cpu", "cuda"):
-            raise ValueError(
-                f"{subject} must be on the CPU or a GPU, but it is on {weight.device}; load a "
-                "large model on the CPU, and pass `device='cuda'`"
-            )
-        check_weight(subject, weight, sparse=False)
 
 
 def _tied(layers: Iterable[nn.Module]) -> set[nn.Module]:

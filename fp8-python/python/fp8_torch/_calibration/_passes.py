@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._experts import is_experts
-from .groups import Converted, ExpertGroup, Group, LinearGroup, Plan
-from .replay import Progress, Replay, Stop, Wrapper, wrapped
-from .report import Divergence, LayerReport, Sqnr
+from .._experts._modules import is_experts
+from ._blocks import Progress, Replay, Stop, Wrapper, wrapped
+from ._groups import Converted, ExpertGroup, Group, LinearGroup, Plan
+from ._report import Divergence, LayerReport, Sqnr
 
 MOST_STAGES = 8
 """Each stage of a block costs a pass, so a block with more groups takes several at once."""

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import _native
-from ._ops import Op, apply, check_tensor, empty, is_plain_eager, needs_gradient
-from ._recipe import Recipe
+from .. import _native
+from .._autograd import refuse_second_derivative
+from .._ops import Op, apply, check_tensor, empty, is_plain_eager, needs_gradient, output_dtype
+from .._recipe import Recipe
 
 WORTH_FREEING = 16 << 20
 """From this many bytes of saved input, the backward pass makes two calls, and frees it between."""
@@ -21,17 +22,6 @@ def check_input(input: Tensor) -> None:
     if input.is_nested or input.layout != torch.strided:
         kind = "nested" if input.is_nested else input.layout
         raise ValueError(f"Float8Linear: `input` must be a strided tensor, but it is {kind}")
-
-
-def output_dtype(input: Tensor) -> torch.dtype:
-    """Quantizing reads any dtype, so autocast needs no casts of its own."""
-    device = "cuda" if input.is_cuda else "cpu"
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
-
-
-def refuse_second_derivative() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError("Float8Linear has no second derivative, so `create_graph` must be off")
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> Tensor:
@@ -70,7 +60,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+        refuse_second_derivative("Float8Linear")
         grad_output, (weight, input, saved) = grad_output.contiguous(), ctx.saved_tensors
         input_dtype, recipe = ctx.input_dtype, ctx.recipe
         others = *ctx.parameter_dtypes, *ctx.settings

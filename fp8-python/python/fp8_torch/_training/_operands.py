@@ -10,13 +10,13 @@ from typing import NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from . import _native
+from .. import _native
+from .._matmul import scaled_mm
+from .._ops import Op
+from .._quantize import Quantized, amax, quantize, quantize_both
+from .._recipe import RecipeName
+from .._sources import Granularity, Scaled, Source
 from ._kept import kept
-from ._matmul import scaled_mm
-from ._ops import Op
-from ._quantize import Quantized, amax, quantize, quantize_both
-from ._recipe import RecipeName
-from ._sources import Granularity, Scaled, Source
 
 
 class Cast(NamedTuple):

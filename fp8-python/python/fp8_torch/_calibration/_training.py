@@ -6,10 +6,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._linear import Float8Linear
-from .._linear_passes import linear
 from .._recipe import Recipe, RecipeName, as_recipe
-from .._serving import FrozenLinear, replace_
+from .._serving._convert import replace_
+from .._serving._linear import FrozenLinear
 from .._sparse import sparse_prune
+from .._training._passes import linear
 
 Model = TypeVar("Model", bound=nn.Module)
 

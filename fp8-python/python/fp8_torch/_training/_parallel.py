@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from .._quantize import BLOCK
+from .._recipe import Recipe
 from ._operands import CASTS
 from ._projections import project
-from ._quantize import BLOCK
-from ._recipe import Recipe
 
 M, N, K = range(3)
 

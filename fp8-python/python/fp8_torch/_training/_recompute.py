@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _native
+from .. import _native
+from .._ops import Op
+from .._quantize import Quantized, new_quantized
 from ._operands import CASTS, Cast, quantize_as, quantize_matrix
-from ._ops import Op
-from ._quantize import Quantized, new_quantized
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .replay import Progress, floats
+from ._blocks import Progress, floats
 
 _WORST_SHOWN = 10
 _TOKENS_AT_ONCE = 256

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._autograd import refuse_second_derivative
+from .._ops import apply, needs_gradient, output_dtype
+from .._quantize import Quantized
+from .._recipe import Recipe
+from .._sources import RmsNorm, SiluMul
 from ._gathered import GatheredWeight
-from ._linear_passes import check_input, output_dtype, refuse_second_derivative, unquantized_part
 from ._operands import BY_WEIGHT, CASTS, multiply, quantize_as, quantize_matrix
-from ._ops import apply, needs_gradient
-from ._quantize import Quantized
-from ._recipe import Recipe
+from ._passes import check_input, unquantized_part
 from ._recompute import GATED, NORMALIZED, gated_values, inverse_rms, norm_gradients, normalize
-from ._sources import RmsNorm, SiluMul
 
 Layer = tuple[Tensor, Tensor | None]
 """A weight and its bias."""
@@ -202,7 +203,7 @@ class _Projections(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+        refuse_second_derivative("Float8Linear")
         settings, (_, needs_x, needs_gain, *needs) = ctx.settings, ctx.needs_input_grad
         x, inverse, gain, codes, scales, gate, up, *parameters = ctx.saved_tensors
         for_input = needs_x or needs_gain

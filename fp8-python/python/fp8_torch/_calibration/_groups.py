@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._experts import FrozenExperts
-from .._experts._modules import ACTIVATIONS
+from .._experts._frozen import FrozenExperts
+from .._experts._modules import ACTIVATIONS, STACKS
 from .._quantize import dequantize
-from .._serving import SCHEMES, FrozenLinear, dense_weight
-from .._serving._schemes import SchemeName
-from .solver import LARGEST, Moments, Solution, solve
+from .._serving._linear import FrozenLinear
+from .._serving._schemes import SCHEMES, SchemeName
+from .._serving._weights import dense_weight
+from ._solver import LARGEST, Moments, Solution, solve
 
 UNREACHED = "no token reached it"
 SINGULAR = "its inputs' moments are singular"
 TIED = "its weight is tied to another layer's"
-_PROJECTIONS = ("gate_up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class ExpertGroup:
 
     def _fit(self, frozen: FrozenExperts, expert: int) -> str | None:
         """Overwrites one expert's codes and scales, or says why it cannot."""
-        weights = [self.leader.get_parameter(name)[expert] for name in _PROJECTIONS]
+        weights = [self.leader.get_parameter(name)[expert] for name in STACKS]
         routed = [tokens[(ids == expert).any(1)] for tokens, ids in self.calls]
         if not any(map(len, routed)):
             return UNREACHED
@@ -160,7 +160,7 @@ class ExpertGroup:
             if not (found := solve([weight], moments, granularity, sparse=False)):
                 return SINGULAR
             solutions += found
-        for name, (codes, scales, _) in zip(_PROJECTIONS, solutions, strict=True):
+        for name, (codes, scales, _) in zip(STACKS, solutions, strict=True):
             frozen.get_buffer(name)[expert] = codes
             frozen.get_buffer(f"{name}_scale")[expert] = scales
         return None

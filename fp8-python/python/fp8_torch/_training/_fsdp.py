@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_map_only
 
+from .._quantize import BLOCK, amax
+from .._recipe import check_gathering
 from ._gathered import GatheredWeight
 from ._operands import CASTS, Cast, max_across, quantize_as
-from ._quantize import BLOCK, amax
-from ._recipe import check_gathering
 
 _aten = torch.ops.aten
 # What sharding, moving and copying a parameter call. The results of other ops are plain tensors.
