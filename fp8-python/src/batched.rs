@@ -1,17 +1,15 @@
-//! The batched, the grouped and the gated GEMM.
+//! The batched and the grouped GEMM.
 
 use fp8_ops::plumbing::Matmul;
 use fp8_ops::{
-    Accumulation, DType, GatedOutput, Granularity, Groups, MatmulOptions, ScaledBatch, TensorRef,
-    pad_groups_into, padded_group_cols,
+    Granularity, Groups, MatmulOptions, ScaledBatch, TensorRef, pad_groups_into, padded_group_cols,
 };
 use pyo3::prelude::*;
 
-use crate::call::{new_bytes, run, run_with_workspace};
-use crate::error::{Result, choose, ensure, invalid, restate};
-use crate::experts::ACTIVATIONS;
+use crate::call::{new_bytes, run};
+use crate::error::{Result, ensure, invalid};
 use crate::gemm::{RawSettings, Scales, Settings, launch, weight};
-use crate::tensor::{Object, Op, Tensor, view_optional};
+use crate::tensor::{Object, Op, Tensor};
 
 /// Both operands of a batch, and their scales, each with K last.
 struct Operands<'py> {
@@ -194,55 +192,4 @@ impl<'py> Padded<'py> {
             .and_then(|scales| ScaledBatch::from_parts(codes, scales, Granularity::PerRow))
             .map_err(|error| scales.blame(error))
     }
-}
-
-/// `out_scales` has no meaning unless `out` is FP8.
-#[pyfunction]
-pub fn scaled_gated_mm<'py>(
-    out: Object<'py>,
-    out_scales: Object<'py>,
-    input: Object<'py>,
-    mat2: Object<'py>,
-    scale_a: Object<'py>,
-    scale_b: Object<'py>,
-    bias: Option<Object<'py>>,
-    activation: &str,
-    _out_dtype: Object<'py>,
-    use_fast_accum: bool,
-) -> Result<()> {
-    const OP: Op = Op("scaled_gated_mm");
-    let (input, mat2) = (
-        OP.tensor("input", input)?,
-        weight(OP.tensor("mat2", mat2)?)?,
-    );
-    let scale_b = Scales::of_weight(&mat2, OP.tensor("scale_b", scale_b)?)?;
-    let scale_a = Scales::of_input(
-        &input,
-        OP.tensor("scale_a", scale_a)?,
-        scale_b.is_blockwise(),
-    )?;
-    let bias = OP.optional("bias", bias)?;
-    let (mut out, mut out_scales) = (OP.tensor("out", out)?, OP.tensor("out_scales", out_scales)?);
-    let activation = choose(OP.0, "activation", &ACTIVATIONS, activation)?;
-
-    let mut options = MatmulOptions::new(out.dtype);
-    if let Some(bias) = view_optional(&bias)? {
-        options = options.bias(bias);
-    }
-    if use_fast_accum {
-        options = options.accumulation(Accumulation::Fast);
-    }
-    let a = input.scaled(&scale_a.tensor, scale_a.granularity)?;
-    let b = mat2.scaled(&scale_b.tensor, scale_b.granularity)?;
-    let matmul = Matmul::scaled(a, b, &options).gated(activation);
-    let restate = |error| restate(OP.0, error);
-    let matmul = matmul.check().map_err(restate)?;
-    let out: GatedOutput = match out.dtype {
-        DType::E4M3 => (out.scaled_mut(&mut out_scales, Granularity::Group1x128)?).into(),
-        _ => out.view_mut()?.into(),
-    };
-    let bytes = matmul.workspace_size().map_err(restate)?;
-    run_with_workspace(&input, bytes, |stream, workspace| {
-        matmul.run_gated(stream, out, workspace)
-    })
 }

@@ -19,7 +19,7 @@ use crate::tensor::{Object, Op, Tensor, view_optional};
 const FROZEN: Op = Op("FrozenExperts");
 const GROUPED: Op = Op("grouped_linear");
 
-pub const ACTIVATIONS: [(&str, Activation); 3] = [
+const ACTIVATIONS: [(&str, Activation); 3] = [
     ("silu", Activation::Silu),
     ("gelu", Activation::Gelu),
     ("gelu_tanh", Activation::GeluTanh),

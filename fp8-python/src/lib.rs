@@ -32,7 +32,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         autotune::Autotuner,
-        batched::{bmm, scaled_gated_mm, scaled_grouped_mm},
+        batched::{bmm, scaled_grouped_mm},
         call::{empty, warm_up},
         checkpoint::{Checkpoint, plan_checkpoint},
         experts::{

@@ -155,19 +155,3 @@ def test_experts_that_compute_something_else_are_refused():
         setattr(other := copy.deepcopy(experts), attribute, value)
         with pytest.raises(ValueError, match=reason):
             FrozenExperts.from_float(other)
-
-
-@pytest.mark.parametrize(("rows", "blocks"), [("row", "row"), ("1x128", "128x128")])
-def test_the_gated_gemm_is_the_gemm_and_then_the_gate(device, rows, blocks):
-    x, x_scales = fp8_torch.quantize(torch.randn(70, 256, device=device), E4M3, rows)
-    w, w_scales = fp8_torch.quantize(torch.randn(512, 256, device=device) / 16, E4M3, blocks)
-    operands = x, w.T, x_scales, w_scales.T, torch.randn(512, device=device)
-    gate, up = (
-        fp8_torch.scaled_mm(*operands[:4], out_dtype=torch.float32).add(operands[4]).chunk(2, 1)
-    )
-    expected = torch.nn.functional.gelu(gate) * up
-    out, scales = fp8_torch.scaled_gated_mm(*operands, torch.float16, activation="gelu")
-    assert scales is None
-    assert relative_error(out, expected) < 1e-3
-    quantized = fp8_torch.scaled_gated_mm(*operands, E4M3, activation="gelu")
-    assert relative_error(fp8_torch.dequantize(*quantized, "1x128", torch.float32), expected) < 0.03

@@ -12,7 +12,6 @@ from ._calibration._report import CalibrationReport
 from ._calibration._training import convert_to_sparse_training
 from ._device import check_support, compute_capability, warm_up
 from ._experts._frozen import FrozenExperts
-from ._experts._gated import scaled_gated_mm
 from ._experts._grouped import grouped_linear, grouped_weight_codes
 from ._experts._routing import Routing, route
 from ._experts._training import Float8Experts
@@ -88,7 +87,6 @@ __all__ = [
     "reset_autotune",
     "route",
     "save_pretrained",
-    "scaled_gated_mm",
     "scaled_grouped_mm",
     "scaled_mm",
     "shared_linear",
