@@ -379,7 +379,9 @@ def test_fine_tuning_keeps_the_pattern_and_freezes(device, optimizer):
     target = model(x).detach()
     calibrate(model, [x], "sparse")
     zeros, before = model[0].dequantize() == 0, sqnr(model(x).detach(), target)
-    fp8_torch.convert_to_sparse_training(model)
+    with torch.no_grad():
+        model(x)
+    model = copy.deepcopy(fp8_torch.convert_to_sparse_training(model))
     steps = optimizer([model[0].weight, model[2].weight], lr=2e-3)
     for _ in range(30):
         nn.functional.mse_loss(model(x), target).backward()

@@ -1,6 +1,7 @@
 """The decoder layers that `quantize_` fuses, against the plain ones."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -188,13 +189,57 @@ def test_it_compiles_into_one_graph(device):
     assert graphs[0].count("fp8.frozen_fused.default") == 4
 
 
-def test_a_layer_that_may_compute_something_else_is_not_fused(monkeypatch):
+def test_another_family_is_not_fused():
     assert not quantize_(build("gemma")).fused
-    model = build()
-    kind = type(model.model.layers[0])
+
+
+@pytest.mark.parametrize("name", ["", "self_attn", "input_layernorm", "mlp", "mlp.act_fn"])
+def test_a_class_that_is_patched_before_or_after_runs_its_patch(name, monkeypatch):
+    model, plain = pair(build())
+    kind = type(plain.model.layers[0].get_submodule(name))
     real = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: real(*args, **kwargs) / 2)
-    assert not quantize_(model).fused
+
+    @functools.wraps(real)
+    def patch(self, hidden_states, **kwargs):
+        return real(self, hidden_states + 0.1, **kwargs)
+
+    monkeypatch.setattr(kind, "forward", patch)
+    assert torch.equal(model(ids(model)).logits, plain(ids(model)).logits)
+    assert not quantize_(build()).fused
+
+
+def test_a_class_that_is_replaced_is_not_fused(monkeypatch):
+    norm = transformers.models.gemma.modeling_gemma.GemmaRMSNorm
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "LlamaRMSNorm", norm)
+    assert not quantize_(build()).fused
+
+
+def test_a_layer_can_be_called_by_itself():
+    models, x = pair(build("qwen2")), torch.randn(1, 7, 128)
+    positions = models[0].model.rotary_emb(x, torch.arange(7)[None])
+    assert_near(*(it.model.layers[0](x, position_embeddings=positions) for it in models))
+
+
+def test_other_savers_keep_every_tensor(device, tmp_path):
+    """They look for tied weights by storage."""
+    accelerate, files = map(pytest.importorskip, ("accelerate", "safetensors.torch"))
+    model, plain = pair(build("qwen2", device))
+    state = model.state_dict()
+    files.save_model(model, tmp_path / "first")
+    files.save_file(accelerate.utils.clean_state_dict_for_safetensors(state), tmp_path / "second")
+    for path in tmp_path.iterdir():
+        saved = files.load_file(path, str(device))
+        torch.testing.assert_close(saved, plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_an_exported_model_is_saved_whole():
+    model, file = pair(build("qwen2", "cuda"))[0], io.BytesIO()
+    model.set_attn_implementation("eager")
+    torch.export.save(torch.export.export(model, (ids(model),), {"use_cache": False}), file)
+    file.seek(0)
+    loaded = torch.export.load(file).module()
+    assert_near(loaded(ids(model), use_cache=False).logits, model(ids(model)).logits)
 
 
 def test_a_model_that_trained_fused_is_served_fused():

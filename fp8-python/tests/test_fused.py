@@ -180,8 +180,11 @@ def test_conversion_fuses_transformers_models_under_their_own_names(device, fami
     monkeypatch.setattr(fp8_torch._linear, "linear", lambda *args: alone.append(1) or real(*args))
     fused(tokens)
     assert len(alone) == 3, "only each o_proj and the head run by themselves"
+    run = functools.partial(fused, tokens, use_cache=False)
+    kept = saved_bytes(run, *fused.parameters())
     fused.gradient_checkpointing_enable()
     assert_same(gradients(fused), got)
+    assert saved_bytes(run, *fused.parameters()) < kept
     assert fused.eval().generate(tokens, max_new_tokens=2, min_new_tokens=2).shape == (2, 26)
 
 

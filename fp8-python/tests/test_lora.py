@@ -22,8 +22,9 @@ def test_an_adapter_trains_and_merges(device, kind, scheme, tmp_path):
     base = tiny(kind)
     fp8_torch.quantize_(base, scheme)
     base.save_pretrained(tmp_path / "base")
-    base = fp8_torch.from_pretrained(tmp_path / "base", device_map=device)
-    original, model = logits(base), adapted(base)
+    # A layer runs unfused while it has an adapter.
+    original = logits(fp8_torch.from_pretrained(tmp_path / "base", fuse=False, device_map=device))
+    model = adapted(fp8_torch.from_pretrained(tmp_path / "base", device_map=device))
     optimizer = torch.optim.Adam([it for it in model.parameters() if it.requires_grad], 3e-3)
     first = loss(model).item()
     for _ in range(12):

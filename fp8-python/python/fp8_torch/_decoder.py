@@ -1,7 +1,7 @@
 """What the fused decoder layers of transformers share, for serving and for training.
 
 The modules keep their places and their names. A fused step runs only while nothing could observe
-the modules that it skips, so hooks and adapters see the layer as transformers wrote it.
+the modules that it skips, so hooks, adapters and patches see the layer as transformers wrote it.
 """
 
 import functools
@@ -20,6 +20,8 @@ FAMILIES = ("Llama", "Mistral", "Mixtral", "SmolLM3", "Qwen2", "Qwen2Moe", "Qwen
 QKV = ("q_proj", "k_proj", "v_proj")
 MLP = ("gate_proj", "up_proj", "down_proj")
 _CHILDREN = frozenset(["input_layernorm", "self_attn", "post_attention_layernorm", "mlp"])
+_PACKAGES = ("torch", "transformers", "kernels")
+"""Those that define or decorate a `forward` in transformers."""
 
 
 class Projected(NamedTuple):
@@ -39,10 +41,13 @@ class FusedDecoderLayer(nn.Module):
     """That subclass, and the layer's own class."""
     _kinds: ClassVar[dict[str, Any]]
     """The family's own classes. Any other may compute something else."""
+    _forwards: ClassVar[tuple[tuple[Any, Any], ...]]
+    """Each of those with transformers' `forward`, which another library may replace at any time."""
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if args or _has_global_hooks():
+        if args or _has_global_hooks() or self._is_patched():
             return super().forward(hidden_states, *args, **kwargs)
+        kwargs.setdefault("attention_mask", None)
         children: Any = self._modules
         attention, norm = children["self_attn"], children["input_layernorm"]
         # A plain forward hook, as transformers records attention with, sees no keyword arguments.
@@ -56,7 +61,7 @@ class FusedDecoderLayer(nn.Module):
 
         mlp, norm = children["mlp"], children["post_attention_layernorm"]
         if (
-            is_bare(mlp, self._kinds["MLP"])
+            is_bare(mlp, self._kinds.get("MLP"))
             and is_bare(norm, self._kinds["RMSNorm"])
             and is_bare(mlp.act_fn, self._kinds["SiLU"])
         ):
@@ -65,6 +70,9 @@ class FusedDecoderLayer(nn.Module):
                 return result
         summed = hidden_states + attended
         return summed + mlp(norm(summed))
+
+    def _is_patched(self) -> bool:
+        return any(kind.forward is not forward for kind, forward in self._forwards)
 
     def _project(self, x: Tensor, norm: Any, qkv: list[Any]) -> Tensor | Projected:
         """The outputs of q, k and v for `norm(x)`, or if they cannot be fused, `norm(x)`."""
@@ -143,21 +151,33 @@ def _is_known(kind: Any) -> bool:
         _family(kind) in FAMILIES
         and kind.__module__.startswith("transformers.")
         and int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5
-        and inspect.isfunction(forward := inspect.unwrap(kind.forward))
-        and set(forward.__code__.co_names) == _CHILDREN
+        and all(_original_forward(kind, *part) for part in _kinds_of(kind).items())
+        and set(inspect.unwrap(kind.forward).__code__.co_names) == _CHILDREN
     )
+
+
+def _kinds_of(own: type) -> dict[str, Any]:
+    """The classes of the layer and its parts, which a library such as Liger may have replaced."""
+    source = sys.modules[own.__module__]
+    names = {part: _family(own) + part for part in ("Attention", "RMSNorm", "MLP")}
+    found = {part: getattr(source, name) for part, name in names.items() if hasattr(source, name)}
+    return found | {"DecoderLayer": own, "SiLU": type(source.ACT2FN["silu"])}
+
+
+def _original_forward(own: type, part: str, kind: Any) -> Any:
+    """None if it is a patch. `functools.wraps` copies a function's names, but not its globals."""
+    forward, name = kind.forward, part if part == "SiLU" else _family(own) + part
+    package = getattr(forward, "__globals__", {}).get("__name__", "").partition(".")[0]
+    return forward if package in _PACKAGES and forward.__qualname__.startswith(name) else None
 
 
 @functools.cache
 def _fused_class(steps: type, own: type) -> type:
     """It keeps the name, by which transformers and Accelerate find the layers not to split."""
-    source = sys.modules[own.__module__]
-    kinds = {
-        part: getattr(source, _family(own) + part, None) for part in ("Attention", "RMSNorm", "MLP")
-    }
-    kinds["SiLU"] = type(source.ACT2FN["silu"])
-    members = {"_bases": (steps, own), "_kinds": kinds, "__module__": steps.__module__}
-    return type(own.__name__, (steps, own), members)
+    kinds = _kinds_of(own)
+    forwards = tuple((kind, _original_forward(own, part, kind)) for part, kind in kinds.items())
+    members = {"_bases": (steps, own), "_kinds": kinds, "_forwards": forwards}
+    return type(own.__name__, (steps, own), members | {"__module__": steps.__module__})
 
 
 def _new_fused(steps: type, own: type) -> Any:

@@ -30,7 +30,7 @@ class SparseFloat8Linear(Float8Linear):
 
 
 def convert_to_sparse_training(model: Model, recipe: Recipe | RecipeName = "rowwise") -> Model:
-    """Turns the sparse layers of `model` into `SparseFloat8Linear` in place, and returns it.
+    """Makes the sparse layers of `model` trainable in FP8, with their pattern, and returns it.
 
         calibrate(model, batches, "sparse")
         train(convert_to_sparse_training(model))

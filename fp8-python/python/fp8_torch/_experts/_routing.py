@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._autograd import refuse_second_derivative
 from .._ops import Op, apply
 from .._rows import combine_rows
 
@@ -66,6 +67,7 @@ class _Dispatch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        refuse_second_derivative(_Dispatch.op)
         (rows,) = ctx.saved_tensors
         return _sum_rows(grad_output.contiguous(), rows).view(ctx.shape), None, None
 
@@ -80,6 +82,7 @@ class _Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, Tensor]:
+        refuse_second_derivative(_Combine.op)
         grad_results, grad_weights = _COMBINE_BACKWARD.new(
             grad_output.contiguous(), *ctx.saved_tensors
         )

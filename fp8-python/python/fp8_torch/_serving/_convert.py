@@ -107,6 +107,7 @@ def finish(
 def replace_(model: nn.Module, name: str, frozen: nn.Module) -> None:
     """Makes the layer at `name` into `frozen`. It stays the same object, so its hooks are kept."""
     layer = model.get_submodule(name)
+    vars(layer).pop("_handle", None)
     vars(layer).update({k: v for k, v in vars(frozen).items() if k not in _HOOKS})
     layer.__class__ = type(frozen)
     if "_old_forward" in vars(layer):

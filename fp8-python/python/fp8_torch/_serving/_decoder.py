@@ -16,6 +16,7 @@ from .._decoder import (
     is_bare,
     parts_of,
 )
+from .._ops import PLAIN
 from .._quantize import BLOCK
 from ._linear import FrozenLinear
 from ._op import SPARSE_MULTIPLE, can_fuse, fused
@@ -92,18 +93,28 @@ def _join_layer(layer: nn.Module, *_: object) -> None:
 
 
 def _join(parts: list[FrozenLinear]) -> None:
-    """Makes the parts' tensors views of one. Parts that cannot be one GEMM stay as they are."""
+    """Makes the parts' tensors adjacent. Parts that cannot be one GEMM stay as they are."""
     if len({part.granularity for part in parts}) != 1 or parts[0].granularity == "tensor":
         return
     if parts[0].granularity == "128x128" and any(it.out_features % BLOCK for it in parts):
         return
     for name in ("weight", "weight_scale", "bias"):
         tensors = [getattr(part, name) for part in parts]
-        if any(tensor is None or tensor.is_meta for tensor in tensors):
+        if any(type(tensor) not in PLAIN or tensor.is_meta for tensor in tensors):
             continue
         is_alike = len({(it.device, it.dtype, it.shape[1:]) for it in tensors}) == 1
         gaps = [b.data_ptr() - a.data_ptr() - a.nbytes for a, b in itertools.pairwise(tensors)]
         if is_alike and any(gaps):
-            views = torch.cat([it.data for it in tensors]).split([len(it) for it in tensors])
-            for tensor, view in zip(tensors, views, strict=True):
-                tensor.data = view
+            _make_adjacent(tensors)
+
+
+def _make_adjacent(tensors: list[Tensor]) -> None:
+    """Each gets a slice of one storage, which is a storage of its own.
+
+    Plain views would be taken for tied weights. safetensors refuses those, Accelerate saves only
+    the first, and `torch.export.save` loses the others on a GPU.
+    """
+    storage, start = torch.cat([it.data for it in tensors]).untyped_storage(), 0
+    for tensor in tensors:
+        own = storage[start : (start := start + tensor.nbytes)]
+        tensor.data = tensor.new_empty(0).set_(own, 0, tensor.shape)
