@@ -88,7 +88,7 @@ FP8_DEVICE uint4 load_chunk(const fp8_matrix& matrix, int row, int col) {
 //
 // A lane gives two MMAs its chunks as they are. That permutes K, but in the same way for A and B.
 template <fp8_dtype kDtype, int kSide>
-__global__ void __launch_bounds__(kThreads, 4 / kSide)
+__global__ void __launch_bounds__(kThreads, kSide == 1 ? 3 : 4 / kSide)
     multiply_chunks(const __grid_constant__ Params params) {
   // The steps whose loads are in flight together.
   constexpr int kSteps = kSide == 1 ? 4 : 2;
