@@ -23,24 +23,18 @@ impl Device {
     /// The CPU, which emulates every op. It checks shapes, strides and alignment as a GPU does.
     ///
     /// It also takes some GEMMs that tensor cores refuse, such as those of FNUZ formats. It has no
-    /// plans and no graphs, and its GEMMs always accumulate in f32.
+    /// plans, and its GEMMs always accumulate in f32. It has no graphs either, but
+    /// [`Stream::check_capture`](crate::Stream::check_capture) holds code to their rules.
     pub const fn cpu() -> Self {
         Self { gpu: None }
     }
 
     /// Opens the GPU with this CUDA ordinal, in its primary context.
     ///
-    /// ```
-    /// use fp8_core::Device;
-    ///
-    /// let device = Device::cuda(0).unwrap_or_else(|_| Device::cpu());
-    /// println!("running on {}", device.name());
-    /// ```
-    ///
     /// # Errors
     ///
     /// If the `cuda` feature is off, there is no driver, the driver is too old, there is no such
-    /// GPU, or it is older than Ada.
+    /// GPU, it is older than Ampere, or the build has no code for it.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         let gpu = Some(Arc::new(Gpu::open(ordinal)?));
         Ok(Self { gpu })
@@ -76,8 +70,8 @@ impl Device {
     /// During a capture, or if CUDA cannot load the kernels.
     pub fn warm_up(&self) -> Result<()> {
         const OP: &str = "Device::warm_up";
+        refuse_during_capture(OP, self)?;
         let Some(gpu) = self.gpu() else { return Ok(()) };
-        refuse_during_capture(OP)?;
         // SAFETY: the context lives as long as `gpu`.
         unsafe { ffi!(fp8_context_warm_up(gpu.context()) as OP) }
     }

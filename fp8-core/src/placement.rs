@@ -6,7 +6,8 @@ use crate::{Error, Result, Stream, TensorRef};
 /// An argument's name and its tensor, if it was given.
 pub type Argument<'a> = (&'static str, Option<&'a TensorRef<'a>>);
 
-/// Checks that all tensors are on the stream's device, and that no output overlaps any other.
+/// Checks that the stream can take work, that all tensors are on its device, and that no output
+/// overlaps any other.
 #[inline]
 pub fn check_placement(
     op: &str,
@@ -14,6 +15,7 @@ pub fn check_placement(
     inputs: &[Argument],
     outputs: &[Argument],
 ) -> Result<()> {
+    stream.refuse_if_cudarc_captures(op)?;
     // Every launch pays for this. Chained iterators here take 40% more instructions.
     let device = stream.device().ordinal();
     for (name, input) in given(inputs) {

@@ -2,6 +2,7 @@
 
 pub use fp8_sys as sys;
 
+pub use crate::capture::emulating;
 pub use crate::device::device_info;
 pub use crate::error::{Message, ensure, error, in_op};
 pub use crate::gpu::{DeviceInfo, check_status, ffi, plan_name};

@@ -6,9 +6,9 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use crate::buffer::Buffer;
-use crate::capture::thread_is_capturing;
+use crate::capture::{refuse_during_capture, thread_is_capturing};
 use crate::error::{ensure, error};
-use crate::gpu::{RawStream, lock};
+use crate::gpu::{RawStream, Role, User, lock};
 use crate::{Device, Result};
 
 /// A queue of work on one device.
@@ -19,14 +19,21 @@ pub struct Stream {
     device: Device,
     raw: RawStream,
     origin: Origin,
+    /// The `CudaStream` that owns `raw`, if it comes from cudarc.
+    pub(crate) cudarc: Option<CudarcStream>,
 }
+
+#[cfg(feature = "cudarc-0_19")]
+type CudarcStream = Arc<cudarc::driver::CudaStream>;
+#[cfg(not(feature = "cudarc-0_19"))]
+type CudarcStream = Arc<std::convert::Infallible>;
 
 enum Origin {
     /// The device's default stream, or the caller's.
     Borrowed,
     /// From the device's pool, to which it returns when it is dropped.
     Pooled,
-    /// Lent to the closure of [`Device::capture`]. `Stream` is not `Clone`, so it cannot escape.
+    /// Lent to the closure of a capture. `Stream` is not `Clone`, so it cannot escape.
     /// It holds the buffers that the capture has used so far, by address.
     Capture(Mutex<HashMap<usize, Arc<Buffer>>>),
 }
@@ -69,8 +76,36 @@ impl Stream {
         Self::of(device, RawStream::new(raw), Origin::Borrowed)
     }
 
-    pub(crate) fn for_capture(device: &Device, raw: RawStream) -> Self {
-        Self::of(device, raw, Origin::Capture(Mutex::default()))
+    /// Begins a capture, which is abandoned if the result is dropped before it ends.
+    ///
+    /// A stream of cudarc records by itself, so that its owner's launches are recorded too. Any
+    /// other may be shared with work that must carry on, so a new stream records for it.
+    pub(crate) fn begin_capture(&self, op: &str) -> Result<Self> {
+        let gpu = self.device.gpu();
+        let gpu = gpu.ok_or_else(|| {
+            error!(
+                Unsupported,
+                op => "graphs need a GPU, not the cpu; `Stream::check_capture` checks their rules \
+                 there"
+            )
+        })?;
+        refuse_during_capture(op, &self.device)?;
+        let raw = match self.cudarc {
+            Some(_) => {
+                ensure!(
+                    self.raw.seen_from_any_thread() != RawStream::LEGACY,
+                    op => "cannot capture a default stream of cudarc; make one with \
+                     `CudaContext::new_stream`"
+                );
+                self.refuse_if_capturing(op)?;
+                self.raw
+            }
+            None => gpu.primary().create_stream()?,
+        };
+        let mut stream = Self::of(&self.device, raw, Origin::Capture(Mutex::default()));
+        stream.cudarc.clone_from(&self.cudarc);
+        gpu.primary().begin_capture(raw)?;
+        Ok(stream)
     }
 
     fn of(device: &Device, raw: RawStream, origin: Origin) -> Self {
@@ -79,6 +114,7 @@ impl Stream {
             device,
             raw,
             origin,
+            cudarc: None,
         }
     }
 
@@ -100,11 +136,8 @@ impl Stream {
     ///
     /// If the stream is being captured, or its work failed.
     pub fn synchronize(&self) -> Result<()> {
-        let Some(gpu) = self.device.gpu() else {
-            return Ok(());
-        };
         self.refuse_if_capturing("Stream::synchronize")?;
-        gpu.primary().synchronize(self.raw)
+        (self.device.gpu()).map_or(Ok(()), |gpu| gpu.primary().synchronize(self.raw))
     }
 
     /// Makes this stream's later work wait for what is queued on `other` now. It does not block.
@@ -120,31 +153,44 @@ impl Stream {
             self.device,
             other.device
         );
-        let Some(gpu) = self.device.gpu() else {
-            return Ok(());
-        };
         self.refuse_if_capturing(OP)?;
         other.refuse_if_capturing(OP)?;
-        gpu.primary().order(other.raw, self.raw)
+        (self.device.gpu()).map_or(Ok(()), |gpu| gpu.primary().order(other.raw, self.raw))
     }
 
-    /// Fails if the stream is being captured, by us or by its owner. It asks the driver.
-    pub(crate) fn refuse_if_capturing(&self, op: &str) -> Result<()> {
+    /// Whether the stream is being captured, by us or by its owner. It asks the driver.
+    fn is_capturing(&self) -> Result<bool> {
         match self.device.gpu() {
-            Some(gpu) if gpu.primary().is_capturing(self.raw)? => Err(error!(
-                Unsupported, op => "not allowed on a stream during its capture"
-            )),
-            _ => Ok(()),
+            Some(gpu) => gpu.primary().is_capturing(self.raw),
+            None => Ok(thread_is_capturing(&self.device)),
         }
+    }
+
+    pub(crate) fn refuse_if_capturing(&self, op: &str) -> Result<()> {
+        match self.is_capturing()? {
+            true => Err(error!(Unsupported, op => "not allowed on a stream during its capture")),
+            false => Ok(()),
+        }
+    }
+
+    /// Safe code can capture a stream of cudarc into a graph that would not keep our tensors alive.
+    #[inline]
+    pub(crate) fn refuse_if_cudarc_captures(&self, op: &str) -> Result<()> {
+        let is_exposed = self.cudarc.is_some() && !matches!(self.origin, Origin::Capture(_));
+        if is_exposed && self.is_capturing()? {
+            return Err(error!(
+                Unsupported,
+                op, "stream" => "is being captured into a graph that would not keep its tensors \
+                 alive; record with `Stream::capture`, on the stream that it gives its closure"
+            ));
+        }
+        Ok(())
     }
 
     /// Whether an op could allocate and wait for this stream now. It asks the driver.
     #[doc(hidden)]
     pub fn may_synchronize(&self) -> Result<bool> {
-        let Some(gpu) = self.device.gpu() else {
-            return Ok(true);
-        };
-        Ok(!thread_is_capturing() && !gpu.primary().is_capturing(self.raw)?)
+        Ok(!thread_is_capturing(&self.device) && !self.is_capturing()?)
     }
 
     /// The microseconds that a GPU spends on what each of `queue(0)` to `queue(spans - 1)` puts on
@@ -169,7 +215,22 @@ impl Stream {
             Origin::Capture(used) => {
                 lock(used).insert(Arc::as_ptr(buffer).addr(), Arc::clone(buffer));
             }
-            Origin::Borrowed | Origin::Pooled => buffer.note_use(&self.device, self.raw),
+            Origin::Borrowed | Origin::Pooled => buffer.note_use(self),
+        }
+    }
+
+    /// The stream as a buffer remembers it.
+    pub(crate) fn as_user(&self) -> User {
+        let default = self.device.gpu().map(|gpu| gpu.default_stream());
+        User {
+            stream: self.raw.seen_from_any_thread(),
+            role: match self.cudarc {
+                Some(_) => Role::Cudarc,
+                None if default == Some(self.raw) => Role::Default,
+                None => Role::Other,
+            },
+            is_source: false,
+            _owner: self.cudarc.clone().map(|stream| stream as _),
         }
     }
 
@@ -190,7 +251,12 @@ impl Drop for Stream {
     fn drop(&mut self) {
         match (self.device.gpu(), &self.origin) {
             (Some(gpu), Origin::Pooled) => gpu.take_back_stream(self.raw),
-            (Some(gpu), Origin::Capture(_)) => gpu.primary().close_capture_stream(self.raw),
+            (Some(gpu), Origin::Capture(_)) => {
+                gpu.primary().abandon_capture(self.raw);
+                if self.cudarc.is_none() {
+                    gpu.primary().destroy_stream(self.raw);
+                }
+            }
             _ => {}
         }
     }

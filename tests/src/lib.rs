@@ -36,6 +36,11 @@ struct InferencePage;
 #[doc = include_str!("../../docs/sparse.md")]
 struct SparsePage;
 
+/// Compiles the examples of the page on cudarc.
+#[cfg(all(doctest, feature = "cuda"))]
+#[doc = include_str!("../../docs/cudarc.md")]
+struct CudarcPage;
+
 /// Runs the examples of the page on training.
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/training.md")]

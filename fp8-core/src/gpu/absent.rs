@@ -73,9 +73,11 @@ impl Gpu {
         order(RawStream, RawStream) -> Result<()>;
         time(RawStream, usize, &mut dyn FnMut(usize) -> Result<()>) -> Result<Vec<f32>>;
         is_capturing(RawStream) -> Result<bool>;
-        begin_capture() -> Result<RawStream>;
+        create_stream() -> Result<RawStream>;
+        destroy_stream(RawStream);
+        begin_capture(RawStream) -> Result<()>;
         end_capture(RawStream) -> Result<Executable>;
-        close_capture_stream(RawStream);
+        abandon_capture(RawStream);
         allocate(usize, Fill) -> Result<*mut u8>;
         #[unsafe] free(*mut u8, Vec<User>);
         #[unsafe] copy(&RowCopy) -> Result<()>;

@@ -9,4 +9,4 @@ pub use crate::__ffi as ffi;
 pub(crate) use backend::{Executable, Gpu};
 pub use backend::{check_status, plan_name};
 pub use types::DeviceInfo;
-pub(crate) use types::{Fill, RawStream, RowCopy, User, lock};
+pub(crate) use types::{Fill, RawStream, Role, RowCopy, User, lock};

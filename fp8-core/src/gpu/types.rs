@@ -31,7 +31,7 @@ pub(crate) enum Fill {
 pub(crate) struct RawStream(usize);
 
 impl RawStream {
-    const LEGACY: Self = Self(1);
+    pub const LEGACY: Self = Self(1);
     const PER_THREAD: Self = Self(2);
 
     #[inline]
@@ -68,10 +68,30 @@ impl Default for RawStream {
 /// A stream that has used a buffer.
 pub(crate) struct User {
     pub stream: RawStream,
-    /// Whether it is the default stream of a `Device`.
-    pub is_default: bool,
-    /// Keeps the stream alive if it comes from another `Device::cuda` call than the buffer does.
+    pub role: Role,
+    /// Whether the memory came to us on this stream, for whose work each new user must wait.
+    pub is_source: bool,
+    /// Keeps the stream alive, if the buffer's own `Device` does not.
     pub _owner: Option<Arc<dyn Send + Sync>>,
+}
+
+/// What decides whether two streams that share a buffer are ordered without being asked.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    /// The default stream of a `Device`.
+    Default,
+    Cudarc,
+    Other,
+}
+
+impl Role {
+    /// The allocating ops name no stream. So they must run in order on equal devices, although each
+    /// `Device::cuda` call makes a default stream of its own, and in order with cudarc's streams,
+    /// whose users are not used to ordering work themselves.
+    pub fn is_ordered_with(self, other: Self) -> bool {
+        let both = [self, other];
+        both.contains(&Self::Default) && !both.contains(&Self::Other)
+    }
 }
 
 /// A copy of `rows` runs of `row_bytes` bytes. Each end is a pointer and a pitch in bytes.

@@ -22,8 +22,8 @@ use crate::{DType, Device, Result, TensorMut, TensorRef};
 /// # Ok::<(), fp8_core::Error>(())
 /// ```
 pub struct Tensor {
-    buffer: Arc<Buffer>,
-    layout: Layout,
+    pub(crate) buffer: Arc<Buffer>,
+    pub(crate) layout: Layout,
 }
 
 describe!(Tensor);

@@ -157,6 +157,7 @@ impl<'a> TensorRef<'a> {
             rows,
             row_bytes,
         };
+        refuse_during_capture(op, self.device)?;
         let Some(gpu) = self.device.gpu() else {
             for (from, to) in copy.each_row() {
                 // SAFETY: the caller vouches for both ends.
@@ -164,7 +165,6 @@ impl<'a> TensorRef<'a> {
             }
             return Ok(());
         };
-        refuse_during_capture(op)?;
         for stream in self
             .owner
             .map_or_else(|| vec![gpu.default_stream()], |owner| owner.streams())

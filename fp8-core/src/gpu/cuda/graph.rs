@@ -18,17 +18,14 @@ pub(crate) struct Executable {
 unsafe impl Send for Executable {}
 
 impl Primary {
-    /// A new stream, which records until `end_capture`. `close_capture_stream` must follow.
-    pub fn begin_capture(self) -> Result<RawStream> {
+    /// Makes the stream record until `end_capture` or `abandon_capture`.
+    pub fn begin_capture(self, stream: RawStream) -> Result<()> {
         let _current = self.enter()?;
-        let stream = self.create_stream()?;
         // The stricter modes would fail this capture for what unrelated code does meanwhile.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the stream is new.
+        // SAFETY: a `RawStream` is a live stream of this context.
         unsafe { cu::stream::begin_capture(handle(stream), mode) }
-            .inspect_err(|_| self.destroy_stream(stream))
-            .map_err(failed("begin a capture"))?;
-        Ok(stream)
+            .map_err(failed("begin a capture"))
     }
 
     pub fn end_capture(self, stream: RawStream) -> Result<Executable> {
@@ -46,8 +43,8 @@ impl Primary {
         Ok(Executable { primary: self, raw })
     }
 
-    /// Destroys the stream, and abandons its capture if that has not ended.
-    pub fn close_capture_stream(self, stream: RawStream) {
+    /// Ends the stream's capture, if that has not ended, and discards its graph.
+    pub fn abandon_capture(self, stream: RawStream) {
         let _current = self.enter();
         if self.is_capturing(stream).unwrap_or(false) {
             // SAFETY: the stream is from `begin_capture`, and nothing else holds the graph.
@@ -55,7 +52,6 @@ impl Primary {
                 cu::stream::end_capture(handle(stream)).and_then(|graph| cu::graph::destroy(graph))
             };
         }
-        self.destroy_stream(stream);
     }
 }
 

@@ -114,7 +114,8 @@ impl Allocator {
     ///
     /// # Safety
     ///
-    /// `data` is from `allocate`, no other stream has used it, and none will use it again.
+    /// `data` is from `allocate` or from cudarc, no other stream has used it, and none will use it
+    /// again.
     pub unsafe fn free(&self, data: *mut u8, users: Vec<User>) {
         lock(&self.postponed).push((data.addr() as sys::CUdeviceptr, users));
         self.free_postponed();

@@ -50,6 +50,11 @@ impl Primary {
         Ok(Current { earlier_mode: mode })
     }
 
+    #[cfg(feature = "cudarc-0_19")]
+    pub fn is(self, context: sys::CUcontext) -> bool {
+        self.0 == context
+    }
+
     /// If it fails, each launch makes the context current by itself.
     #[cold]
     pub fn bind_if_none_is_current(self) {

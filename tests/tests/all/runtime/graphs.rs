@@ -8,7 +8,7 @@ use fp8_ops::{
     scaled_mm_into,
 };
 use fp8_tests::matmul::{assert_same, constant};
-use fp8_tests::{assert_error, download, on_gpu};
+use fp8_tests::{assert_error, download, on_each_device, on_gpu};
 
 use super::{Job, scribble, stall};
 
@@ -19,9 +19,13 @@ on_gpu!(
     a_graph_outlives_its_tensors,
     a_graph_may_be_dropped_behind_a_large_backlog,
     anything_may_be_dropped_first,
-    what_cannot_be_recorded_is_refused,
     a_failed_capture_leaves_the_device_usable,
     drops_and_other_threads_do_not_disturb_a_capture,
+);
+
+on_each_device!(
+    what_cannot_be_recorded_is_refused,
+    a_capture_carries_the_callers_error,
 );
 
 #[test]
@@ -162,8 +166,9 @@ fn what_cannot_be_recorded_is_refused(device: &Device) -> Result<()> {
         assert_error(result, ErrorKind::Unsupported, &[op, "capture"]);
     }
     let (mut job, outside) = (Job::new(device)?, device.default_stream());
-    let earlier = device.capture(|stream| job.queue(stream))?;
-    let graph = device.capture(|stream| {
+    let earlier = (!device.is_cpu()).then(|| device.capture(|stream| job.queue(stream)));
+    let earlier = earlier.transpose()?;
+    outside.check_capture(|stream| {
         assert_refused(Tensor::zeros(device, DType::F32, [4]), "Tensor::zeros");
         assert_refused(
             scaled_mm(&job.case.a, &job.case.b, &MatmulOptions::new(DType::F32)),
@@ -172,12 +177,28 @@ fn what_cannot_be_recorded_is_refused(device: &Device) -> Result<()> {
         assert_refused(job.out.to_vec::<f32>(), "to_vec");
         assert_refused(stream.synchronize(), "synchronize");
         assert_refused(outside.wait_for(stream), "wait_for");
-        assert_refused(earlier.launch(stream), "launch");
+        if let Some(earlier) = &earlier {
+            assert_refused(earlier.launch(stream), "launch");
+        }
         assert_refused(device.warm_up(), "warm_up");
         assert_refused(device.capture(|_| Ok(())), "Device::capture");
+        assert_refused(stream.check_capture(|_| Ok(())), "check_capture");
         job.queue(stream)
     })?;
-    graph.launch(&outside)?;
+    job.assert_done();
+    Ok(())
+}
+
+fn a_capture_carries_the_callers_error(device: &Device) -> Result<()> {
+    let (mut job, stream) = (Job::new(device)?, Stream::new(device)?);
+    let own = stream.check_capture(|_| Err(anyhow::Error::new(std::fmt::Error)));
+    assert!(own.is_err_and(|error| error.is::<std::fmt::Error>()));
+    let ours = stream.check_capture(|stream| anyhow::Ok(stream.synchronize()?));
+    assert!(ours.is_err_and(|error| error.is::<fp8_ops::Error>()));
+
+    // The rules have ended with the capture.
+    job.queue(&stream)?;
+    stream.synchronize()?;
     job.assert_done();
     Ok(())
 }

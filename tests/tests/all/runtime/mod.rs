@@ -6,6 +6,8 @@ mod driver;
 mod foreign_capture;
 mod graphs;
 mod heap;
+#[cfg(feature = "cuda")]
+mod interop;
 mod scaled;
 mod streams;
 mod tensors;
