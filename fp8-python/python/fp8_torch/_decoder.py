@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -86,9 +86,6 @@ class FusedDecoderLayer(nn.Module):
         return _new_fused, self._bases, self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-Fused = TypeVar("Fused", bound=FusedDecoderLayer)
-
-
 def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:
     """Those that can be fused, or are already, by their dotted names."""
     return {
@@ -98,13 +95,12 @@ def decoder_layers(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def fuse_layer(layer: Any, steps: type[Fused]) -> Fused:
+def fuse_layer(layer: Any, steps: Any) -> None:
     """Gives one of `decoder_layers` these steps, in place of any that it had."""
     layer.__class__ = _fused_class(steps, _own_class(layer))
     for position, part in enumerate(parts_of(layer.self_attn, QKV)):
         if isinstance(part, nn.Linear):
             vars(part)["_position"] = position
-    return layer  # type: ignore[no-any-return]
 
 
 def parts_of(parent: nn.Module, names: tuple[str, ...]) -> list[Any]:
@@ -112,7 +108,7 @@ def parts_of(parent: nn.Module, names: tuple[str, ...]) -> list[Any]:
     return [parent._modules.get(name) for name in names]
 
 
-def is_bare(module: Any, kind: type | None, plain_hooks: bool = False) -> bool:
+def is_bare(module: Any, kind: Any, plain_hooks: bool = False) -> bool:
     """Whether it is exactly a `kind`, and nothing would miss its call."""
     return not (
         type(module) is not kind
@@ -172,7 +168,7 @@ def _original_forward(own: type, part: str, kind: Any) -> Any:
 
 
 @functools.cache
-def _fused_class(steps: type, own: type) -> type:
+def _fused_class(steps: Any, own: type) -> type:
     """It keeps the name, by which transformers and Accelerate find the layers not to split."""
     kinds = _kinds_of(own)
     forwards = tuple((kind, _original_forward(own, part, kind)) for part, kind in kinds.items())

@@ -28,8 +28,9 @@ def fuse_for_serving(model: nn.Module) -> list[str]:
     for name, layer in decoder_layers(model).items():
         if any(map(_are_frozen, _projections(layer))):
             if _join_layer not in layer._load_state_dict_post_hooks.values():
-                layer.register_load_state_dict_post_hook(_join_layer)  # type: ignore[no-untyped-call]
-            _join_layer(fuse_layer(layer, _ServingLayer))
+                layer.register_load_state_dict_post_hook(_join_layer)
+            fuse_layer(layer, _ServingLayer)
+            _join_layer(layer)
             names.append(name)
     return names
 
@@ -117,4 +118,4 @@ def _make_adjacent(tensors: list[Tensor]) -> None:
     storage, start = torch.cat([it.data for it in tensors]).untyped_storage(), 0
     for tensor in tensors:
         own = storage[start : (start := start + tensor.nbytes)]
-        tensor.data = tensor.new_empty(0).set_(own, 0, tensor.shape)
+        tensor.data = tensor.new_empty(0).set_(own).view(tensor.shape)
