@@ -4,6 +4,34 @@
 //! `cuda` feature compiles the kernels and adds the functions; it needs no GPU and no driver.
 //! Most programs want the safe API of `fp8-ops` instead.
 //!
+//! | to | call | with |
+//! |---|---|---|
+//! | open a GPU | `fp8_context_create` | [`FP8_ABI_VERSION`] |
+//! | quantize, with a fused norm or activation | `fp8_quantize` | [`fp8_quantize_args`] |
+//! | multiply: dense, batched, grouped or weight-only | `fp8_gemm` | [`fp8_gemm_args`] |
+//! | multiply by a 2:4 sparse weight | `fp8_sparse_gemm` | [`fp8_gemm_args`] |
+//! | sort tokens by expert | `fp8_route` | [`fp8_route_args`] |
+//! | learn why a call failed | `fp8_last_error` | |
+//!
+//! ```no_run
+//! # #[cfg(feature = "cuda")] {
+//! use std::{ffi::CStr, ptr};
+//! use fp8_sys::*;
+//!
+//! let mut context = ptr::null_mut();
+//! // SAFETY: the context is used only once it is made, and the message is a C string.
+//! unsafe {
+//!     if fp8_context_create(FP8_ABI_VERSION, 0, 0, &mut context) != FP8_SUCCESS {
+//!         panic!("{:?}", CStr::from_ptr(fp8_last_error()));
+//!     }
+//!     println!("GPU 0 is an sm_{}", fp8_context_compute_capability(context));
+//!     fp8_context_destroy(context);
+//! }
+//! # }
+//! ```
+//!
+//! `include/fp8.h` opens with a whole linear layer.
+//!
 //! # Building with `cuda`
 //!
 //! The build needs Linux, a C++17 compiler, nvcc 12.8 or later and the headers of CUTLASS 4. It
