@@ -46,6 +46,11 @@ struct CudarcPage;
 #[doc = include_str!("../../docs/training.md")]
 struct TrainingPage;
 
+/// Compiles the examples of the page on checkpoints.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/checkpoints.md")]
+struct CheckpointsPage;
+
 /// Runs the README's example.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
