@@ -1,6 +1,6 @@
 //! Pruning to the 2:4 pattern, and the check of it.
 
-use fp8_ops::plumbing::{Launch, check_placement, ensure, ffi, new_output, sys};
+use fp8_ops::plumbing::{Launch, check_placement, ensure, ffi, in_op, new_output, sys};
 use fp8_ops::{DType, Element, Result, Stream, Tensor, TensorMut, TensorRef, bf16, f16};
 use rayon::prelude::*;
 
@@ -140,6 +140,8 @@ pub(crate) fn first_violation(
     check_groups(op, &x)?;
     check_placement(op, stream, &[("x", Some(&x))], &[])?;
     let Some(gpu) = Launch::on(stream) else {
+        // It refuses a capture, as on a GPU.
+        stream.synchronize().map_err(in_op(op))?;
         return Ok(for_dtype!(x.dtype(), find_on_cpu(x)));
     };
     let report = report_buffer(op, stream)?;

@@ -1,6 +1,6 @@
 //! Chooses the route that computes a checked call on a GPU.
 
-use fp8_core::plumbing::{Launch, error, ffi};
+use fp8_core::plumbing::{Launch, ffi};
 use fp8_core::{Error, Result};
 
 use super::{Batch, Call, Outputs, Route, is_refusal};
@@ -22,12 +22,6 @@ impl Call<'_> {
         tuner: Option<&Autotuner>,
     ) -> Result<()> {
         if self.groups.is_some_and(|groups| groups.checked) {
-            if !gpu.queue().may_synchronize()? {
-                return Err(error!(
-                    Unsupported,
-                    "checked groups synchronize, which is not allowed during a capture"
-                ));
-            }
             // SAFETY: every pointer is a checked view on this GPU, and only the groups are read.
             self.with_raw_args(gpu, outputs, None, |args| unsafe {
                 ffi!(fp8_gemm_check_groups(gpu.context(), args, gpu.stream()))

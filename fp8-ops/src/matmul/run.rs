@@ -287,6 +287,12 @@ impl CheckedMatmul<'_> {
         if call.problem.batching.count() == Some(0) {
             return Ok(true);
         }
+        if call.groups.is_some_and(|groups| groups.checked) && !stream.may_synchronize()? {
+            return Err(error!(
+                Unsupported,
+                call.problem.op() => "checked groups synchronize, which is not allowed during a capture"
+            ));
+        }
         let Some(gpu) = Launch::on(stream) else {
             return Ok(false);
         };

@@ -134,7 +134,8 @@ impl DelayedScaling {
         let history = self.history.view();
         check_placement(OP, stream, &[("self", Some(&history))], &[])?;
         let Some(launch) = Launch::on(stream) else {
-            return self.update_on_cpu();
+            self.update_on_cpu();
+            return Ok(());
         };
         let args = sys::fp8_update_scales_args {
             struct_size: size_of::<sys::fp8_update_scales_args>(),
@@ -154,7 +155,7 @@ impl DelayedScaling {
         unsafe { ffi!(fp8_update_scales(launch.context(), &args, launch.stream()) as OP) }
     }
 
-    fn update_on_cpu(&mut self) -> Result<()> {
+    fn update_on_cpu(&mut self) {
         let DelayedOptions {
             format,
             choice,
@@ -168,7 +169,7 @@ impl DelayedScaling {
             .zip(multipliers.host_row_mut::<f32>(0));
         for ((history, multiplier), amax) in states.zip(self.amax.view().host_slice::<f32>()) {
             if !amax.is_finite() {
-                self.non_finite.copy_from_slice(&[1u32])?;
+                self.non_finite.view_mut().host_row_mut::<u32>(0)[0] = 1;
             } else if *amax != 0.0 {
                 history.rotate_right(1);
                 history[0] = amax.abs();
@@ -183,7 +184,6 @@ impl DelayedScaling {
                 );
             }
         }
-        Ok(())
     }
 
     /// Whether an update has met a NaN or an infinity since the last call. Synchronizes.

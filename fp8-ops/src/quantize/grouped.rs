@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use fp8_core::plumbing::{Launch, check_placement, ensure, error, ffi, in_op, new_output, sys};
+use fp8_core::plumbing::{
+    Launch, check_placement, emulating, ensure, error, ffi, in_op, new_output, sys,
+};
 use fp8_core::{
     DType, Device, Format, Granularity, Result, ScaledTensorMut, Shape, Stream, Tensor, TensorMut,
     TensorRef, Workspace,
@@ -399,6 +401,7 @@ impl Job<'_> {
         }
 
         // A quantization writes packed scales, and the group's are a slice of columns.
+        let _emulating = emulating();
         let mut packed = Tensor::zeros(
             codes.device(),
             DType::F32,

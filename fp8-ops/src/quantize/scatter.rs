@@ -1,6 +1,6 @@
 //! A quantization that writes each row to several places, as a token goes to each of its experts.
 
-use fp8_core::plumbing::{Launch, check_placement, ensure, ffi, sys};
+use fp8_core::plumbing::{Launch, check_placement, emulating, ensure, ffi, sys};
 use fp8_core::{Granularity, Result, ScaledTensor, ScaledTensorMut, Stream, TensorRef};
 
 use super::checks::{check_high_precision, check_indices};
@@ -94,6 +94,7 @@ fn scatter_on_cpu(
     rule: ScaleRule,
     out: ScaledTensorMut,
 ) -> Result<()> {
+    let _emulating = emulating();
     let mut once = ScaledTensor::zeros(
         x.device(),
         out.format(),

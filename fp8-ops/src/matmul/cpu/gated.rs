@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use fp8_core::plumbing::emulating;
 use fp8_core::{DType, Overflow, Result, ScaledTensorMut, Tensor};
 
 use crate::matmul::groups::Layout;
@@ -17,6 +18,7 @@ impl Call<'_> {
         mut out: GatedOutput,
     ) -> Result<()> {
         let ([m, n, _], h) = (self.sizes(), out.values.cols());
+        let _emulating = emulating();
         let mut y = Tensor::zeros(
             out.values.device(),
             DType::F32,

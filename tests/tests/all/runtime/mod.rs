@@ -8,6 +8,7 @@ mod graphs;
 mod heap;
 #[cfg(feature = "cuda")]
 mod interop;
+mod recordable;
 mod scaled;
 mod streams;
 mod tensors;
