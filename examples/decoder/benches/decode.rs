@@ -1,11 +1,13 @@
 //! Times a decode step at Llama-8B's shape, with random weights, against a copy's bandwidth.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use cudarc::driver::CudaStream;
 use fp8_decoder::{Block, Config, Decoder, Model, open_stream};
 use fp8_ops::linear::{Activations, FrozenLinear};
-use fp8_ops::{Device, Granularity, Stream, Tensor, bf16};
+use fp8_ops::{Device, Granularity, Tensor, bf16};
 
 const LLAMA_8B: &str = r#"{
     "model_type": "llama", "hidden_act": "silu", "vocab_size": 128256, "hidden_size": 4096,
@@ -14,11 +16,12 @@ const LLAMA_8B: &str = r#"{
 }"#;
 /// The timed steps follow this many tokens.
 const PROMPT: usize = 64;
-const STEPS: usize = 64;
+const STEPS: usize = 32;
 
 fn main() -> Result<()> {
     let stream = open_stream(0)?;
-    let copy = copy_bandwidth(&stream)?;
+    let cudarc = Arc::clone(stream.as_cudarc().context("the stream must be cudarc's")?);
+    let copy = copy_bandwidth(&cudarc)?;
     println!(
         "{}: a copy moves {:.0} GB/s",
         stream.device().name(),
@@ -30,26 +33,29 @@ fn main() -> Result<()> {
     let codes: usize = layers.map(|layer| layer.weight().codes().len()).sum();
     let bytes = (codes + model.head.weight().len() * size_of::<bf16>()) as f64;
 
-    let mut decoder = Decoder::new(model, stream, PROMPT + STEPS)?;
+    let mut decoder = Decoder::new(model, stream, PROMPT + 2 * STEPS)?;
     (0..PROMPT).try_for_each(|token| decoder.read(token as u32))?;
     ensure!(decoder.logits()?.iter().all(|logit| logit.is_finite()));
-    let seconds = median_seconds(STEPS, || {
-        decoder.read(1)?;
-        decoder.logits().map(drop)
-    })?;
-    println!(
-        "a step, with its token in and its logits out: {:.0} µs for {:.2} GB, {:.1}% of a copy",
-        seconds * 1e6,
-        bytes / 1e9,
-        100.0 * bytes / seconds / copy
-    );
+    for (name, reads_logits) in [("a step", false), ("with its logits on the host", true)] {
+        let seconds = median_seconds(STEPS, || {
+            decoder.read(1)?;
+            match reads_logits {
+                true => decoder.logits().map(drop),
+                false => Ok(cudarc.synchronize()?),
+            }
+        })?;
+        let (micros, share) = (seconds * 1e6, 100.0 * bytes / seconds / copy);
+        println!(
+            "{name}: {micros:.0} µs for {:.2} GB, {share:.1}% of a copy",
+            bytes / 1e9
+        );
+    }
     Ok(())
 }
 
 /// The bytes a second that a large copy reads and writes together.
-fn copy_bandwidth(stream: &Stream) -> Result<f64> {
+fn copy_bandwidth(cudarc: &Arc<CudaStream>) -> Result<f64> {
     const BYTES: usize = 4 << 30;
-    let cudarc = stream.as_cudarc().context("the stream must be cudarc's")?;
     let (from, mut to) = (cudarc.alloc_zeros::<u8>(BYTES)?, cudarc.alloc_zeros(BYTES)?);
     let seconds = median_seconds(21, || {
         cudarc.memcpy_dtod(&from, &mut to)?;

@@ -70,15 +70,19 @@ fn write_model((granularity, activations): Scheme) -> Result<TempDir> {
     }
     let folder = tempfile::tempdir()?;
     writer.replace(true).write(folder.path())?;
+    // These are more positions than the kernel's warps fetch at once.
+    let tokens = Vec::from_iter((0..140).map(|_| rng.u32(..96)));
+    fs::write(folder.path().join("ids.json"), format!("{tokens:?}"))?;
     Ok(folder)
 }
 
-/// The logits after each of 40 tokens, which are more than the kernel has warps.
+/// The logits after each token of the folder's `ids.json`.
 fn logits(folder: &Path, stream: Stream) -> Result<Vec<f32>> {
-    let mut decoder = Decoder::new(Model::load(folder, stream.device())?, stream, 40)?;
-    let (vocabulary, mut logits) = (decoder.config().vocab_size as u32, Vec::new());
-    for position in 0..40 {
-        decoder.read((1 + 277 * position) % vocabulary)?;
+    let tokens: Vec<u32> = serde_json::from_slice(&fs::read(folder.join("ids.json"))?)?;
+    let model = Model::load(folder, stream.device())?;
+    let (mut decoder, mut logits) = (Decoder::new(model, stream, tokens.len())?, Vec::new());
+    for token in tokens {
+        decoder.read(token)?;
         logits.extend(decoder.logits()?);
     }
     Ok(logits)
@@ -129,7 +133,8 @@ fn bad_tokens_and_models_are_refused() -> Result<()> {
     Ok(())
 }
 
-/// `FP8_DECODER_MODELS` may list the folders of real models, to be compared as well.
+/// `FP8_DECODER_MODELS` may list the folders of real models to compare as well, each with a text's
+/// tokens in `ids.json`.
 #[cfg(feature = "cuda")]
 #[test]
 #[ignore = "needs a GPU"]

@@ -29,8 +29,8 @@ pub fn new(stream: &Stream, config: &Config, context: usize) -> Result<Box<dyn A
         "{heads} heads cannot share {kv_heads} key heads evenly"
     );
     ensure!(
-        (2..=128).contains(&size) && size.is_multiple_of(2),
-        "a head's size must be even and from 2 to 128, but it is {size}"
+        (8..=128).contains(&size) && size.is_multiple_of(8),
+        "a head's size must be a multiple of 8 up to 128, but it is {size}"
     );
     ensure!(
         i32::try_from(context).is_ok(),
