@@ -25,6 +25,7 @@ on_each_device!(
     fnuz_codes_run_once_they_are_recoded,
     written_experts_run_as_a_group,
     a_written_sparse_layer_runs_sparse,
+    a_model_that_pytorch_pruned_runs_sparse,
 );
 
 /// M, N and K of each of the layers `q` and `k`.
@@ -252,5 +253,37 @@ fn a_written_sparse_layer_runs_sparse(device: &Device) -> Outcome {
         &download(&layer.forward(&x)?),
     );
     assert!(decibels >= 28.0, "{decibels:.1} dB");
+    Ok(())
+}
+
+/// `make_pruned_model.py` wrote the files. They have static scales, biases and one dense layer.
+fn a_model_that_pytorch_pruned_runs_sparse(device: &Device) -> Outcome {
+    let folder = TempDir::new()?;
+    macro_rules! unpack {
+        ($($name:literal),*) => {$(
+            let bytes = include_bytes!(concat!("../../../data/pruned/", $name));
+            fs::write(folder.path().join($name), bytes)?;
+        )*};
+    }
+    unpack!("config.json", "model.safetensors", "calls.safetensors");
+    let model = Checkpoint::open(&folder)?;
+    let calls = Checkpoint::open(folder.path().join("calls.safetensors"))?;
+
+    let mut sparse_layers = 0;
+    for name in model.layer_names() {
+        let (view, call) = (model.layer(name)?, |part| format!("{name}.{part}"));
+        let layer = match view.load_sparse(device) {
+            Ok(sparse) => {
+                sparse_layers += 1;
+                sparse.boxed()
+            }
+            Err(_) => view.load_linear(device)?.boxed(),
+        };
+        let got = layer.forward(&calls.tensor(&call("x"), device)?)?;
+        let expected = calls.tensor(&call("y"), device)?;
+        let decibels = oracle::sqnr(&download(&expected), &download(&got));
+        assert!(decibels >= 60.0, "{name}: {decibels:.1} dB");
+    }
+    assert_eq!((sparse_layers, model.layer_names().count()), (6, 7));
     Ok(())
 }
