@@ -169,7 +169,8 @@ fn added_to_one(mlp: &FrozenMlp, x: TensorRef, dtype: DType, most: usize) -> Res
     let (device, options) = (x.device(), MatmulOptions::new(dtype).add_to_output(true));
     let workspace = &mut Workspace::new(device, mlp.workspace_size_for_rows(most, &options)?)?;
     let mut out = upload(device, &vec![1.0; x.len()], dtype, x.shape());
-    mlp.forward_into(&device.default_stream(), x, &options, &mut out, workspace)?;
+    let stream = device.default_stream();
+    stream.check_capture(|stream| mlp.forward_into(stream, x, &options, &mut out, workspace))?;
     Ok(download(&out).iter().map(|y| y - 1.0).collect())
 }
 
