@@ -7,6 +7,7 @@ use anyhow::Result;
 use fp8_checkpoint::{Activations, Layout, Writer};
 use fp8_decoder::{Decoder, Model};
 use fp8_ops::{Device, Format, Granularity, Stream, Tensor, bf16, quantize};
+use serde_json::Value;
 use tempfile::TempDir;
 
 const CONFIG: &str = r#"{
@@ -76,6 +77,13 @@ fn write_model((granularity, activations): Scheme) -> Result<TempDir> {
     Ok(folder)
 }
 
+fn edit_config(folder: &Path, key: &str, value: impl Into<Value>) -> Result<()> {
+    let path = folder.join("config.json");
+    let mut config: Value = serde_json::from_slice(&fs::read(&path)?)?;
+    config[key] = value.into();
+    Ok(fs::write(path, config.to_string())?)
+}
+
 /// The logits after each token of the folder's `ids.json`.
 fn logits(folder: &Path, stream: Stream) -> Result<Vec<f32>> {
     let tokens: Vec<u32> = serde_json::from_slice(&fs::read(folder.join("ids.json"))?)?;
@@ -123,11 +131,7 @@ fn bad_tokens_and_models_are_refused() -> Result<()> {
         Some("the context of 1 tokens is full")
     );
 
-    let config = folder.path().join("config.json");
-    fs::write(
-        &config,
-        fs::read_to_string(&config)?.replace("llama", "gemma"),
-    )?;
+    edit_config(folder.path(), "model_type", "gemma")?;
     let error = Model::load(folder.path(), &device).err();
     assert!(error.is_some_and(|error| error.to_string().contains("\"gemma\"")));
     Ok(())
@@ -141,8 +145,19 @@ fn bad_tokens_and_models_are_refused() -> Result<()> {
 fn the_gpu_gives_the_cpus_logits() -> Result<()> {
     use std::env::{split_paths, var_os};
 
-    let written = [PER_ROW, BLOCKS, WEIGHT_ONLY].map(write_model);
-    let written = written.into_iter().collect::<Result<Vec<_>>>()?;
+    // The same weights also make heads of the kernel's largest and smallest sizes.
+    let mut written = Vec::new();
+    for (scheme, heads) in [
+        (PER_ROW, 4),
+        (BLOCKS, 4),
+        (WEIGHT_ONLY, 2),
+        (WEIGHT_ONLY, 32),
+    ] {
+        let folder = write_model(scheme)?;
+        edit_config(folder.path(), "num_attention_heads", heads)?;
+        edit_config(folder.path(), "num_key_value_heads", heads / 2)?;
+        written.push(folder);
+    }
     let mut folders = Vec::from_iter(written.iter().map(|folder| folder.path().to_owned()));
     folders.extend(var_os("FP8_DECODER_MODELS").iter().flat_map(split_paths));
     let mut ratios = Vec::new();
