@@ -4,6 +4,9 @@
 //! PyTorch's allocator gives each step of a training loop the same addresses, so after a few steps
 //! the pass is captured, and from then on costs one launch of a CUDA graph.
 //!
+//! A pass may alternate between a few workspaces, since autograd's thread frees the last step's
+//! tensors while the next step already allocates. So each workspace has a history of its own.
+//!
 //! A replay is right because a pass's launches are a function of its [`Key`] and of its workspace's
 //! address. A pass reads no values on the host, takes no autotuner, and has no memory but its
 //! arguments. So it does not matter which tensors have those addresses now.
@@ -35,7 +38,7 @@ pub fn count_replays() -> usize {
 }
 
 /// All that a pass's launches depend on, but for the address of its workspace.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Key(Vec<usize>);
 
 impl Key {
@@ -69,19 +72,23 @@ impl Key {
     }
 }
 
-/// The latest calls with one key, all of which succeeded.
-#[derive(Clone)]
+/// The calls with one key and one workspace, all of which succeeded.
+#[derive(Clone, Default)]
 struct History {
-    bytes: usize,
-    workspace: usize,
     repeats: usize,
     graph: Option<Arc<Graph>>,
     backend: Option<Backend>,
 }
 
-fn histories() -> MutexGuard<'static, HashMap<Key, History>> {
-    static ALL: LazyLock<Mutex<HashMap<Key, History>>> = LazyLock::new(Mutex::default);
-    ALL.lock().unwrap_or_else(PoisonError::into_inner)
+#[derive(Default)]
+struct Table {
+    workspace_sizes: HashMap<Key, usize>,
+    histories: HashMap<(Key, usize), History>,
+}
+
+fn table() -> MutexGuard<'static, Table> {
+    static TABLE: LazyLock<Mutex<Table>> = LazyLock::new(Mutex::default);
+    TABLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Runs `pass` on the device of `on`, with a workspace from PyTorch's allocator, or replays it.
@@ -92,9 +99,9 @@ pub fn run_pass<P: Send>(
     workspace_size: fn(&P) -> fp8_ops::Result<usize>,
     run: fn(P, &Stream, &mut Workspace) -> fp8_ops::Result<()>,
 ) -> Result<()> {
-    let known = key.as_ref().and_then(|key| histories().get(key).cloned());
-    let bytes = match &known {
-        Some(known) => known.bytes,
+    let known = (key.as_ref()).and_then(|key| table().workspace_sizes.get(key).copied());
+    let bytes = match known {
+        Some(bytes) => bytes,
         None => workspace_size(&pass).map_err(|error| restate(on.op, error))?,
     };
     let Some(key) = key else {
@@ -105,33 +112,26 @@ pub fn run_pass<P: Send>(
         if !stream.may_synchronize()? {
             return run(pass, stream, workspace);
         }
-        let known = known.filter(|known| known.workspace == address);
-        let (repeats, mut graph, backend) = known.map_or((0, None, None), |known| {
-            (known.repeats + 1, known.graph, known.backend)
-        });
+        let key = (key, address);
+        let mut history = table().histories.get(&key).cloned().unwrap_or_default();
         // A replay cannot update `last_backend`.
-        if repeats < REPEATS || backend != Backend::last_used() {
+        if history.repeats < REPEATS || history.backend != Backend::last_used() {
             run(pass, stream, workspace)?;
-        } else if let Some(graph) = &graph {
+        } else if let Some(graph) = &history.graph {
             REPLAYS.fetch_add(1, Ordering::Relaxed);
             return graph.launch(stream);
         } else {
             let captured = stream.device().capture(|own| run(pass, own, workspace))?;
             captured.launch(stream)?;
-            graph = Some(Arc::new(captured));
+            history.graph = Some(Arc::new(captured));
         }
-        let history = History {
-            bytes,
-            workspace: address,
-            repeats,
-            graph,
-            backend: Backend::last_used(),
-        };
-        let mut all = histories();
-        if all.len() >= CAPACITY && !all.contains_key(&key) {
-            all.clear();
+        (history.repeats, history.backend) = (history.repeats + 1, Backend::last_used());
+        let mut table = table();
+        if table.histories.len() >= CAPACITY && !table.histories.contains_key(&key) {
+            *table = Table::default();
         }
-        all.insert(key, history);
+        table.workspace_sizes.insert(key.0.clone(), bytes);
+        table.histories.insert(key, history);
         Ok(())
     })
 }

@@ -266,6 +266,23 @@ def test_a_step_that_repeats_is_replayed_on_its_new_values(name):
 
 
 @pytest.mark.gpu
+def test_a_pass_that_alternates_between_workspaces_is_replayed():
+    x, weight = torch.randn(2, 256, 256, device="cuda", dtype=BF16)
+    arguments = x, weight, None, BF16, "rowwise", False, "nothing", False
+    out, saved = torch.ops.fp8.linear_forward(*arguments)
+    expected, before = out.clone(), _native.count_replays()
+    # The allocator gives each stream memory of its own.
+    for stream in [torch.cuda.Stream(), torch.cuda.Stream()] * 12:
+        out.zero_()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.ops.fp8.linear_forward_into(out, saved, *arguments)
+        stream.synchronize()
+        assert_same(out, expected)
+    assert _native.count_replays() - before >= 6
+
+
+@pytest.mark.gpu
 def test_a_replay_serves_other_tensors_and_recipes_at_the_same_addresses():
     def check(recipe):
         layer = Float8Linear(2048, 384, device="cuda", dtype=BF16, recipe=recipe)
