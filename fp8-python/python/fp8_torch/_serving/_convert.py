@@ -53,7 +53,8 @@ def quantize_(
     convert.
 
     Args:
-        model: A module, or a lone layer. Convert it before compiling it.
+        model: A module, or a lone layer. Convert it before compiling it. If it is only a part of a
+            model of transformers, save the whole with `fp8_torch.save_pretrained`.
         scheme: "row" has a scale for each row of the weight and for each token, "tensor" one for
             each of the two, and "block" 128×128 and 1×128 blocks. "weight-only" leaves the input as
             it is. "sparse" is "row" for weights that have the zeros of 2:4 sparsity.
