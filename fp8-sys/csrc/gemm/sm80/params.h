@@ -18,8 +18,11 @@ struct Tiling {
   int m_tiles, n_tiles;
   // Tiles are rasterized in bands of this many along M, so that a wave reuses L2.
   int band;
-  // The blocks in the grid. Each takes every `blocks`-th tile.
+  // The blocks in the grid. If they loop, each takes every `blocks`-th tile, and otherwise one.
   int blocks;
+  bool loops;
+  // There is one GEMM, with one tile along M.
+  bool is_one_row;
   // This many teams take turns along K. A gated GEMM has as many again, for the up projection.
   int splits, teams;
   // Each team has a pipeline of its own.
@@ -27,10 +30,13 @@ struct Tiling {
   int shared_bytes;
 };
 
+// What a block needs for its first loads comes first, in as few lines of the cache as can be.
 struct Params {
   Source a, b;
   // The columns of the output, and of the operands.
   int n, k;
+  Tiling tiling;
+  Batch batch;
   bool block_scaled;
   // Every row of the output starts at a multiple of four elements.
   bool vector_stores;
@@ -38,8 +44,6 @@ struct Params {
   bool plain_output;
   Output out;
   Gate gate;
-  Batch batch;
-  Tiling tiling;
 };
 
 }  // namespace fp8::gemm::sm80

@@ -122,11 +122,13 @@ Tiling Plan::make_tiling(const Problem& problem, const fp8_device_info& device) 
 
   // Only the device knows how many tiles groups of rows have, so one wave of blocks loops over
   // them.
-  const bool loops = problem.grouped && !(problem.flags & FP8_GEMM_GROUPS_ALONG_K);
-  tiling.blocks = loops ? device.sm_count * count_resident_blocks(tiling, device)
-                        : int(count_tiles(shape, problem));
-  if (problem.sm_limit > 0 && problem.sm_limit < device.sm_count)
-    tiling.blocks = std::min(tiling.blocks, problem.sm_limit);
+  const bool ragged = problem.grouped && !(problem.flags & FP8_GEMM_GROUPS_ALONG_K);
+  const bool limited = problem.sm_limit > 0 && problem.sm_limit < device.sm_count;
+  tiling.blocks = ragged ? device.sm_count * count_resident_blocks(tiling, device)
+                         : int(count_tiles(shape, problem));
+  if (limited) tiling.blocks = std::min(tiling.blocks, problem.sm_limit);
+  tiling.loops = ragged || limited;
+  tiling.is_one_row = tiling.m_tiles == 1 && problem.batches <= 1 && !problem.grouped;
   return tiling;
 }
 

@@ -32,34 +32,26 @@ class QuadWriter {
     float scales[kQuad], bias[kQuad];
   };
 
-  // The scales and the bias of these columns, counted from row `first` of B.
-  FP8_DEVICE Columns load_columns(int first) const {
-    const Output& out = params_.out;
-    Columns columns;
+  // These two count the columns from row `first` of B.
+  FP8_DEVICE void load_scales(int first, Columns& columns) const {
+    const Source& b = params_.b;
     unroll<kQuad>([&](int i) {
-      const int n = first + min(n_ + i, params_.n - 1);
-      columns.scales[i] = scaled_ ? params_.b.scales_of(batch_)[params_.b.scale_index(n)] : 1;
-      columns.bias[i] =
-          out.bias ? load_as_float(out.bias, batch_ * out.bias_stride + n, out.bias_dtype) : -0.0f;
+      columns.scales[i] = scaled_ ? b.scales_of(batch_)[b.scale_index(first + clamped(i))] : 1;
     });
-    return columns;
   }
 
-  // Adds the staged accumulators of `splits` teams in their order, and applies scales and bias.
-  FP8_DEVICE void finish(float (&values)[kQuad], const float* staged, int splits, int team_floats,
-                         int m, const Columns& columns) const {
-    const Source& a = params_.a;
-    const float a_scale = scaled_ && a.scales ? a.scales_of(batch_)[a.scale_index(m)] : 1;
-    float4 sum = *reinterpret_cast<const float4*>(staged);
-#pragma unroll 1
-    for (int split = 1; split < splits; ++split) {
-      const float4 part = *reinterpret_cast<const float4*>(staged + split * team_floats);
-      sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
-    }
-    const float sums[] = {sum.x, sum.y, sum.z, sum.w};
+  FP8_DEVICE void load_bias(int first, Columns& columns) const {
+    const Output& out = params_.out;
+    unroll<kQuad>([&](int i) { columns.bias[i] = -0.0f; });
+    if (!out.bias) return;
+    const int64_t start = batch_ * out.bias_stride + first;
     unroll<kQuad>([&](int i) {
-      values[i] = scale_and_bias(sums[i], a_scale, columns.scales[i], columns.bias[i]);
+      columns.bias[i] = load_as_float(out.bias, start + clamped(i), out.bias_dtype);
     });
+  }
+
+  FP8_DEVICE float load_row_scale(int m) const {
+    return scaled_ ? params_.a.scales_of(batch_)[params_.a.scale_index(m)] : 1;
   }
 
   FP8_DEVICE void store_halves(const float (&values)[kQuad], int m) const {
@@ -105,6 +97,8 @@ class QuadWriter {
   }
 
  private:
+  FP8_DEVICE int clamped(int i) const { return min(n_ + i, params_.n - 1); }
+
   FP8_DEVICE int64_t index_of(int m) const {
     return batch_ * params_.out.batch_stride + m * params_.out.stride + n_;
   }
@@ -123,46 +117,106 @@ class QuadWriter {
   const bool scaled_;
 };
 
-// Starts a tile's scales and bias on their way, since a short mainloop cannot hide a read of
-// memory.
 template <class Config>
-FP8_DEVICE void prefetch_epilogue_inputs(const Params& params, const Tile& tile) {
-  const auto prefetch = [](const void* address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-  };
-  const unsigned thread = reread_thread_index();
-  const int n = min(tile.n + int(thread % Config::shape().n), params.n - 1);
-  const int m = min(tile.m + int(thread % Config::shape().m), tile.m_end - 1);
-  const Output& out = params.out;
-  prefetch(params.b.scales_of(tile.batch) + params.b.scale_index(n));
-  if (!Config::kWeightOnly) prefetch(params.a.scales_of(tile.batch) + params.a.scale_index(m));
-  if (out.bias) {
-    prefetch(static_cast<const uint8_t*>(out.bias) +
-             (tile.batch * out.bias_stride + n) * size_of(out.bias_dtype));
+class Epilogue {
+ public:
+  FP8_DEVICE Epilogue(const Params& params, const Tile& tile) : params_(params), tile_(tile) {}
+
+  // Starts the scales and the bias on their way, since a short mainloop cannot hide a read of
+  // memory. A large tile has no registers to keep them in.
+  FP8_DEVICE void start_loads() {
+    const auto prefetch = [](const void* address) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    };
+    const unsigned thread = reread_thread_index();
+    const int n = min(tile_.n + int(thread % kShape.n), params_.n - 1);
+    if constexpr (Config::kIsLarge) {
+      const Source &a = params_.a, &b = params_.b;
+      const int m = min(tile_.m + int(thread % kShape.m), tile_.m_end - 1);
+      prefetch(b.scales_of(tile_.batch) + b.scale_index(n));
+      if (!Config::kWeightOnly) prefetch(a.scales_of(tile_.batch) + a.scale_index(m));
+    } else {
+      load_scales(thread);
+    }
+    if (const Output& out = params_.out; out.bias) {
+      prefetch(static_cast<const uint8_t*>(out.bias) +
+               (tile_.batch * out.bias_stride + n) * size_of(out.bias_dtype));
+    }
   }
-}
 
-// The stages must be idle, and `shared` is free again when it returns.
-template <class Config>
-FP8_DEVICE void run_epilogue(const Params& params, const Tile& tile,
-                             const Accumulators<Config>& sums, float* shared) {
-  constexpr KernelShape kShape = Config::shape();
-  constexpr int kRows = kShape.staged_rows(), kPitch = kShape.staging_pitch();
-  constexpr int kTeamFloats = kShape.staged_floats(), kQuads = kShape.n / kQuad;
-  using Threads = Team<Config>;
-  const int splits = Threads::kMostTeams == 1 ? 1 : params.tiling.splits;
-  const bool gated = Config::kTakesGate && params.gate.activation;
-  const unsigned thread = reread_thread_index();
-  const int col = thread % kQuads * kQuad;
-  const int rows_at_once = (Threads::kMostTeams == 1 ? Threads::kThreads : blockDim.x) / kQuads;
-  const QuadWriter writer(params, tile, tile.n + col);
-  const auto columns = writer.load_columns(0);
-  const auto up_columns = gated ? writer.load_columns(params.n) : columns;
+  // No copy to the stages may be in flight.
+  FP8_DEVICE void run(const Accumulators<Config>& sums, float* shared) {
+    const unsigned thread = reread_thread_index();
+    const QuadWriter writer = writer_of(thread);
+    if constexpr (Config::kIsLarge) load_scales(thread);
+    writer.load_bias(0, columns_);
+    if (is_gated()) writer.load_bias(params_.n, up_columns_);
 
-  uint32_t amax = 0;
+    const int rows_at_once = (Threads::kMostTeams == 1 ? Threads::kThreads : blockDim.x) / kQuads;
+    const float* const staged = shared + thread % kQuads * kQuad;
+    uint32_t amax = 0;
 #pragma unroll 1
-  for (int first = 0; first < kShape.m; first += kRows) {
-    __syncthreads();
+    for (int first = 0; first < kShape.m; first += kRows) {
+      __syncthreads();
+      stage(sums, first, thread, shared);
+      __syncthreads();
+
+      const int m = tile_.m + first, rows = min(kRows, tile_.m_end - m);
+      const auto row_scale = [&](int row) {
+        if constexpr (Config::kWeightOnly) return 1.0f;
+        return !Config::kIsLarge && row < rows_at_once ? first_row_scale_
+                                                       : writer.load_row_scale(m + row);
+      };
+      float values[kQuad];
+      if (params_.plain_output && tile_.n + kShape.n <= params_.n) {
+#pragma unroll Config::kIsLarge ? 4 : 1
+        for (int row = thread / kQuads; row < rows; row += rows_at_once) {
+          finish(values, staged + row * kPitch, row_scale(row), columns_);
+          writer.store_halves(values, m + row);
+        }
+        continue;
+      }
+#pragma unroll 1
+      for (int row = thread / kQuads; row < rows; row += rows_at_once) {
+        const float scale = row_scale(row);
+        finish(values, staged + row * kPitch, scale, columns_);
+        if (is_gated()) {
+          float up[kQuad];
+          finish(up, staged + row * kPitch + params_.tiling.splits * kTeamFloats, scale,
+                 up_columns_);
+          unroll<kQuad>(
+              [&](int i) { values[i] = activate(values[i], params_.gate.activation) * up[i]; });
+        }
+        amax = max(amax, writer.store(values, m + row));
+      }
+    }
+    if (params_.out.amax) report_amax(params_.out.amax, amax);
+  }
+
+ private:
+  using Threads = Team<Config>;
+  static constexpr KernelShape kShape = Config::shape();
+  static constexpr int kRows = kShape.staged_rows(), kPitch = kShape.staging_pitch();
+  static constexpr int kTeamFloats = kShape.staged_floats(), kQuads = kShape.n / kQuad;
+
+  FP8_DEVICE bool is_gated() const { return Config::kTakesGate && params_.gate.activation; }
+
+  FP8_DEVICE QuadWriter writer_of(unsigned thread) const {
+    return {params_, tile_, tile_.n + int(thread % kQuads * kQuad)};
+  }
+
+  FP8_DEVICE void load_scales(unsigned thread) {
+    const QuadWriter writer = writer_of(thread);
+    writer.load_scales(0, columns_);
+    if (is_gated()) writer.load_scales(params_.n, up_columns_);
+    if constexpr (!Config::kIsLarge && !Config::kWeightOnly)
+      first_row_scale_ =
+          writer.load_row_scale(min(tile_.m + int(thread / kQuads), tile_.m_end - 1));
+  }
+
+  // Stores a team's accumulators, from row `first` of the tile on.
+  FP8_DEVICE static void stage(const Accumulators<Config>& sums, int first, unsigned thread,
+                               float* shared) {
     const int warp_row = Threads::warp_m(thread) - first;
     float* const corner =
         shared + Threads::index(thread) * kTeamFloats + warp_row * kPitch + Threads::warp_n(thread);
@@ -171,33 +225,27 @@ FP8_DEVICE void run_epilogue(const Params& params, const Tile& tile,
       corner[(j * kAtomM + sums.m_of(value, thread)) * kPitch + i * kAtomN +
              sums.n_of(value, thread)] = sums.atoms[i][j][value];
     });
-    __syncthreads();
-
-    const int m = tile.m + first, rows = min(kRows, tile.m_end - m);
-    float values[kQuad];
-    if (params.plain_output && tile.n + kShape.n <= params.n) {
-#pragma unroll Config::kIsLarge ? 4 : 1
-      for (int row = thread / kQuads; row < rows; row += rows_at_once) {
-        writer.finish(values, shared + row * kPitch + col, splits, kTeamFloats, m + row, columns);
-        writer.store_halves(values, m + row);
-      }
-      continue;
-    }
-#pragma unroll 1
-    for (int row = thread / kQuads; row < rows; row += rows_at_once) {
-      const float* staged = shared + row * kPitch + col;
-      writer.finish(values, staged, splits, kTeamFloats, m + row, columns);
-      if (gated) {
-        float up[kQuad];
-        writer.finish(up, staged + splits * kTeamFloats, splits, kTeamFloats, m + row, up_columns);
-        unroll<kQuad>(
-            [&](int i) { values[i] = activate(values[i], params.gate.activation) * up[i]; });
-      }
-      amax = max(amax, writer.store(values, m + row));
-    }
   }
-  if (params.out.amax) report_amax(params.out.amax, amax);
-  __syncthreads();
-}
+
+  // Adds what the teams of a split have staged, in their order, and applies scales and bias.
+  FP8_DEVICE void finish(float (&values)[kQuad], const float* staged, float row_scale,
+                         const QuadWriter::Columns& columns) const {
+    float4 sum = *reinterpret_cast<const float4*>(staged);
+    unroll<Threads::kMostTeams>([&](int split) {
+      if (split == 0 || split >= params_.tiling.splits) return;
+      const float4 part = *reinterpret_cast<const float4*>(staged + split * kTeamFloats);
+      sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+    });
+    const float sums[] = {sum.x, sum.y, sum.z, sum.w};
+    unroll<kQuad>([&](int i) {
+      values[i] = scale_and_bias(sums[i], row_scale, columns.scales[i], columns.bias[i]);
+    });
+  }
+
+  const Params& params_;
+  const Tile& tile_;
+  QuadWriter::Columns columns_, up_columns_{};
+  float first_row_scale_;
+};
 
 }  // namespace fp8::gemm::sm80

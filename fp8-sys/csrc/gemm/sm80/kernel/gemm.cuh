@@ -42,9 +42,11 @@ __global__ __launch_bounds__(kMaxWarps* kWarpSize, 1)  //
   for (uint32_t number = blockIdx.x;; number += gridDim.x) {
     const Tile tile = scheduler.find(number, shared);
     if (tile.batch >= params.batch.count) return;
-    const auto prefetch = [&] { prefetch_epilogue_inputs<Config>(params, tile); };
-    run_epilogue(params, tile, run_mainloop<Config>(params, tile, shared, prefetch),
-                 reinterpret_cast<float*>(shared));
+    Epilogue<Config> epilogue(params, tile);
+    const auto sums = run_mainloop<Config>(params, tile, shared, [&] { epilogue.start_loads(); });
+    epilogue.run(sums, reinterpret_cast<float*>(shared));
+    if (!params.tiling.loops) return;
+    __syncthreads();
   }
 }
 

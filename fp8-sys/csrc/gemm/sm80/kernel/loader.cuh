@@ -141,11 +141,16 @@ class Loader {
         tile_(tile),
         a_(params.a, tile.batch, a_rows()),
         b_(params.b, tile.batch, b_rows()),
-        k_(tile.k + (Threads::index() - is_up() * params.tiling.splits) * Config::kDepth) {}
+        k_(tile.k + k_offset()) {}
+
+  // Where this team's first stage starts, and how far apart its stages are.
+  FP8_DEVICE int k_offset() const {
+    return (Threads::index() - is_up() * params_.tiling.splits) * Config::kDepth;
+  }
+  FP8_DEVICE int k_step() const { return params_.tiling.splits * Config::kDepth; }
 
   // Past the end of K it reads nothing, but still commits, so that a wait can count on that.
-  // Returns whether it read anything.
-  FP8_DEVICE bool load(Stage<Config> stage) {
+  FP8_DEVICE void load(Stage<Config> stage) {
     const int depth = tile_.k_end - k_;
     b_.load(params_.b, stage.b, k_, depth);
     a_.load(params_.a, stage.a(), k_, depth);
@@ -162,12 +167,10 @@ class Loader {
     }
     commit_copies();
     k_ += min(k_step(), depth);
-    return depth > 0;
   }
 
  private:
   FP8_DEVICE bool is_up() const { return Threads::index() >= params_.tiling.splits; }
-  FP8_DEVICE int k_step() const { return params_.tiling.splits * Config::kDepth; }
   FP8_DEVICE Rows a_rows() const { return {tile_.m, tile_.m_end}; }
   FP8_DEVICE Rows b_rows() const {
     const int first = is_up() ? params_.n : 0;

@@ -48,9 +48,8 @@ FP8_DEVICE Accumulators<Config> run_mainloop(const Params& params, const Tile& t
   const int stage_bytes = params.tiling.stage_bytes;
   uint8_t* const ring = shared + Team<Config>::index() * stages * stage_bytes;
   Loader<Config> loader(params, tile);
-  int pending = 0;
 #pragma unroll 1
-  for (int i = 0; i < stages; ++i) pending += loader.load({ring + i * stage_bytes});
+  for (int i = 0; i < stages; ++i) loader.load({ring + i * stage_bytes});
   meanwhile();
   const Policy policy(params);
   wait_for_copies(stages - 1);
@@ -58,8 +57,9 @@ FP8_DEVICE Accumulators<Config> run_mainloop(const Params& params, const Tile& t
 
   Accumulators<Config> sums{};
   auto fragments = policy.read({ring}, 0);
+  int depth = tile.k_end - tile.k - loader.k_offset();
 #pragma unroll 1
-  for (int slot = 0; pending > 0; --pending) {
+  for (int slot = 0; depth > 0; depth -= loader.k_step()) {
     const Stage<Config> stage{ring + slot * stage_bytes};
     Accumulators<Config> partial{};
     const auto advance = [&](Stage<Config> from, int step) {
@@ -73,10 +73,13 @@ FP8_DEVICE Accumulators<Config> run_mainloop(const Params& params, const Tile& t
     Team<Config>::sync();
     slot = slot + 1 == stages ? 0 : slot + 1;
     advance({ring + slot * stage_bytes}, 0);
-    pending += loader.load(stage);
+    loader.load(stage);
     if constexpr (Config::kPromotes) promoter.add(partial, sums);
   }
   wait_for_copies(0);
+  // This team may have had one stage fewer than the first. racecheck overlooks the epilogue's
+  // barriers unless all teams have met equally often.
+  if (Config::shape().warps() > 1 && depth + loader.k_offset() > 0) Team<Config>::sync();
 
   if constexpr (!Config::kPromotes)
     sums.for_each([&](int i, int j, int value) { sums.atoms[i][j][value] *= policy.factor(); });

@@ -16,12 +16,12 @@ class Scheduler {
     const Tiling& tiling = params_.tiling;
     const Batch& batch = params_.batch;
     const int m = params_.a.size;
+    // Nothing overlaps a block's first call, so a decode step is spared the divisions.
+    if (tiling.is_one_row)
+      return {int(number) >= tiling.n_tiles, 0, m, int(number * kShape.n), 0, params_.k};
     BatchEntry entry;
     if (batch.grouped()) {
       entry = find_in_groups(number, *reinterpret_cast<BatchEntry*>(shared));
-    } else if (tiling.m_tiles == 1 && batch.count == 1) {
-      // Nothing overlaps a block's first and last call, so a decode step is spared the divisions.
-      return {int(number) >= tiling.n_tiles, 0, m, int(number * kShape.n), 0, params_.k};
     } else {
       const uint32_t tiles = tiling.m_tiles * tiling.n_tiles;
       entry = {int(number / tiles), 0, m, tiling.m_tiles, number % tiles};

@@ -11,6 +11,7 @@ void add_for(KernelList& list) {
   E4M3::template add<32, 8, 1, 1>(list);
   E4M3::template add<32, 16, 1, 1>(list);
   E4M3::template add<64, 16, 2, 1>(list);
+  E4M3::template add<128, 16, 4, 1>(list);
   E4M3::template add<64, 32, 2, 1>(list);
   E4M3::template add<64, 64, 2, 1, 64>(list);
   E4M3::template add<128, 64, 4, 1, 64>(list);
