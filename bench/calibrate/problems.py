@@ -43,6 +43,7 @@ KINDS = [
     Kind(1, (128, 4096), k=(256, 4096), odd_n=True),
     Kind(1, LARGE, LARGE, LARGE, a_dtype=E5M2, max_size=6e11),
     Kind(8, (128, 8192), k=(256, 8192), outputs=OTHER_OUTPUTS),
+    Kind(6, (1, 128), outputs=OTHER_OUTPUTS[1:]),
     Kind(7, sparse=1),
     Kind(2, LARGE, LARGE, LARGE, sparse=1, max_size=5e11),
     Kind(9, k=(512, 20000), scaling=1),

@@ -7,8 +7,9 @@
 namespace fp8::gemm::sm90 {
 namespace {
 
-// What device memory can deliver while one kernel hands over to the next.
-constexpr int kPrefetchBytes = 4 << 20;
+// What device memory can deliver while one kernel hands over to the next. With few rows, the kernel
+// before is often a quantize that leaves memory idle throughout, so there is time for more.
+constexpr int kPrefetchBytes = 4 << 20, kFewRowsPrefetchBytes = 8 << 20, kFewRows = 16;
 
 // The matrices of one argument. There is one if the GEMMs of a batch share it.
 struct BatchedMatrix {
@@ -176,13 +177,14 @@ Divisors make_divisors(const Plan& plan, const Tiling& tiling) {
           Divisor::of(plan.cluster_m())};
 }
 
-// The stages, of each block's slice of B, that add up to kPrefetchBytes over the first wave.
+// The stages, of each block's slice of B, that add up to those bytes over the first wave.
 int count_prefetch_stages(const KernelShape& shape, const Params& params) {
   const Tiling& tiling = params.tiling;
   const int64_t cluster_bytes = params.swap_ab ? shape.row_bytes() * tiling.cluster_rows
                                                : shape.cols * kBlockK * tiling.cluster_cols;
   const int64_t tiles = ceil_div(tiling.clusters, tiling.band);
-  return int(kPrefetchBytes / (tiles * cluster_bytes * tiling.splits));
+  const int bytes = params.m() <= kFewRows ? kFewRowsPrefetchBytes : kPrefetchBytes;
+  return int(bytes / (tiles * cluster_bytes * tiling.splits));
 }
 
 }  // namespace
