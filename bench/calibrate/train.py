@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-WIDTHS = (48, 24)
+WIDTHS = (64, 32)
 MAX_LOG_CORRECTION = 0.3
-STEPS, BATCH, WEIGHT_DECAY = 6000, 96, 0.2
+STEPS, BATCH, WEIGHT_DECAY = 14000, 96, 0.15
 # These three mean what they do in fit.cpp.
-SOFTNESS, CLIFF_WEIGHT, ACCURACY_WEIGHT = 0.012, 8, 5
+SOFTNESS, CLIFF_WEIGHT, ACCURACY_WEIGHT = 0.012, 8, 10
 
 
 class Timings(NamedTuple):
