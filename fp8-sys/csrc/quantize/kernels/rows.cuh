@@ -59,6 +59,9 @@ FP8_DEVICE Coord input_coord(const Source& source, Coord coord) {
 
 // About one thread block for each SM: the first on an SM finds nothing in L1.
 constexpr unsigned kBlocksWithColdL1 = 128;
+// A grid this small leaves the GPU idle, so it releases the next kernel before its own wait. That
+// one can then set itself up and prefetch, and its wait still covers all the kernels before it.
+constexpr unsigned kFewBlocks = 32;
 
 template <fp8_dtype kDtype, fp8_producer kFusedOp, int kChunksPerThread>
 class RegisterRow {
@@ -71,6 +74,7 @@ class RegisterRow {
 
   FP8_DEVICE RegisterRow(const RowParams& params, Slice slice)
       : source_(params.source), frag_(slice.row, slice.col, slice.remaining) {
+    if (gridDim.x <= kFewBlocks) release_next_kernel();
     if (slice.in_first_wave) prefetch({});
     pdl_wait_and_release();
     fetch_inputs<false>(inputs_, source_, kFusedOp, [&](int i) { return place(i); });
