@@ -13,11 +13,11 @@ use fp8_tests::{assert_error, on_gpu};
 use super::{Job, scribble, stall};
 
 on_gpu!(
-    memory_changes_owners_with_no_copy,
-    borrowed_slices_are_ordered_with_cudarcs_work,
-    a_slice_may_be_dropped_behind_a_backlog,
-    allocating_ops_are_ordered_with_cudarcs_stream,
-    one_graph_holds_both_libraries_work_and_anything_may_be_dropped_first,
+    memory_changes_owners_with_no_copy_behind_a_large_backlog,
+    borrowed_slices_keep_their_order_behind_a_large_backlog,
+    a_slice_may_be_dropped_behind_a_large_backlog,
+    allocating_ops_keep_their_order_behind_a_large_backlog,
+    a_graph_of_both_libraries_survives_drops_behind_a_large_backlog,
     a_graph_cannot_outlive_a_borrow,
     bad_slices_and_streams_are_refused,
     cudarcs_own_capture_is_refused,
@@ -36,7 +36,7 @@ fn streams(device: &Device) -> Result<(Arc<CudaStream>, Stream)> {
     Ok((theirs, ours))
 }
 
-fn memory_changes_owners_with_no_copy(device: &Device) -> Result<()> {
+fn memory_changes_owners_with_no_copy_behind_a_large_backlog(device: &Device) -> Result<()> {
     let (theirs, ours) = streams(device)?;
     let slice = theirs.clone_htod(&VALUES)?;
     let address = slice.device_ptr(&theirs).0;
@@ -77,7 +77,7 @@ fn copy(stream: &Stream, from: &CudaSlice<f32>, to: &mut CudaSlice<f32>) -> fp8_
     })
 }
 
-fn borrowed_slices_are_ordered_with_cudarcs_work(device: &Device) -> Result<()> {
+fn borrowed_slices_keep_their_order_behind_a_large_backlog(device: &Device) -> Result<()> {
     // With one context cudarc's events order the two streams. Another context may track none.
     let (theirs, ours) = streams(device)?;
     let untracked = CudaContext::new(0)?.per_thread_stream();
@@ -97,7 +97,7 @@ fn borrowed_slices_are_ordered_with_cudarcs_work(device: &Device) -> Result<()> 
     Ok(())
 }
 
-fn a_slice_may_be_dropped_behind_a_backlog(device: &Device) -> Result<()> {
+fn a_slice_may_be_dropped_behind_a_large_backlog(device: &Device) -> Result<()> {
     let ((theirs, ours), busy) = (streams(device)?, Stream::new(device)?);
     let mut outs = [(); 2].map(|()| Tensor::zeros(device, DType::F32, [4]).unwrap());
     let borrowed = theirs.clone_htod(&VALUES)?;
@@ -115,7 +115,7 @@ fn a_slice_may_be_dropped_behind_a_backlog(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn allocating_ops_are_ordered_with_cudarcs_stream(device: &Device) -> Result<()> {
+fn allocating_ops_keep_their_order_behind_a_large_backlog(device: &Device) -> Result<()> {
     let (theirs, ours) = streams(device)?;
     let (values, mut x) = (theirs.clone_htod(&VALUES)?, theirs.alloc_zeros::<f32>(4)?);
     let widen = |x: fp8_ops::TensorRef| {
@@ -141,9 +141,7 @@ fn allocating_ops_are_ordered_with_cudarcs_stream(device: &Device) -> Result<()>
     Ok(())
 }
 
-fn one_graph_holds_both_libraries_work_and_anything_may_be_dropped_first(
-    device: &Device,
-) -> Result<()> {
+fn a_graph_of_both_libraries_survives_drops_behind_a_large_backlog(device: &Device) -> Result<()> {
     for first in 0..3 {
         let ((theirs, ours), mut job) = (streams(device)?, Job::new(device)?);
         let zeros = theirs.alloc_zeros::<f32>(job.out.len())?;
