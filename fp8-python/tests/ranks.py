@@ -20,13 +20,13 @@ LOOPBACK = {
 
 
 def stage_on_the_host():
-    """Over gloo, these functional collectives take only tensors of the CPU."""
+    """Over gloo, DTensor's all-gather and reduce-scatter take only tensors of the CPU."""
     library, ops = torch.library.Library("_c10d_functional", "IMPL"), torch.ops._c10d_functional
 
     def staged(op, x, *args):
         return ops.wait_tensor(op(x.cpu(), *args)).to(x.device)
 
-    for name in "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single":
+    for name in "all_gather_into_tensor", "reduce_scatter_tensor":
         library.impl(name, functools.partial(staged, getattr(ops, name)), "CUDA")
     return library
 

@@ -380,7 +380,7 @@ EXAMPLES = [
 GROUPS = {
     "two-cpu": (2, "cpu", ON_TWO + EXAMPLES, "gloo"),
     "four-cpu": (4, "cpu", ON_FOUR, "gloo"),
-    "two-gpu": (2, "cuda", ON_TWO + EXAMPLES[:1], "gloo"),
+    "two-gpu": (2, "cuda", ON_TWO, "gloo"),
     "one-gpu": (1, "cuda", ON_ONE, "nccl"),
 }
 
