@@ -28,8 +28,7 @@ constexpr int kSpan = 4 * kStep;
 struct Params {
   fp8_matrix a, b;
   gemm::Output out;
-  int64_t tiles = 0;
-  int tiles_along_m = 0;
+  uint32_t tiles, tiles_along_m;
 };
 
 // Calls visit(m, n) with the corner of each of this block's tiles. Neighbouring blocks share their
@@ -38,9 +37,9 @@ template <int kTileM, int kTileN, class Visit>
 FP8_DEVICE void for_each_tile(const Params& params, Visit visit) {
   wait_for_previous_kernel();
   release_next_kernel();
-  for (int64_t tile = blockIdx.x; tile < params.tiles; tile += gridDim.x) {
-    const int along_n = params.tiles_along_m == 1 ? tile : tile / params.tiles_along_m;
-    visit(int(tile - int64_t{along_n} * params.tiles_along_m) * kTileM, along_n * kTileN);
+  for (uint32_t tile = blockIdx.x; tile < params.tiles; tile += gridDim.x) {
+    const uint32_t along_n = tile / params.tiles_along_m;
+    visit((tile - along_n * params.tiles_along_m) * kTileM, along_n * kTileN);
   }
 }
 
@@ -84,37 +83,41 @@ FP8_DEVICE uint4 load_chunk(const fp8_matrix& matrix, int row, int col) {
   return chunk;
 }
 
-// For f16 or bf16 in aligned chunks. A tile has kSide × kSide MMAs.
+// The MMAs of a tile along N, given those along M. More would leave registers for only one block on
+// an SM, which would then read nothing during its epilogue.
+constexpr int mmas_along_n(int along_m) { return std::min(along_m, 2); }
+
+// For f16 or bf16 in aligned chunks. A tile has kAlongM × kAlongN MMAs.
 //
 // A lane gives two MMAs its chunks as they are. That permutes K, but in the same way for A and B.
-template <fp8_dtype kDtype, int kSide>
-__global__ void __launch_bounds__(kThreads, kSide == 1 ? 3 : 4 / kSide)
+template <fp8_dtype kDtype, int kAlongM, int kAlongN = mmas_along_n(kAlongM)>
+__global__ void __launch_bounds__(kThreads, kAlongM == 1 ? 3 : 2)
     multiply_chunks(const __grid_constant__ Params params) {
   // The steps whose loads are in flight together.
-  constexpr int kSteps = kSide == 1 ? 4 : 2;
-  __shared__ float shared[kWarps][kSide * kMmaM][kMmaN];
+  constexpr int kSteps = kAlongM == 1 ? 4 : 2;
+  __shared__ float shared[kWarps][kAlongM * kMmaM][kMmaN];
   const int warp = threadIdx.x / kWarpSize, row = threadIdx.x % kWarpSize / 4,
             quad = threadIdx.x % 4;
-  for_each_tile<kSide * kMmaM, kSide * kMmaN>(params, [&](int m, int n) {
-    float sums[kSide][kSide][4] = {};
+  for_each_tile<kAlongM * kMmaM, kAlongN * kMmaN>(params, [&](int m, int n) {
+    float sums[kAlongN][kAlongM][4] = {};
     for (int k = warp * kSpan; k < int(params.b.cols);) {
-      uint4 a[kSteps][kSide], b[kSteps][2 * kSide];
+      uint4 a[kSteps][kAlongM], b[kSteps][2 * kAlongN];
       const int col = k + quad * kChunk;
-      FP8_UNROLL for (int i = 0; i < 2 * kSide; ++i) {
+      FP8_UNROLL for (int i = 0; i < 2 * kAlongN; ++i) {
         FP8_UNROLL for (int step = 0; step < kSteps; ++step) {
           b[step][i] = load_chunk<true>(params.b, n + i * kMmaN / 2 + row, col + step * kStep);
         }
       }
-      FP8_UNROLL for (int j = 0; j < kSide; ++j) {
+      FP8_UNROLL for (int j = 0; j < kAlongM; ++j) {
         FP8_UNROLL for (int step = 0; step < kSteps; ++step) {
           a[step][j] = load_chunk<false>(params.a, m + j * kMmaM + row, col + step * kStep);
         }
       }
       FP8_UNROLL for (int step = 0; step < kSteps; ++step) {
-        FP8_UNROLL for (int i = 0; i < kSide * kSide; ++i) {
-          const uint4 top = b[step][i / kSide * 2], bottom = b[step][i / kSide * 2 + 1];
-          const uint4 x = a[step][i % kSide];
-          float (&four)[4] = sums[i / kSide][i % kSide];
+        FP8_UNROLL for (int i = 0; i < kAlongM * kAlongN; ++i) {
+          const uint4 top = b[step][i / kAlongM * 2], bottom = b[step][i / kAlongM * 2 + 1];
+          const uint4 x = a[step][i % kAlongM];
+          float (&four)[4] = sums[i / kAlongM][i % kAlongM];
           gemm::sm80::mma<kDtype>(four, {top.x, bottom.x, top.y, bottom.y}, {x.x, x.y});
           gemm::sm80::mma<kDtype>(four, {top.z, bottom.z, top.w, bottom.w}, {x.z, x.w});
         }
@@ -122,8 +125,8 @@ __global__ void __launch_bounds__(kThreads, kSide == 1 ? 3 : 4 / kSide)
       k += kSteps * kStep;
       if (k % kSpan == 0) k += (kWarps - 1) * kSpan;
     }
-    FP8_UNROLL for (int i = 0; i < kSide; ++i) {
-      FP8_UNROLL for (int j = 0; j < kSide; ++j) {
+    FP8_UNROLL for (int i = 0; i < kAlongN; ++i) {
+      FP8_UNROLL for (int j = 0; j < kAlongM; ++j) {
         FP8_UNROLL for (int e = 0; e < 4; ++e) {
           shared[warp][j * kMmaM + 2 * quad + e % 2][e / 2 * kMmaN / 2 + row] = sums[i][j][e];
         }
@@ -172,12 +175,17 @@ struct Kernel {
   int tile_m, tile_n;
 };
 
+template <fp8_dtype kDtype, int kAlongM>
+Kernel chunk_kernel() {
+  return {multiply_chunks<kDtype, kAlongM>, kAlongM * kMmaM, mmas_along_n(kAlongM) * kMmaN};
+}
+
 template <fp8_dtype kDtype>
 Kernel choose_for(bool has_chunks, int64_t m) {
   if constexpr (kDtype != FP8_DTYPE_F32) {
-    if (has_chunks && m <= kMmaM) return {multiply_chunks<kDtype, 1>, kMmaM, kMmaN};
-    if (has_chunks && m <= 2 * kMmaM) return {multiply_chunks<kDtype, 2>, 2 * kMmaM, 2 * kMmaN};
-    if (has_chunks) return {multiply_chunks<kDtype, 4>, 4 * kMmaM, 4 * kMmaN};
+    if (has_chunks && m <= kMmaM) return chunk_kernel<kDtype, 1>();
+    if (has_chunks && m <= 2 * kMmaM) return chunk_kernel<kDtype, 2>();
+    if (has_chunks) return chunk_kernel<kDtype, 4>();
   }
   return {multiply_elements<kDtype>, kElementTile, kElementTile};
 }
@@ -196,11 +204,15 @@ bool has_chunks(const fp8_matrix& matrix) {
 
 void launch(const fp8_gemm_args& args, cudaStream_t stream) {
   const Kernel kernel = choose(args.b.dtype, has_chunks(args.a) && has_chunks(args.b), args.a.rows);
-  Params params{args.a, args.b, gemm::Output::of(args, {})};
-  params.tiles_along_m = ceil_div(args.a.rows, kernel.tile_m);
-  params.tiles = params.tiles_along_m * ceil_div(args.b.rows, kernel.tile_n);
-  const unsigned blocks =
-      std::min<int64_t>(params.tiles, args.sm_limit ? args.sm_limit : INT32_MAX);
+  const int64_t along_m = ceil_div(args.a.rows, kernel.tile_m);
+  const int64_t tiles = along_m * ceil_div(args.b.rows, kernel.tile_n);
+  if (tiles > INT32_MAX) {
+    fail(FP8_ERROR_UNSUPPORTED, "`out` needs ", tiles, " thread blocks, but the limit is ",
+         INT32_MAX, "; split it by rows");
+  }
+  const Params params{args.a, args.b, gemm::Output::of(args, {}), uint32_t(tiles),
+                      uint32_t(along_m)};
+  const unsigned blocks = std::min<int64_t>(tiles, args.sm_limit ? args.sm_limit : INT32_MAX);
   Launch launch{blocks, kThreads, stream};
   launch.pdl = !args.sm_limit && !(args.flags & FP8_GEMM_NO_OVERLAP);
   launch_kernel(kernel.function, launch, params);
@@ -209,7 +221,7 @@ void launch(const fp8_gemm_args& args, cudaStream_t stream) {
 void load_kernels() {
   for (const fp8_dtype dtype : {FP8_DTYPE_F32, FP8_DTYPE_F16, FP8_DTYPE_BF16}) {
     load_kernel(choose(dtype, false, 1).function);
-    for (const int side : {1, 2, 4}) load_kernel(choose(dtype, true, side * kMmaM).function);
+    for (const int mmas : {1, 2, 4}) load_kernel(choose(dtype, true, mmas * kMmaM).function);
   }
 }
 
