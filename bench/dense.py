@@ -154,7 +154,7 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("--seed", type=int, default=0, help="of the random set (%(default)s)")
     parser.add_suites(list(SUITES), {"no-overlap": "no-pdl"})
-    parser.set_defaults(rounds=11, round_us=2000)
+    parser.set_defaults(rounds=13, round_us=3000)
     args = parser.parse_args(argv)
     members = {
         "main": shapes.MAIN,
