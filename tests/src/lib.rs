@@ -21,13 +21,13 @@ pub const HIGH_PRECISION: [fp8_core::DType; 3] = {
 #[doc = include_str!("../../docs/gemm.md")]
 struct GemmPage;
 
-/// Runs the examples of the page on tensors.
+/// Runs the examples of the page on quantization.
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/tensors.md")]
-struct TensorsPage;
+#[doc = include_str!("../../docs/quantization.md")]
+struct QuantizationPage;
 
-/// Runs the examples of the page on inference.
-#[cfg(doctest)]
+/// Runs the examples of the page on inference, one of which needs cudarc.
+#[cfg(all(doctest, feature = "cuda"))]
 #[doc = include_str!("../../docs/inference.md")]
 struct InferencePage;
 
@@ -35,11 +35,6 @@ struct InferencePage;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/sparse.md")]
 struct SparsePage;
-
-/// Compiles the examples of the page on cudarc.
-#[cfg(all(doctest, feature = "cuda"))]
-#[doc = include_str!("../../docs/cudarc.md")]
-struct CudarcPage;
 
 /// Runs the examples of the page on training.
 #[cfg(doctest)]
