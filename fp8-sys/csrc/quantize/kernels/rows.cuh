@@ -74,7 +74,8 @@ class RegisterRow {
 
   FP8_DEVICE RegisterRow(const RowParams& params, Slice slice)
       : source_(params.source), frag_(slice.row, slice.col, slice.remaining) {
-    if (gridDim.x <= kFewBlocks) release_next_kernel();
+    // An activation gains nothing by it, and has no register to spare.
+    if (!is_gated(kFusedOp) && gridDim.x <= kFewBlocks) release_next_kernel();
     if (slice.in_first_wave) prefetch({});
     pdl_wait_and_release();
     fetch_inputs<false>(inputs_, source_, kFusedOp, [&](int i) { return place(i); });
