@@ -18,7 +18,7 @@ struct fp8_gemm_plan {
   // Why this plan cannot serve a problem, or null if it can.
   virtual const char* find_objection(const fp8_gemm_problem& problem,
                                      const fp8_device_info& device) const = 0;
-  // The microseconds for a problem that it serves, or nothing if another plan is the same launch.
+  // The microseconds for a problem that it serves, or nothing if another plan makes it needless.
   virtual std::optional<double> estimate(const fp8_gemm_problem& problem,
                                          const fp8_device_info& device) const = 0;
   // A factor on that estimate. It takes longer to compute, so only the likeliest plans get one.

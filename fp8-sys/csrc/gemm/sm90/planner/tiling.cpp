@@ -14,6 +14,8 @@ namespace {
 constexpr int kReservedSharedBytes = 1024;
 // Up to this K no plan splits: adding the parts would take about as long as it saves.
 constexpr int kMaxUnsplitK = 1024;
+// Splitting K fills the last wave of tiles. Beyond this many waves, that one is too small a share.
+constexpr int kMaxSplitWaves = 16;
 // A band of this many rows of A makes a wave of large tiles about square.
 constexpr int64_t kMinBandRows = 2048;
 // Half of the range, so that a block can count past its last cluster tile.
@@ -164,7 +166,9 @@ std::vector<Scenario> list_scenarios(const Plan& plan, const Problem& problem,
 }
 
 std::optional<double> Plan::estimate(const Problem& problem, const fp8_device_info& device) const {
-  if (is_redundant(*this, make_tiling(*this, problem, device), problem, device)) return {};
+  const Tiling tiling = make_tiling(*this, problem, device);
+  if (is_redundant(*this, tiling, problem, device)) return {};
+  if (splits > 1 && tiling.cluster_tiles() > kMaxSplitWaves * device.sm_count) return {};
   return estimate_microseconds(*this, list_scenarios(*this, problem, device), device);
 }
 
