@@ -25,7 +25,9 @@ pub fn open() -> Result<Device> {
     Ok(opened)
 }
 
+/// A build without `cuda` has only the CPU, and says so.
 #[cfg(not(feature = "cuda"))]
 pub fn open() -> Result<Device> {
-    anyhow::bail!("this build has no GPU; build it with `--features cuda`, or pass `--cpu`")
+    eprintln!("Running on the CPU. For a GPU, build with `--features cuda`.");
+    Ok(Device::Cpu)
 }

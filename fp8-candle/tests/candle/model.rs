@@ -188,3 +188,15 @@ fn a_config_that_would_give_wrong_logits_is_refused() -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(not(feature = "cuda"))]
+#[path = "../../examples/generate/gpu.rs"]
+mod gpu;
+
+/// The release's manual runs the example with neither `cuda` nor `--cpu`.
+#[cfg(not(feature = "cuda"))]
+#[test]
+fn without_cuda_the_example_runs_on_the_cpu() -> anyhow::Result<()> {
+    assert!(gpu::open()?.is_cpu());
+    Ok(())
+}
