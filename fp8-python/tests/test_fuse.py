@@ -76,8 +76,7 @@ def is_joined(model):
 def test_logits_match_under_each_scheme(device, family, scheme):
     model, plain = pair(build(family, device), scheme)
     assert_near(model(ids(model)).logits, plain(ids(model)).logits)
-    mlp = ["linear"] * 3 if scheme == "weight-only" else ["fused"]
-    assert our_ops(model) == ["fused", "linear", *mlp] * 2
+    assert our_ops(model) == ["fused", "linear", "fused"] * 2
 
 
 @pytest.mark.parametrize("family", ["mistral", "smollm3", "qwen3"])

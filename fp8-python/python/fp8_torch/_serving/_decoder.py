@@ -40,7 +40,7 @@ class _ServingLayer(FusedDecoderLayer):
         if not _are_bare(qkv):
             return norm(x)
         fields = [part._fields() for part in qkv]
-        if is_bare(norm, self._kinds["RMSNorm"]) and _quantize_inputs(qkv):
+        if is_bare(norm, self._kinds["RMSNorm"]):
             weight = norm.weight
             if not can_fuse(fields, x, weight):
                 return norm(x)
@@ -52,7 +52,7 @@ class _ServingLayer(FusedDecoderLayer):
         return Projected(x.shape, results.split_with_sizes([it.out_features for it in qkv], -1))
 
     def _add_mlp(self, x: Tensor, residual: Tensor, norm: Any, mlp: list[Any]) -> Tensor | None:
-        if not (_are_bare(mlp) and _quantize_inputs(mlp) and x.dtype == residual.dtype):
+        if not (_are_bare(mlp) and x.dtype == residual.dtype):
             return None
         fields, weight = [part._fields() for part in mlp], norm.weight
         if not can_fuse(fields, x, weight, residual):
@@ -79,11 +79,6 @@ def _are_frozen(parts: list[Any]) -> bool:
 
 def _are_bare(parts: list[Any]) -> bool:
     return all(is_bare(it, FrozenLinear) and it.in_features % SPARSE_MULTIPLE == 0 for it in parts)
-
-
-def _quantize_inputs(parts: list[FrozenLinear]) -> bool:
-    """A norm and an activation are fused with the quantization, which a weight-only layer lacks."""
-    return None not in [part.activations for part in parts]
 
 
 def _join_layer(layer: nn.Module, *_: object) -> None:
