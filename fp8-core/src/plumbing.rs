@@ -9,3 +9,4 @@ pub use crate::gpu::{DeviceInfo, check_status, ffi, plan_name};
 pub use crate::launch::{Launch, raw_dtype};
 pub use crate::placement::{Argument, check_placement};
 pub use crate::tensor::{OPERAND_ALIGNMENT, new_output};
+pub use crate::workspace::new_workspace;

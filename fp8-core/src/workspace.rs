@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use crate::gpu::Fill;
+use crate::tensor::new_output;
 use crate::{DType, Device, Result, Tensor, TensorMut};
 
 /// Scratch memory, of the size that an op's workspace query gives.
@@ -24,6 +24,14 @@ enum Memory {
     },
 }
 
+/// [`Workspace::new`] for an op that allocates its own, which its errors then name.
+pub fn new_workspace(op: &str, device: &Device, bytes: usize) -> Result<Workspace> {
+    Ok(Workspace(match bytes {
+        0 => Memory::Empty,
+        _ => Memory::Owned(new_output(op, device, DType::U8, [bytes])?),
+    }))
+}
+
 impl Workspace {
     /// Allocates `bytes` bytes.
     ///
@@ -31,17 +39,7 @@ impl Workspace {
     ///
     /// If the device is out of memory, or during a capture.
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
-        if bytes == 0 {
-            return Ok(Self::default());
-        }
-        let memory = Tensor::allocate(
-            "Workspace::new",
-            device,
-            DType::U8,
-            &[bytes],
-            Fill::Anything,
-        );
-        Ok(Self(Memory::Owned(memory?)))
+        new_workspace("Workspace::new", device, bytes)
     }
 
     /// Wraps the caller's memory.

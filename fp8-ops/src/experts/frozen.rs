@@ -1,6 +1,8 @@
 //! A layer of experts for inference, whose weights are already FP8.
 
-use fp8_core::plumbing::{DeviceInfo, check_placement, device_info, ensure, in_op, new_output};
+use fp8_core::plumbing::{
+    DeviceInfo, check_placement, device_info, ensure, new_output, new_workspace,
+};
 use fp8_core::{
     DType, Device, Format, Granularity, Result, ScaledTensorRef, Stream, Tensor, TensorMut,
     TensorRef, Workspace,
@@ -176,7 +178,7 @@ impl<T: Storage> FrozenExperts<T> {
     ) -> Result<Tensor> {
         let (x, choices, device) = (x.into(), choices.into(), self.device());
         let bytes = self.workspace_size(x.rows(), choices.cols())?;
-        let mut workspace = Workspace::new(device, bytes).map_err(in_op(FORWARD))?;
+        let mut workspace = new_workspace(FORWARD, device, bytes)?;
         let mut out = new_output(FORWARD, device, x.dtype(), x.shape())?;
         let stream = device.default_stream();
         self.forward_into(&stream, x, choices, weights, &mut out, &mut workspace)?;

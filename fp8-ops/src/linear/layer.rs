@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use fp8_core::plumbing::{check_placement, ensure, error, in_op, new_output};
-use fp8_core::{DType, Device, Result, Shape, Tensor, TensorMut, TensorRef, Workspace};
+use fp8_core::plumbing::{check_placement, ensure, error, new_output, new_workspace};
+use fp8_core::{DType, Device, Result, Shape, Tensor, TensorMut, TensorRef};
 
 use super::checks::{check_bias, output_shape};
 use super::{
@@ -209,8 +209,7 @@ impl Linear {
         let pass = Backward::new(self.recipe, grad_output, &self.weight, gradients)
             .saved(Keep::Input, &saved.bytes)
             .delayed(&mut self.delayed);
-        let mut workspace =
-            Workspace::new(device, pass.workspace_size()?).map_err(in_op(BACKWARD))?;
+        let mut workspace = new_workspace(BACKWARD, device, pass.workspace_size()?)?;
         pass.run(&device.default_stream(), &mut workspace)
     }
 
@@ -267,7 +266,7 @@ fn run_forward<'a>(device: &Device, mut pass: Forward<'a>, bias: Option<&'a Tens
     if let Some(bias) = bias {
         pass = pass.bias(bias);
     }
-    let mut workspace = Workspace::new(device, pass.workspace_size()?).map_err(in_op(FORWARD))?;
+    let mut workspace = new_workspace(FORWARD, device, pass.workspace_size()?)?;
     pass.run(&device.default_stream(), &mut workspace)
 }
 

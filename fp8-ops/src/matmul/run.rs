@@ -1,6 +1,6 @@
 //! One GEMM of any kind, from an op's arguments to its result.
 
-use fp8_core::plumbing::{Launch, ensure, error, in_op, new_output};
+use fp8_core::plumbing::{Launch, ensure, error, in_op, new_output, new_workspace};
 use fp8_core::{
     BatchMut, BatchRef, Format, Result, ScaledTensorRef, Shape, Stream, Tensor, TensorMut,
     TensorRef, Workspace,
@@ -198,10 +198,8 @@ impl CheckedMatmul<'_> {
             op, "add_to_output" => "needs an output to add to; call `{op}_into`"
         );
         let device = self.call.a.storage.first.device();
-        let (stream, workspace) = (
-            device.default_stream(),
-            &mut Workspace::new(device, self.workspace_size()?).map_err(in_op(op))?,
-        );
+        let stream = device.default_stream();
+        let workspace = &mut new_workspace(op, device, self.workspace_size()?)?;
         let mut out = match problem.batching {
             // Rows may belong to no group.
             Batching::Grouped(_) => Tensor::zeros(device, dtype, shape).map_err(in_op(op)),

@@ -1,6 +1,6 @@
 //! The largest magnitude of each block, as a step of its own.
 
-use fp8_core::plumbing::{Launch, check_placement, ffi, in_op, new_output, sys};
+use fp8_core::plumbing::{Launch, check_placement, ffi, new_output, new_workspace, sys};
 use fp8_core::{DType, Granularity, Result, Stream, Tensor, TensorMut, TensorRef, Workspace};
 
 use super::checks::{check_high_precision, check_one_per_block};
@@ -29,8 +29,7 @@ const OP: &str = "amax";
 pub fn amax<'a>(x: impl Into<TensorRef<'a>>, granularity: Granularity) -> Result<Tensor> {
     let x = x.into();
     let device = x.device();
-    let mut workspace =
-        Workspace::new(device, amax_workspace_size(x, granularity)?).map_err(in_op(OP))?;
+    let mut workspace = new_workspace(OP, device, amax_workspace_size(x, granularity)?)?;
     let mut out = new_output(OP, device, DType::F32, granularity.scales_shape(x.shape()))?;
     let stream = device.default_stream();
     amax_into(&stream, x, granularity, &mut out, &mut workspace)?;

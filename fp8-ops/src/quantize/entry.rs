@@ -1,6 +1,6 @@
 //! The ways to call a quantization.
 
-use fp8_core::plumbing::{Launch, ffi, in_op, new_output};
+use fp8_core::plumbing::{Launch, ffi, new_output, new_workspace};
 use fp8_core::{
     DType, Format, Granularity, Result, ScaledTensor, ScaledTensorMut, ScaledTensorRef, Shape,
     Stream, TensorMut, TensorRef, Workspace,
@@ -67,8 +67,8 @@ pub fn quantize_with<'a, 'b>(
     let device = source.x.device();
     let (stream, shape) = (device.default_stream(), quantize_shape(source, &options)?);
     let mut out = new_result(&source, shape, format, granularity)?;
-    let mut workspace = Workspace::new(device, quantize_workspace_size(source, &options, &out)?)
-        .map_err(in_op(OP))?;
+    let mut workspace =
+        new_workspace(OP, device, quantize_workspace_size(source, &options, &out)?)?;
     quantize_into(&stream, source, options, &mut out, &mut workspace)?;
     Ok(out)
 }

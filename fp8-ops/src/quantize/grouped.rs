@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fp8_core::plumbing::{
-    Launch, check_placement, emulating, ensure, error, ffi, in_op, new_output, sys,
+    Launch, check_placement, emulating, ensure, error, ffi, new_output, new_workspace, sys,
 };
 use fp8_core::{
     DType, Device, Format, Granularity, Result, ScaledTensorMut, Shape, Stream, Tensor, TensorMut,
@@ -145,10 +145,8 @@ pub fn quantize_batched<'a>(
     let mut scales = new_output(BATCHED, device, DType::F32, scales_shape)?;
     let bytes = quantize_grouped_workspace_size(device, [x.rows(), x.cols()], count)?;
     let out = ScaledBatchMut::from_parts(&mut codes, &mut scales, granularity)?;
-    let (stream, workspace) = (
-        device.default_stream(),
-        &mut Workspace::new(device, bytes).map_err(in_op(BATCHED))?,
-    );
+    let stream = device.default_stream();
+    let workspace = &mut new_workspace(BATCHED, device, bytes)?;
     quantize_batched_into(&stream, x, ScaleRule::new(), Some(out), None, workspace)?;
     Ok((codes, scales))
 }

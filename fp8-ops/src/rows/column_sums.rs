@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fp8_core::plumbing::{Launch, check_placement, ensure, ffi, in_op, new_output, sys};
+use fp8_core::plumbing::{Launch, check_placement, ensure, ffi, new_output, new_workspace, sys};
 use fp8_core::{DType, Overflow, Result, Stream, Tensor, TensorMut, TensorRef, Workspace};
 
 use super::WriteMode;
@@ -28,8 +28,7 @@ const OP: &str = "column_sums";
 pub fn column_sums<'a>(x: impl Into<TensorRef<'a>>) -> Result<Tensor> {
     let x = x.into();
     let device = x.device();
-    let mut workspace =
-        Workspace::new(device, column_sums_workspace_size(x)?).map_err(in_op(OP))?;
+    let mut workspace = new_workspace(OP, device, column_sums_workspace_size(x)?)?;
     let mut out = new_output(OP, device, DType::F32, [x.cols()])?;
     let stream = device.default_stream();
     column_sums_into(&stream, x, WriteMode::Overwrite, &mut out, &mut workspace)?;

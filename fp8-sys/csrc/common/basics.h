@@ -8,6 +8,7 @@
 #ifdef __CUDACC__
 #define FP8_HOST_DEVICE __host__ __device__ __forceinline__
 #define FP8_DEVICE __device__ __forceinline__
+#define FP8_UNROLL _Pragma("unroll")
 #else
 #define FP8_HOST_DEVICE inline
 #endif

@@ -12,8 +12,6 @@
 #include "gemm/sm80/kernel/instructions.cuh"
 #include "unquantized/launcher.h"
 
-#define FP8_UNROLL _Pragma("unroll")
-
 namespace fp8::unquantized {
 namespace {
 

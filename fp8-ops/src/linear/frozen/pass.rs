@@ -1,6 +1,6 @@
 //! The pass of frozen layers that share an input, and of the gated MLP that they may begin.
 
-use fp8_core::plumbing::{ensure, in_op, new_output};
+use fp8_core::plumbing::{ensure, new_output, new_workspace};
 use fp8_core::{DType, Device, Result, Shape, Stream, Tensor, TensorMut, TensorRef, Workspace};
 
 use super::view::matrix_of;
@@ -97,8 +97,7 @@ impl<'a> FrozenPass<'a> {
     /// Runs on the default stream, with a new output and a new workspace.
     pub(super) fn allocate_and_run(&self) -> Result<Tensor> {
         let (device, dtype) = (self.layers[0].device(), self.options.out_dtype());
-        let mut workspace =
-            Workspace::new(device, self.workspace_size()?).map_err(in_op(FORWARD))?;
+        let mut workspace = new_workspace(FORWARD, device, self.workspace_size()?)?;
         let mut out = new_output(FORWARD, device, dtype, self.output_shape()?)?;
         self.run(&device.default_stream(), out.view_mut(), &mut workspace)?;
         Ok(out)

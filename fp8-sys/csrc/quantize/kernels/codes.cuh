@@ -6,8 +6,6 @@
 #include "common/numbers.cuh"
 #include "quantize/params.h"
 
-#define FP8_UNROLL _Pragma("unroll")
-
 namespace fp8::quantize {
 
 constexpr uint32_t kInfinityBits = 0x7F800000;
