@@ -171,6 +171,7 @@ Divisors make_divisors(const Plan& plan, const Tiling& tiling) {
           Divisor::of(tiling.band * tiling.n_tiles),
           Divisor::of(tiling.band),
           Divisor::of((tiling.m_tiles - 1) % tiling.band + 1),
+          Divisor::of(tiling.cluster_blocks()),
           Divisor::of(tiling.splits),
           Divisor::of(tiling.stages),
           {},

@@ -70,7 +70,7 @@ struct Divisor {
 
 // The divisions that a Tiling calls for.
 struct Divisors {
-  Divisor gemm_tiles, batches, band_tiles, band, last_band, splits, stages;
+  Divisor gemm_tiles, batches, band_tiles, band, last_band, cluster_blocks, splits, stages;
   Divisor old_subtiles;  // The subtiles of old values in a stage.
   Divisor cluster_m;     // The rows of A in a cluster tile.
 };

@@ -128,9 +128,10 @@ struct KernelShape {
   // A block that has an SM to itself starts with 168 registers a thread. Through setmaxnreg, its
   // producer warpgroup then keeps only what the consumers leave.
   FP8_HOST_DEVICE constexpr int producer_registers() const { return 3 * 168 - 2 * registers(); }
-  // Two warps load. setmaxnreg works on whole warpgroups, so where it is used two more warps idle.
+  // setmaxnreg works on whole warpgroups. Two warps load, so where it is used two more can store.
+  FP8_HOST_DEVICE constexpr int store_warps() const { return fits_twice() ? 0 : warpgroups(); }
   FP8_HOST_DEVICE constexpr int threads() const {
-    return warpgroups() * kWarpgroupThreads + (fits_twice() ? 2 * kWarpSize : kWarpgroupThreads);
+    return warpgroups() * kWarpgroupThreads + (fits_twice() ? 2 : 4) * kWarpSize;
   }
 
   // The values of K in a stage. A large tile of 16-bit values would leave too few stages of 128.

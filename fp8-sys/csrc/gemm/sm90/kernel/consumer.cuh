@@ -10,8 +10,8 @@ namespace fp8::gemm::sm90 {
 
 // What a warpgroup must know of a tile before its mainloop.
 struct Assignment {
-  KRange k;    // Empty past the last tile.
-  bool empty;  // None of the warpgroup's rows belongs to the tile's group.
+  KRange k;  // Empty past the last tile.
+  bool sits_out;
 };
 
 template <class Config>
@@ -21,8 +21,7 @@ FP8_DEVICE Assignment find_assignment(const Params& params, const WorkQueue& que
     return {cluster_tile_at(params, turn) < params.tiling.cluster_tiles() ? launch_k : KRange{},
             false};
   const auto [tile, k] = next_work<Config>(params, queue, turn);
-  const int m = params.swap_ab ? tile.col : tile.row + warpgroup.first_atom() * kAtomRows;
-  return {k, m >= tile.m_end};
+  return {k, sits_out(params, tile, warpgroup)};
 }
 
 template <class Config>
@@ -35,7 +34,7 @@ FP8_DEVICE void consume(const Params& params, SharedStorage<Config>& shared,
   wait_for_previous_kernel();
 
   for (uint32_t turn = 0;; ++turn) {
-    const auto [k, empty] = find_assignment(params, shared.queue, warpgroup, turn, launch_k);
+    const auto [k, idle] = find_assignment(params, shared.queue, warpgroup, turn, launch_k);
     const int blocks = k.size();
     if (blocks == 0) break;
     const uint32_t phase = turn / Config::kTeams % 2;
@@ -50,7 +49,7 @@ FP8_DEVICE void consume(const Params& params, SharedStorage<Config>& shared,
 
     mainloop.start_tile(k);
     OldValues<Config> old(params, mainloop);
-    if (Config::shape().skips_empty_atoms() && empty) {
+    if (idle) {
       mainloop.sit_out(blocks);
       shared.inputs_full[team].wait(phase);
     } else {
@@ -58,7 +57,7 @@ FP8_DEVICE void consume(const Params& params, SharedStorage<Config>& shared,
       Tile tile{};
       mainloop.run(accum, blocks, [&] {
         if (kPingPong && warpgroup.lane() == 0) shared.mainloop_turn[team ^ 1].arrive();
-        tile = prepare_epilogue(shared, warpgroup, phase);
+        tile = prepare_epilogue(params, shared, warpgroup, phase);
       });
       SubtileRange subtiles;
       if constexpr (Config::shape().can_split()) {
@@ -71,8 +70,7 @@ FP8_DEVICE void consume(const Params& params, SharedStorage<Config>& shared,
     __syncwarp();
     if (warpgroup.lane() == 0) shared.inputs_empty[team].arrive();
   }
-  // Shared memory must outlive the stores that read it.
-  if (cute::elect_one_sync()) cute::tma_store_wait<0>();
+  Stores<Config>(params, shared, warpgroup).finish();
 }
 
 }  // namespace fp8::gemm::sm90

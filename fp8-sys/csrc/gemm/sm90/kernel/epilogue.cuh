@@ -1,19 +1,15 @@
 // The epilogue: a warpgroup scales its accumulators, and stores them one subtile at a time.
 //
-// The subtiles pass through the warpgroup's staging buffers in turn, and warp i issues the TMA
-// copies of buffer i. With a buffer for each, the next mainloop starts while TMA is still storing.
+// The subtiles pass through the warpgroup's staging buffers in turn. With a buffer for each, the
+// next mainloop starts while TMA is still storing.
 #pragma once
 
 #include "gemm/sm90/kernel/gate.cuh"
 #include "gemm/sm90/kernel/old_values.cuh"
 #include "gemm/sm90/kernel/staging.cuh"
+#include "gemm/sm90/kernel/stores.cuh"
 
 namespace fp8::gemm::sm90 {
-
-// The subtiles that a warpgroup stores: all of its own, unless K is split.
-struct SubtileRange {
-  int first = 0, step = 1;
-};
 
 template <class Config, class Policy>
 class Epilogue {
@@ -25,7 +21,7 @@ class Epilogue {
                       Warpgroup<Config> warpgroup, const Tile& tile, OldValues<Config>& old)
       : params_(params),
         policy_(policy),
-        shared_(shared),
+        stores_(params, shared, warpgroup),
         inputs_(shared.inputs[warpgroup.team()]),
         warpgroup_(warpgroup),
         tile_(tile),
@@ -95,7 +91,7 @@ class Epilogue {
 
   FP8_DEVICE void store_subtile(Values& values, int index) {
     const Part subtile = subtile_at(index);
-    acquire_buffer();
+    if (!Policy::kStraight && Config::kSubtiles > 1 && reusing_) stores_.acquire(slot_);
     if constexpr (Policy::may_add) {
       if (policy_.add)
         with_buffer<2>(subtile, find_old_values(subtile, index),
@@ -106,13 +102,6 @@ class Epilogue {
                    [&](auto buffer) { buffer.write(values, inputs_.multiplier); });
     send(subtile);
     if (++slot_ == params_.tiling.buffers && !Policy::kStraight) slot_ = 0, reusing_ = true;
-  }
-
-  // Waits until TMA has read what the next buffer held.
-  FP8_DEVICE void acquire_buffer() const {
-    if (Policy::kStraight || Config::kSubtiles == 1 || !reusing_) return;
-    if (warpgroup_.leads(slot_)) cute::tma_store_wait<0>();
-    warpgroup_.sync();
   }
 
   FP8_DEVICE uint8_t* find_old_values(const Part& subtile, int index) {
@@ -158,29 +147,23 @@ class Epilogue {
   FP8_DEVICE uint32_t find_amax(const Part& subtile, const Values& values) const {
     const int rows = subtile.rows_inside() - warpgroup_.upper_row();
     const int cols = subtile.cols_inside() - warpgroup_.left_col();
-    uint32_t of_row[2] = {};
+    float of_row[2] = {};
 #pragma unroll
     for (int i = 0; i < Values::kSize; ++i) {
-      uint32_t& amax = of_row[i / 2 % 2];
-      if (i / 4 * 8 + i % 2 < cols) amax = max(amax, magnitude_bits(values.values[i]));
+      float& amax = of_row[i / 2 % 2];
+      if (i / 4 * 8 + i % 2 < cols) amax = abs_max(amax, values.values[i]);
     }
-    return max(rows > 0 ? of_row[0] : 0, rows > 8 ? of_row[1] : 0);
+    return magnitude_bits(abs_max(rows > 0 ? of_row[0] : 0, rows > 8 ? of_row[1] : 0));
   }
 
-  // Each subtile leaves at once. All the SMs store at the same time, so L2 is what limits them, and
-  // the next tile's loads wait behind the stores.
   FP8_DEVICE void send(const Part& subtile) const {
-    uint8_t* const buffer = buffer_at(slot_);
-    cute::tma_store_fence();
-    warpgroup_.sync();
     if constexpr (Policy::may_lack_tma) {
-      if (!policy_.by_tma) return subtile.template copy_by_threads<true>(warpgroup_, buffer);
+      if (!policy_.by_tma) {
+        warpgroup_.sync();
+        return subtile.template copy_by_threads<true>(warpgroup_, buffer_at(slot_));
+      }
     }
-    if (!warpgroup_.leads(slot_)) return;
-    subtile.for_each_box([&](const CUtensorMap* map, int offset, OutputCorner at) {
-      cute::SM90_TMA_STORE_4D::copy(map, buffer + offset, at.n, at.row, at.more_rows, at.batch);
-    });
-    cute::tma_store_arrive();
+    stores_.send(subtile, slot_, buffer_at(slot_));
   }
 
   FP8_DEVICE bool tracks_amax() const {
@@ -190,16 +173,14 @@ class Epilogue {
     return Part(params_, policy_, tile_, warpgroup_.first_atom(), index);
   }
   FP8_DEVICE uint8_t* buffer_at(int slot) const {
-    const int index = Config::kWarpgroups == 1 ? 0 : warpgroup_.index;
-    const int bytes =
-        Policy::kStraight ? kAtomRows * Config::kSubtileCols * policy_.bytes : params_.buffer_bytes;
-    return reinterpret_cast<uint8_t*>(&shared_) + params_.staging_offset +
-           index * params_.warpgroup_staging_bytes + slot * bytes;
+    return stores_.buffer_at(slot, Policy::kStraight
+                                       ? kAtomRows * Config::kSubtileCols * policy_.bytes
+                                       : params_.buffer_bytes);
   }
 
   const Params& params_;
   const Policy policy_;
-  SharedStorage<Config>& shared_;
+  const Stores<Config> stores_;
   const EpilogueInputs<Config>& inputs_;
   Warpgroup<Config> warpgroup_;
   const Tile tile_;
@@ -211,11 +192,10 @@ class Epilogue {
 
 // The start of the epilogue, which runs under the tile's last wgmma. It frees all the buffers.
 template <class Config>
-FP8_DEVICE Tile prepare_epilogue(SharedStorage<Config>& shared, Warpgroup<Config> warpgroup,
-                                 uint32_t phase) {
+FP8_DEVICE Tile prepare_epilogue(const Params& params, SharedStorage<Config>& shared,
+                                 Warpgroup<Config> warpgroup, uint32_t phase) {
   shared.inputs_full[warpgroup.team()].wait(phase);
-  if (cute::elect_one_sync()) cute::tma_store_wait<0>();
-  warpgroup.sync();
+  Stores<Config>(params, shared, warpgroup).acquire_all();
   return shared.inputs[warpgroup.team()].tile;
 }
 

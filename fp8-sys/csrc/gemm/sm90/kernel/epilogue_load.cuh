@@ -58,7 +58,7 @@ template <class Config>
 FP8_DEVICE void load_epilogue_inputs(const Params& params, SharedStorage<Config>& shared,
                                      const Work& work, uint32_t turn) {
   const Tile& tile = work.tile;
-  const bool zeros = work.is_all_zeros(params);
+  const bool zeros = !Config::kGated && work.is_all_zeros(params);
   const uint32_t team = turn % Config::kTeams, phase = turn / Config::kTeams % 2;
   EpilogueInputs<Config>& inputs = shared.inputs[team];
   // The loads start before the wait, since they take longer than the mainloop of a short K.

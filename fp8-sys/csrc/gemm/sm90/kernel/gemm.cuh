@@ -4,9 +4,11 @@
 //   consumers       One or two warpgroups, in teams that share a tile. Mainloop, then epilogue.
 //   producer        The next warp. One thread loads A and B into the pipeline's stages.
 //   epilogue load   The warp after that. It loads each tile's scales and bias, and schedules
-//   groups.
+//                   the tiles of groups.
+//   store           In a block that has an SM to itself, one more warp for each warpgroup. It sends
+//                   the subtiles that the warpgroup has staged, and meets it at named barriers.
 //
-// The roles meet only at these mbarriers in shared memory (`SharedStorage`):
+// The other roles meet only at these mbarriers in shared memory (`SharedStorage`):
 //
 //   barrier          who waits          who arrives
 //   stage_full       consumers          the producer, and the bytes of TMA, a peer's multicast too;
@@ -45,7 +47,7 @@ struct KernelConfig {
   static constexpr int kTeamWarpgroups = shape().team_warpgroups(), kAtoms = shape().atoms();
   static constexpr int kSubtileCols = shape().subtile_cols(), kSubtiles = shape().subtiles();
   static constexpr int kAtomSubtiles = kSubtiles / kAtoms;
-  static constexpr int kStageBytes = shape().stage_bytes();
+  static constexpr int kStageBytes = shape().stage_bytes(), kStoreWarps = shape().store_warps();
 };
 
 template <class Config>
@@ -82,6 +84,8 @@ __global__ __launch_bounds__(Config::shape().threads(), Config::shape().fits_twi
       if (cute::elect_one_sync()) Producer<Config>(params, shared).run();
     } else if (warp == kEpilogueLoadWarp) {
       run_epilogue_load_warp(params, shared);
+    } else if constexpr (Config::kStoreWarps > 0) {
+      Stores<Config>(params, shared, {warp - kEpilogueLoadWarp - 1}).run_store_warp();
     }
   } else {
     if constexpr (!Config::shape().fits_twice())

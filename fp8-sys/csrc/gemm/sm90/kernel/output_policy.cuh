@@ -18,11 +18,11 @@ struct FixedOutput {
 };
 
 // The commonest case, as straight-line code. Branches would take a third of its time.
-template <int Bytes, bool SwapAB>
-struct StraightOutput : FixedOutput<Bytes, SwapAB> {
+template <int Bytes, bool SwapAB, bool Add = false>
+struct StraightOutput : FixedOutput<Bytes, SwapAB, Add> {
   static constexpr fp8_dtype dtype = Bytes == 1 ? FP8_DTYPE_E4M3 : FP8_DTYPE_BF16;
   static constexpr bool kStraight = true;
-  static constexpr uint32_t bits = FixedOutput<Bytes, SwapAB>::bits | OutputKind::kStraight;
+  static constexpr uint32_t bits = FixedOutput<Bytes, SwapAB, Add>::bits | OutputKind::kStraight;
 };
 
 // Any output. Its epilogue is one loop that decides everything at run time, which is slower.
@@ -67,7 +67,8 @@ FP8_DEVICE void with_output_policy(OutputKind kind, Use use) {
     if (use_if_fitting(FixedOutput<4, false>{})) return;
   }
   if constexpr (kShape.has_every_policy() && kShape.teams() == 1) {
-    if (use_if_fitting(FixedOutput<2, false, true>{}) ||
+    if (use_if_fitting(StraightOutput<2, false, true>{}) ||
+        use_if_fitting(FixedOutput<2, false, true>{}) ||
         use_if_fitting(FixedOutput<4, false, true>{}))
       return;
   }

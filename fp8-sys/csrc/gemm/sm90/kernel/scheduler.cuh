@@ -15,7 +15,7 @@ FP8_DEVICE bool is_grouped(const Params& params) {
 
 // The number of the cluster tile that this cluster takes at one of its turns.
 FP8_DEVICE uint32_t cluster_tile_at(const Params& params, uint32_t turn) {
-  return __clusterIdx().x + turn * params.tiling.clusters;
+  return params.by.cluster_blocks.quotient(blockIdx.x) + turn * params.tiling.clusters;
 }
 
 // This block's tile within its cluster tile. Ranks run down the rows, of which there are 1, 2 or 4.

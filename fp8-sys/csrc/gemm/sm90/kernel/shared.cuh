@@ -51,8 +51,9 @@ struct alignas(kSwizzleBytes) SharedStorage {
       init_all(inputs_full, kWarpSize);
       init_all(inputs_empty, kTeamWarps);
       init_all(mainloop_turn, kTeamWarps);
-      if (params.batch.grouped())
-        queue.init((Config::kWarpgroups * kWarpgroupWarps + 2) * params.tiling.multicast_blocks());
+      const int warps = Config::kWarpgroups * kWarpgroupWarps + 2 +
+                        Config::kStoreWarps * params.out_kind.has(OutputKind::kTma);
+      if (params.batch.grouped()) queue.init(warps * params.tiling.multicast_blocks());
     }
     cutlass::arch::fence_barrier_init();
   }

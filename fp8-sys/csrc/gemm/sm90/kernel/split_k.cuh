@@ -73,8 +73,7 @@ FP8_DEVICE SubtileRange reduce_splits(const Params& params, SharedStorage<Config
       }
     }
   });
-  const uint32_t distance = rank + warpgroup.index * Config::kSubtiles * (splits - 1);
-  return {int(distance - params.by.splits.quotient(distance) * splits), splits};
+  return find_own_subtiles(params, warpgroup);
 }
 
 }  // namespace fp8::gemm::sm90

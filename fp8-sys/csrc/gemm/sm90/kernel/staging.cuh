@@ -10,10 +10,9 @@ namespace fp8::gemm::sm90 {
 template <class Config, int Bytes, bool SwapAB>
 class StagingBuffer {
   static constexpr int kOctets = Config::kSubtileCols / 8;
-  using Element =
-      std::conditional_t<Bytes == 4, float, std::conditional_t<Bytes == 2, uint16_t, uint8_t>>;
-  using Pair =
-      std::conditional_t<Bytes == 4, float2, std::conditional_t<Bytes == 2, uint32_t, uint16_t>>;
+  // 16-bit values move as matrices instead.
+  using Element = std::conditional_t<Bytes == 4, float, uint8_t>;
+  using Pair = std::conditional_t<Bytes == 4, float2, uint16_t>;
 
  public:
   using Values = Fragment<Config::kSubtileCols>;
@@ -23,14 +22,15 @@ class StagingBuffer {
 
   // Adds what the buffer holds.
   FP8_DEVICE void add_to(Values& values) const {
-    const auto add_as = [&](fp8_dtype dtype) {
+    if constexpr (Bytes == 2) {
+      dtype_ == FP8_DTYPE_BF16 ? add_matrices(values, FP8_DTYPE_BF16)
+                               : add_matrices(values, FP8_DTYPE_F16);
+    } else {
       for_each_pair(values, [&](float* pair, uint32_t row, uint32_t col) {
-        const float2 old = decode(load(row, col), dtype);
-        pair[0] += old.x;
-        pair[1] += old.y;
+        const float2 old = load(row, col);
+        pair[0] += old.x, pair[1] += old.y;
       });
-    };
-    Bytes == 4 || dtype_ == FP8_DTYPE_BF16 ? add_as(FP8_DTYPE_BF16) : add_as(FP8_DTYPE_F16);
+    }
     __syncwarp();
   }
 
@@ -69,14 +69,8 @@ class StagingBuffer {
     return *reinterpret_cast<T*>(buffer_ + offset);
   }
 
-  FP8_DEVICE Pair load(uint32_t row, uint32_t col) const {
-    if constexpr (!SwapAB) {
-      return at<Pair>(row, col);
-    } else if constexpr (Bytes == 4) {
-      return {at<Element>(row, col), at<Element>(row, col + 1)};
-    } else {
-      return at<Element>(row, col) | at<Element>(row, col + 1) << 8 * Bytes;
-    }
+  FP8_DEVICE float2 load(uint32_t row, uint32_t col) const {
+    return SwapAB ? float2{at<float>(row, col), at<float>(row, col + 1)} : at<float2>(row, col);
   }
 
   FP8_DEVICE void store(uint32_t row, uint32_t col, Pair pair) const {
@@ -89,11 +83,6 @@ class StagingBuffer {
     }
   }
 
-  FP8_DEVICE static float2 decode(float2 pair, fp8_dtype) { return pair; }
-  FP8_DEVICE static float2 decode(uint32_t pair, fp8_dtype dtype) {
-    return unpack_halves(pair, dtype);
-  }
-
   // The gate has applied multipliers of its own.
   FP8_DEVICE void write_codes(Values& values, float multiplier, fp8_dtype format) const {
     const float factor = Config::kGated ? 1.0f : multiplier;
@@ -102,27 +91,45 @@ class StagingBuffer {
     });
   }
 
-  // stmatrix writes 8×8 matrices of 16-bit values, four at a time, and can transpose them. Lane l
-  // gives the address of line l % 8 of matrix l / 8.
-  FP8_DEVICE void write_matrices(const Values& values, fp8_dtype dtype) const {
-    using Four = std::conditional_t<SwapAB, cute::SM90_U16x8_STSM_T, cute::SM90_U32x4_STSM_N>;
-    using Two = std::conditional_t<SwapAB, cute::SM90_U16x4_STSM_T, cute::SM90_U32x2_STSM_N>;
+  // ldmatrix and stmatrix move 8×8 matrices of 16-bit values, four at a time, and can transpose
+  // them. Lane l gives the address of line l % 8 of matrix l / 8. A last octet has only two.
+  template <class Visit>
+  FP8_DEVICE void for_each_matrices(Values& values, Visit visit) const {
     const uint32_t lane = warpgroup_.lane();
     const uint32_t row = warpgroup_.warp() * 16 + lane / 8 % 2 * 8 + (SwapAB ? 0 : lane % 8);
 #pragma unroll
     for (int octet = 0; octet < kOctets; octet += 2) {
       if (octet * 8 >= width_) break;
-      const auto pair = [&](int i) {
-        const float* first = values.values + octet * 4 + 2 * i;
-        return pack_halves(first[0], first[1], dtype);
-      };
-      auto& target = at<cute::uint128_t>(row, (octet + lane / 16) * 8 + (SwapAB ? lane % 8 : 0));
-      if (Config::kCols % 16 == 0 || (octet + 1 < kOctets && octet * 8 + 8 < width_)) {
-        Four::copy(pair(0), pair(1), pair(2), pair(3), target);
-      } else {
-        Two::copy(pair(0), pair(1), target);
-      }
+      visit(values.values + octet * 4,
+            at<cute::uint128_t>(row, (octet + lane / 16) * 8 + (SwapAB ? lane % 8 : 0)),
+            Config::kCols % 16 == 0 || (octet + 1 < kOctets && octet * 8 + 8 < width_));
     }
+  }
+
+  FP8_DEVICE void add_matrices(Values& values, fp8_dtype dtype) const {
+    using Four = std::conditional_t<SwapAB, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
+    using Two = std::conditional_t<SwapAB, cute::SM75_U16x4_LDSM_T, cute::SM75_U32x2_LDSM_N>;
+    for_each_matrices(values, [&](float* first, const cute::uint128_t& line, bool are_four) {
+      uint32_t pairs[4];
+      are_four ? Four::copy(line, pairs[0], pairs[1], pairs[2], pairs[3])
+               : Two::copy(line, pairs[0], pairs[1]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (i == 2 && !are_four) break;
+        const float2 old = unpack_halves(pairs[i], dtype);
+        first[2 * i] += old.x, first[2 * i + 1] += old.y;
+      }
+    });
+  }
+
+  FP8_DEVICE void write_matrices(Values& values, fp8_dtype dtype) const {
+    using Four = std::conditional_t<SwapAB, cute::SM90_U16x8_STSM_T, cute::SM90_U32x4_STSM_N>;
+    using Two = std::conditional_t<SwapAB, cute::SM90_U16x4_STSM_T, cute::SM90_U32x2_STSM_N>;
+    for_each_matrices(values, [&](const float* first, cute::uint128_t& line, bool are_four) {
+      const auto pair = [&](int i) { return pack_halves(first[2 * i], first[2 * i + 1], dtype); };
+      are_four ? Four::copy(pair(0), pair(1), pair(2), pair(3), line)
+               : Two::copy(pair(0), pair(1), line);
+    });
   }
 
   const int width_;

@@ -20,7 +20,8 @@ struct Box {
 
   FP8_DEVICE int offset(int m, int byte) const {
     const int mask = (pitch & (pitch - 1)) == 0 ? (pitch - 1) & ~15 : 0;
-    return start + m * pitch + (byte ^ (m * pitch >> 3 & mask));
+    // In this form, the compiler sees that a thread's addresses differ mostly by constants.
+    return start + m * pitch + (byte & 15) + ((byte & ~15) ^ ((m & 7) * pitch >> 3 & mask));
   }
 };
 

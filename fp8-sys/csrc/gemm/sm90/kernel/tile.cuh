@@ -83,8 +83,37 @@ struct Warpgroup {
   // Whether this is the one elected thread of that warp.
   FP8_DEVICE bool leads(int warp) const { return warp_index == warp && cute::elect_one_sync(); }
 
-  FP8_DEVICE void sync() const { cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, index); }
+  // Each warpgroup has named barriers of its own. `threads` counts all who meet at one.
+  FP8_DEVICE void sync(int barrier = 0, int threads = kWarpgroupThreads) const {
+    asm volatile("bar.sync %0, %1;" ::"r"(id_of(barrier)), "r"(threads) : "memory");
+  }
+  FP8_DEVICE void arrive(int barrier, int threads) const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id_of(barrier)), "r"(threads) : "memory");
+  }
+  // __syncthreads uses the first.
+  FP8_DEVICE int id_of(int barrier) const { return 1 + barrier * Config::kWarpgroups + index; }
 };
+
+// Whether a warpgroup skips a tile, since none of its rows belongs to the tile's group.
+template <class Config>
+FP8_DEVICE bool sits_out(const Params& params, const Tile& tile, Warpgroup<Config> warpgroup) {
+  const int m = params.swap_ab ? tile.col : tile.row + warpgroup.first_atom() * kAtomRows;
+  return Config::shape().skips_empty_atoms() && params.batch.grouped() && m >= tile.m_end;
+}
+
+// The subtiles that a warpgroup stores: all of its own, unless K is split.
+struct SubtileRange {
+  int first = 0, step = 1;
+};
+
+// Under split-K, the subtiles of a tile are dealt out to the blocks of the cluster.
+template <class Config>
+FP8_DEVICE SubtileRange find_own_subtiles(const Params& params, Warpgroup<Config> warpgroup) {
+  const int splits = params.tiling.splits;
+  const uint32_t distance =
+      cute::block_rank_in_cluster() + warpgroup.index * Config::kSubtiles * (splits - 1);
+  return {int(distance - params.by.splits.quotient(distance) * splits), splits};
+}
 
 template <class Config>
 using Accumulators = Fragment<Config::kCols>[Config::kAtoms];
