@@ -22,10 +22,11 @@ class Layer:
         x, w = (torch.randint(-2, 3, (rows, 256)).float() for rows in (m, 48))
         self.expected = x @ w.T
         self.x, self.w = (t.to(torch.float8_e4m3fn).to(device) for t in (x, w))
-        self.one = torch.ones((), device=device)
+        # With one scale for each tensor, an Ada would use cuBLASLt, which has no plans.
+        self.scales = torch.ones(m, 1, device=device), torch.ones(1, 48, device=device)
 
     def run(self):
-        return scaled_mm(self.x, self.w.T, self.one, self.one, out_dtype=torch.float32)
+        return scaled_mm(self.x, self.w.T, *self.scales, out_dtype=torch.float32)
 
     def check(self):
         assert torch.equal(self.run().cpu(), self.expected)

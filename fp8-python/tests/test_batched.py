@@ -2,7 +2,14 @@ import pytest
 import torch
 from exact import BF16, E5M2, F32, codes, scales, values
 
-from fp8_torch import autotune, bmm_fp8, last_backend, reset_autotune, scaled_grouped_mm
+from fp8_torch import (
+    autotune,
+    bmm_fp8,
+    compute_capability,
+    last_backend,
+    reset_autotune,
+    scaled_grouped_mm,
+)
 
 G, M, N, K = 3, 20, 144, 256
 
@@ -50,7 +57,9 @@ def test_each_back_end_serves_a_batch_tuned_or_not(backend):
     a_scale, b_scale = scales(device="cuda"), scales(device="cuda")
     expected = (values(a, a_scale) @ values(b, b_scale)).to(BF16)
     assert torch.equal(bmm_fp8(a, b, a_scale, b_scale, BF16, backend=backend), expected)
-    assert last_backend() == backend.replace("auto", "cutlass")
+    gpu = compute_capability()
+    chosen = "cutlass" if gpu < (8, 9) or gpu == (9, 0) else "cublaslt"
+    assert last_backend() == backend.replace("auto", chosen)
     try:
         with autotune(vendors=True):
             assert torch.equal(bmm_fp8(a, b, a_scale, b_scale, BF16, backend=backend), expected)

@@ -15,7 +15,9 @@ from .._matmul import scaled_mm
 from .._ops import Op
 from .._quantize import Quantized, amax, quantize, quantize_both
 from .._recipe import RecipeName
+from .._settings import Backend
 from .._sources import Granularity, Scaled, Source
+from .._stored import ROW_ALIGNMENT
 from ._kept import kept
 
 
@@ -106,12 +108,14 @@ def multiply(
     add: bool = False,
 ) -> Tensor:
     """`a @ b.T + bias`, at any sizes."""
+    # At such a K a whole pass never goes to cuBLASLt, but these padded copies would, on an Ada.
+    backend: Backend = "cutlass" if a[0].shape[-1] % ROW_ALIGNMENT else "auto"
     return scaled_mm(
         *(a[0], b[0].T, a[1], b[1].T, bias, None, dtype, fast_accum),
         out=out,
         add_to_output=add,
         pad_k=True,
-        backend="reference" if emulate else "auto",
+        backend="reference" if emulate else backend,
     )
 
 
