@@ -148,8 +148,7 @@ void map_output(const BatchedMatrix& out, const KernelShape& shape, Params& para
     params.old_stages = ceil_div(shape.warpgroups() * shape.subtiles(), old_subtiles);
   }
   if ((params.out.dtype == FP8_DTYPE_BF16 || params.out.dtype == FP8_DTYPE_E4M3) &&
-      params.tiling.splits == 1 && params.tiling.buffers == shape.subtiles() &&
-      (shape.gated || !(shape.is_block_scaled() && params.out.bias))) {
+      params.tiling.splits == 1 && params.tiling.buffers == shape.subtiles()) {
     params.out_kind.bits |= OutputKind::kStraight;
   }
   const int whole = params.swap_ab ? shape.subtile_cols() : std::min(shape.subtile_cols(), line);

@@ -21,8 +21,7 @@ struct TiledOperand : Operand {
 // What decides the epilogue's policy. It is one word, so that the choice takes one comparison.
 struct OutputKind {
   static constexpr uint32_t kSwapAB = 8, kAdd = 16, kTma = 32, kAmax = 64;
-  // The commonest case: bf16 or E4M3, a buffer for each subtile, no split, and no bias beside block
-  // scales.
+  // The commonest case: bf16 or E4M3, a buffer for each subtile, and no split.
   static constexpr uint32_t kStraight = 128;
   // The values to add to come through the pipeline's stages.
   static constexpr uint32_t kOldInStages = 256;

@@ -25,7 +25,7 @@ constexpr int kSwizzleBytes = 1024;
 
 // A line of the 128-byte swizzle.
 constexpr int kLineBytes = 128;
-// The most staging buffers that a warpgroup's epilogue uses. Each warp sends one.
+// The most staging buffers that a warpgroup's epilogue uses: one for each of its warps.
 constexpr int kMaxBuffers = kWarpgroupWarps;
 // Block scales are loaded for this many blocks of K at a time.
 constexpr int kScaleChunk = 4;
@@ -172,10 +172,8 @@ struct KernelShape {
   FP8_HOST_DEVICE constexpr int subtiles() const {
     return atoms() * ceil_div(out_cols(), subtile_cols());
   }
-  // A ping-pong kernel hides its epilogue, and one subtile has few branches to save.
-  FP8_HOST_DEVICE constexpr bool has_straight_epilogue() const {
-    return teams() == 1 && subtiles() > 1;
-  }
+  // Whether there can be a staging buffer for each subtile, as a straight-line epilogue needs.
+  FP8_HOST_DEVICE constexpr bool can_stage_whole_tile() const { return subtiles() <= kMaxBuffers; }
   // Whether the epilogue has a fixed policy for every type of output, unless under swap-AB.
   FP8_HOST_DEVICE constexpr bool has_every_policy() const {
     const bool common =

@@ -27,7 +27,12 @@ class Epilogue {
         tile_(tile),
         old_(old) {}
 
-  FP8_DEVICE void store(const Accumulators<Config>& accum, SubtileRange range) {
+  FP8_DEVICE void store(Accumulators<Config>& accum, SubtileRange range) {
+    if constexpr (Policy::kStraight && !Config::kGated) {
+      // Block scales were applied in the promotion, which leaves only the bias, if there is one.
+      if (!Config::kBlockScaled || params_.out.bias)
+        scale_all(accum, std::make_index_sequence<Config::kAtoms>{});
+    }
     if constexpr (Policy::kFixed) {
       store_unrolled(accum, range, std::make_index_sequence<Config::kSubtiles>{});
     } else {
@@ -47,6 +52,16 @@ class Epilogue {
   }
 
  private:
+  // If no subtile has to wait for a buffer, one pass is fastest. Its atoms share their loads.
+  template <size_t... Atom>
+  FP8_DEVICE void scale_all(Accumulators<Config>& accum, std::index_sequence<Atom...>) const {
+    const Scaler<Config, Policy::swap_ab> scalers[] = {{inputs_, warpgroup_, Atom}...};
+#pragma unroll
+    for (int col = 0; col < Config::kCols; col += 8)
+      (scalers[Atom].apply(col, accum[Atom].values + col / 2, accum[Atom].values + col / 2), ...);
+    (accum[Atom].fence_registers(), ...);
+  }
+
   template <size_t... Index>
   FP8_DEVICE void store_unrolled(const Accumulators<Config>& accum, SubtileRange range,
                                  std::index_sequence<Index...>) {
@@ -74,8 +89,7 @@ class Epilogue {
     constexpr int kAtom = Index / Config::kAtomSubtiles;
     constexpr int kFirstCol = Index % Config::kAtomSubtiles * Config::kSubtileCols;
     constexpr int kEndCol = std::min(kFirstCol + Config::kSubtileCols, int(Config::kCols));
-    // Block scales were applied in the promotion, which leaves only the bias, if there is one.
-    constexpr bool kDone = Config::kGated || (Config::kBlockScaled && Policy::kStraight);
+    constexpr bool kDone = Config::kGated || Policy::kStraight;
     const Scaler<Config, SwapAB> scaler(inputs_, warpgroup_, kAtom);
 #pragma unroll
     for (int col = kFirstCol; col < kEndCol; col += 8) {

@@ -46,7 +46,8 @@ FP8_DEVICE void with_output_policy(OutputKind kind, Use use) {
     return fits;
   };
   const auto use_16_bits = [&](auto swap_ab) {
-    if constexpr (Config::shape().has_straight_epilogue()) {
+    // One subtile has few branches to save.
+    if constexpr (Config::shape().can_stage_whole_tile() && Config::kSubtiles > 1) {
       if (use_if_fitting(StraightOutput<2, swap_ab()>{})) return true;
     }
     return use_if_fitting(FixedOutput<2, swap_ab()>{});
@@ -57,11 +58,12 @@ FP8_DEVICE void with_output_policy(OutputKind kind, Use use) {
   if constexpr (!kShape.never_swaps_ab()) {
     if (use_16_bits(std::true_type{})) return;
   }
-  if constexpr (kShape.has_every_policy() || kShape.gated) {
-    // Two ping-pong teams have no room for a buffer for each subtile.
-    using Codes =
-        std::conditional_t<kShape.teams() == 1, StraightOutput<1, false>, FixedOutput<1, false>>;
-    if (use_if_fitting(Codes{})) return;
+  if constexpr ((kShape.has_every_policy() || kShape.gated) && kShape.can_stage_whole_tile()) {
+    if (use_if_fitting(StraightOutput<1, false>{})) return;
+  }
+  // Two ping-pong teams have room for a buffer for each subtile only at the cost of a stage.
+  if constexpr (kShape.has_every_policy() && kShape.teams() == 2) {
+    if (use_if_fitting(FixedOutput<1, false>{})) return;
   }
   if constexpr (kShape.has_every_policy()) {
     if (use_if_fitting(FixedOutput<4, false>{})) return;

@@ -57,9 +57,9 @@ void add_plans(const Kernel& kernel, std::vector<Plan>& plans) {
           Strategy strategy{&kernel,        swap_ab,   cluster.rows, cluster.cols,
                             cluster.splits, half_smem, persistent,   false};
           plans.emplace_back(strategy);
-          // Only a cooperative block's next tile waits for the epilogue.
+          // A cooperative block's next tile waits for the epilogue. At a short K, so does a team's.
           strategy.stages_whole_tile =
-              persistent && shape.schedule == Schedule::kCooperative && shape.subtiles() > 1;
+              persistent && shape.schedule != Schedule::kSolo && shape.subtiles() > 1;
           if (strategy.stages_whole_tile) plans.emplace_back(strategy);
         }
       }
