@@ -3,7 +3,8 @@
 //   fit fp8-sys/csrc/gemm/sm90/planner/costs.h STEPS FEATURES < sweeps
 //
 // Every fifth problem stays out of the fit, to show how well it carries over. The file FEATURES is
-// written for `train.py`.
+// written for `train.py`. A problem with no timings takes the planner's present estimates instead,
+// so that a fit to a small sweep keeps its choice there.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -53,6 +54,16 @@ To convert(const From& from) {
   return to;
 }
 
+void add_present_estimates(Case& untimed) {
+  auto& [device, problem, timings] = untimed;
+  for (const auto* base : fp8::gemm::rank_plans(all_plans(), problem, device)) {
+    if (timings.size() == fp8::gemm::kCorrectedPlans) break;
+    const Plan* plan = static_cast<const Plan*>(base);
+    timings.push_back({plan, list_scenarios(*plan, problem, device),
+                       *plan->estimate(problem, device) * plan->correction(problem, device)});
+  }
+}
+
 std::vector<Case> read_cases(std::istream& input) {
   std::map<std::string, const Plan*> plans;
   for (const auto* plan : all_plans()) plans[plan->name] = static_cast<const Plan*>(plan);
@@ -67,8 +78,9 @@ std::vector<Case> read_cases(std::istream& input) {
           {plan, list_scenarios(*plan, cases.back().problem, device), time});
     }
   }
-  const auto useless = [](const Case& c) { return c.timings.empty(); };
-  cases.erase(std::remove_if(cases.begin(), cases.end(), useless), cases.end());
+  for (Case& untimed : cases) {
+    if (untimed.timings.empty()) add_present_estimates(untimed);
+  }
   return cases;
 }
 

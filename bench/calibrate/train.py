@@ -1,11 +1,14 @@
-"""Trains the planner's correction, and prints `weights.h`: python train.py FEATURES.
+"""Trains the planner's correction, and prints `weights.h`: python train.py FEATURES [HEADER].
 
-`fit` writes that file. Every fifth problem stays out of a first training, to show how well the
-correction carries over. The weights come from a second one, on all of them.
+`fit` writes the features. With the present `weights.h` as HEADER, it fine-tunes those weights.
+Every fifth problem stays out of a first training, to show how well the correction carries over.
+The weights come from a second one, on all of them.
 """
 
+import re
 import sys
 import textwrap
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +17,9 @@ from torch import Tensor, nn
 
 WIDTHS = (64, 32)
 MAX_LOG_CORRECTION = 0.3
-STEPS, BATCH, WEIGHT_DECAY = 14000, 96, 0.15
+BATCH = 96
+# The steps, the peak learning rate and the weight decay.
+TRAINING, FINE_TUNING = (14000, 8e-3, 0.15), (4000, 1.5e-3, 0.0)
 # These three mean what they do in fit.cpp.
 SOFTNESS, CLIFF_WEIGHT, ACCURACY_WEIGHT = 0.012, 8, 10
 
@@ -36,13 +41,24 @@ class Timings(NamedTuple):
         return self.time - self.time.where(self.exists, torch.inf).amin(1, keepdim=True)
 
 
-def read(path: str) -> tuple[Timings, Tensor, Tensor]:
+def read_header(path: str) -> list[Tensor]:
+    """The centres, the scales and then the layers, as `print_header` wrote them."""
+    arrays = re.findall(r"\[(\d+)\] = \{(.*?)\}", Path(path).read_text(), re.DOTALL)
+    return [
+        torch.tensor([float(number) for number in numbers.split(",")]).view(-1, int(width))
+        for width, numbers in arrays
+    ]
+
+
+def read(path: str, start: list[Tensor]) -> tuple[Timings, Tensor, Tensor]:
     """Also returns the centres and the scales that have mapped each feature to [-1, 1]."""
     lines = torch.from_numpy(np.loadtxt(path, dtype=np.float32))
     lines[:, 2:4].log_()
     least, most = lines[:, 4:].aminmax(dim=0)
     centres, scales = (least + most) / 2, 2 / (most - least).clamp(min=1e-3)
-    lines[:, 4:] = (lines[:, 4:] - centres) * scales
+    if start:
+        centres, scales = start[0][0], start[1][0]
+    lines[:, 4:] = ((lines[:, 4:] - centres) * scales).clamp(-1, 1)
     counts = lines[:, 0].long().bincount()
     table = nn.utils.rnn.pad_sequence(list(lines.split(counts.tolist())), batch_first=True)
     exists = torch.arange(table.shape[1]) < counts[:, None]
@@ -66,7 +82,7 @@ def loss(estimates: Tensor, timings: Timings) -> Tensor:
     return ranking + ACCURACY_WEIGHT * nn.functional.smooth_l1_loss(errors, 0 * errors, beta=0.03)
 
 
-def train(timings: Timings) -> nn.Sequential:
+def train(timings: Timings, start: list[Tensor]) -> nn.Sequential:
     torch.manual_seed(0)
     network = nn.Sequential(
         nn.Linear(timings.features.shape[-1], WIDTHS[0]),
@@ -75,9 +91,12 @@ def train(timings: Timings) -> nn.Sequential:
         nn.ReLU(),
         nn.Linear(WIDTHS[1], 1),
     )
-    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=WEIGHT_DECAY)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 8e-3, STEPS)
-    for _ in range(STEPS):
+    for layer, values in zip(network[::2], start[2:], strict=False):
+        layer.load_state_dict({"weight": values[:-1].T, "bias": values[-1]})
+    steps, rate, decay = FINE_TUNING if start else TRAINING
+    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=decay)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, steps)
+    for _ in range(steps):
         batch = timings.select(torch.randint(len(timings.time), [BATCH]))
         optimizer.zero_grad()
         torch.autograd.backward(loss(correct(network, batch), batch))
@@ -115,13 +134,14 @@ def print_header(network: nn.Sequential, centres: Tensor, scales: Tensor) -> Non
     print("// clang-format on\n\n}  // namespace fp8::gemm::sm90")
 
 
-def main(path: str) -> None:
-    timings, centres, scales = read(path)
+def main(path: str, header: str | None = None) -> None:
+    start = read_header(header) if header else []
+    timings, centres, scales = read(path, start)
     is_held_out = torch.arange(len(timings.time)) % 5 == 4
     held_out = timings.select(is_held_out)
     report("Without the correction", held_out.estimate, held_out)
-    report("With it", correct(train(timings.select(~is_held_out)), held_out), held_out)
-    print_header(train(timings), centres, scales)
+    report("With it", correct(train(timings.select(~is_held_out), start), held_out), held_out)
+    print_header(train(timings, start), centres, scales)
 
 
 if __name__ == "__main__":
