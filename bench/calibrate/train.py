@@ -91,7 +91,7 @@ def train(timings: Timings, start: list[Tensor]) -> nn.Sequential:
         nn.ReLU(),
         nn.Linear(WIDTHS[1], 1),
     )
-    for layer, values in zip(network[::2], start[2:], strict=False):
+    for layer, values in zip(list(network)[::2], start[2:], strict=False):
         layer.load_state_dict({"weight": values[:-1].T, "bias": values[-1]})
     steps, rate, decay = FINE_TUNING if start else TRAINING
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=decay)
