@@ -16,7 +16,7 @@ namespace {
 
 constexpr size_t kPoolBytes = size_t{4} << 30, kPatternBytes = 8 << 20;
 // The planner's favourites, and some from further down, which keep a fit from promoting those.
-constexpr size_t kFavourites = 32, kOthers = 12, kOthersFrom = 120;
+constexpr size_t kFavourites = 32, kOthers = 12, kOthersFrom = 160;
 constexpr int kRounds = 2;
 constexpr double kGraphMicroseconds = 300;
 // The card lowers its clock over milliseconds, so problems that reach its power limit run for
@@ -26,6 +26,9 @@ constexpr double kPowerLimitedProducts = 2.5e10, kPowerLimitedMicroseconds = 200
 // of a group's popularity.
 constexpr double kSkews[] = {0, 0.15, 1.2};
 constexpr int kRoutings = std::size(kSkews);
+// With so few rows, the best plan is the one that overlaps its neighbours best. In a model those
+// are small kernels, so in half of these problems a norm comes before each call.
+constexpr int kDecodeRows = 64;
 
 void check(cudaError_t result) {
   if (result == cudaSuccess) return;
@@ -92,6 +95,7 @@ class Sweep {
     int calls = std::clamp(
         int((power_limited ? kPowerLimitedMicroseconds : kGraphMicroseconds) / guess), 2, 32);
     if (problem.grouped) calls = (calls + kRoutings - 1) / kRoutings * kRoutings;
+    follows_norm_ = problem.m <= kDecodeRows && !problem.batches && random_() % 2;
 
     std::vector<cudaGraphExec_t> graphs;
     for (const fp8_gemm_plan* plan : plans) graphs.push_back(capture(problem, plan, calls));
@@ -151,7 +155,20 @@ class Sweep {
             blocks ? (k + 127) / 128 : 1, block_rows, blocks ? 128 : FP8_WHOLE_AXIS};
   }
 
+  // Nothing reads its results.
+  void launch_norm(int64_t m, int64_t k) {
+    fp8_quantize_args args{};
+    args.struct_size = sizeof args;
+    args.in = {codes_, m, k, k, FP8_DTYPE_BF16};
+    args.producer = FP8_PRODUCER_RMS_NORM;
+    char* const spare = out_ + kPoolBytes / 2;
+    args.out.codes = {spare, m, k, k, FP8_DTYPE_E4M3};
+    args.out.scales = {reinterpret_cast<float*>(spare + m * k), m, 1, 1, FP8_WHOLE_AXIS};
+    check(fp8_quantize(context_, &args, stream_));
+  }
+
   void launch(const fp8_gemm_problem& problem, const fp8_gemm_plan* plan) {
+    if (follows_norm_) launch_norm(problem.m, problem.k);
     const bool along_k = is_along_k(problem);
     const int64_t m = problem.m * (problem.grouped && !along_k ? problem.batches : 1),
                   n = problem.n;
@@ -243,6 +260,7 @@ class Sweep {
   // Launches rotate through copies of the weights, so that none is in L2.
   char* weights_ = nullptr;
   size_t weight_bytes_ = 0, copies_ = 0, next_copy_ = 0;
+  bool follows_norm_ = false;
 };
 
 }  // namespace

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-WIDTHS = (64, 32)
+WIDTHS = (96, 48)
 MAX_LOG_CORRECTION = 0.3
 BATCH = 96
 # The steps, the peak learning rate and the weight decay.
-TRAINING, FINE_TUNING = (14000, 8e-3, 0.15), (4000, 1.5e-3, 0.0)
+TRAINING, FINE_TUNING = (40000, 8e-3, 0.15), (4000, 1.5e-3, 0.0)
 # These three mean what they do in fit.cpp.
 SOFTNESS, CLIFF_WEIGHT, ACCURACY_WEIGHT = 0.012, 8, 10
 

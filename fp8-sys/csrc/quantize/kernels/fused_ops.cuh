@@ -76,11 +76,13 @@ FP8_DEVICE void prefetch_inputs(const Source& source, fp8_producer fused_op, Coo
   }
 }
 
-// Prefetches into L1, so that the loads after the norm's reduction do not stall.
-FP8_DEVICE void prefetch_weight_and_bias(const Source& source, fp8_producer fused_op, Coord coord) {
+// Prefetches a norm's vectors, so that the loads after its reduction do not stall.
+template <class Prefetch>
+FP8_DEVICE void prefetch_weight_and_bias(const Source& source, fp8_producer fused_op, Coord coord,
+                                         Prefetch prefetch_if) {
   const auto prefetch = [&](const fp8_matrix& vector) {
     const char* start = static_cast<const char*>(vector.data);
-    prefetch_to_l1_if(coord.count && start, start + coord.col * size_of(vector.dtype));
+    prefetch_if(coord.count && start, start + coord.col * size_of(vector.dtype));
   };
   prefetch(source.weight);
   if (fused_op == FP8_PRODUCER_LAYER_NORM) prefetch(source.bias);

@@ -77,12 +77,12 @@ class RegisterRow {
     // An activation gains nothing by it, and has no register to spare.
     if (!is_gated(kFusedOp) && gridDim.x <= kFewBlocks) release_next_kernel();
     if (slice.in_first_wave) prefetch({});
+    // After the wait, a norm's vectors would queue behind the weights that the next GEMM
+    // prefetches.
+    if (gridDim.x <= kFewBlocks) prefetch_norm_vectors(prefetch_if);
     pdl_wait_and_release();
     fetch_inputs<false>(inputs_, source_, kFusedOp, [&](int i) { return place(i); });
-    if (is_norm(kFusedOp) && blockIdx.x < kBlocksWithColdL1) {
-      FP8_UNROLL for (int i = 0; i < kChunks; ++i)
-          prefetch_weight_and_bias(source_, kFusedOp, frag_.coord(i));
-    }
+    if (blockIdx.x < kBlocksWithColdL1) prefetch_norm_vectors(prefetch_to_l1_if);
     if (slice.prefetches_ahead) prefetch(params.ahead);
   }
 
@@ -114,6 +114,13 @@ class RegisterRow {
   FP8_DEVICE void prefetch(const PrefetchDistance& ahead) const {
     FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
       prefetch_inputs<Access>(source_, kFusedOp, place(i), ahead);
+    }
+  }
+
+  template <class Prefetch>
+  FP8_DEVICE void prefetch_norm_vectors(Prefetch prefetch) const {
+    FP8_UNROLL for (int i = 0; i < kChunks; ++i) {
+      if (is_norm(kFusedOp)) prefetch_weight_and_bias(source_, kFusedOp, frag_.coord(i), prefetch);
     }
   }
 

@@ -5,11 +5,12 @@
 namespace fp8::gemm::sm90 {
 
 void add_dense_precise(KernelList& list) {
-  Dense<>::add<Accumulation::kPipelined, Schedule::kSolo, 64, 8, 16, 32, 48, 64, 80, 96>(list);
-  Dense<>::add<Accumulation::kPipelined, Schedule::kCooperative, 128, 16, 32, 64, 80, 96, 112, 120,
-               128, 144>(list);
-  Dense<>::add<Accumulation::kPromoted, Schedule::kCooperative, 128, 160, 192, 208, 256>(list);
-  Dense<>::add<Accumulation::kPromoted, Schedule::kCooperative, 256, 112, 128>(list);
+  Dense<>::add<Accumulation::kPipelined, Schedule::kSolo, 64, 8, 16, 32, 40, 48, 56, 64, 72, 80,
+               96>(list);
+  Dense<>::add<Accumulation::kPipelined, Schedule::kCooperative, 128, 16, 32, 64, 72, 80, 96, 104,
+               112, 120, 128, 136, 144>(list);
+  Dense<>::add<Accumulation::kPromoted, Schedule::kCooperative, 128, 160, 176, 192, 208, 256>(list);
+  Dense<>::add<Accumulation::kPromoted, Schedule::kCooperative, 256, 112, 120, 128>(list);
   Dense<>::add<Accumulation::kPipelined, Schedule::kPingPong, 128, 96>(list);
 }
 

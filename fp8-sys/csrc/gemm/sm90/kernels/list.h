@@ -7,6 +7,7 @@
 namespace fp8::gemm::sm90 {
 
 void add_dense_fast(KernelList& list);
+void add_dense_ping_pong(KernelList& list);
 void add_dense_precise(KernelList& list);
 void add_dense_e5m2(KernelList& list);
 void add_block_scaled(KernelList& list);

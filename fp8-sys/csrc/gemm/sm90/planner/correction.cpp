@@ -37,7 +37,8 @@ std::vector<float> list_features(const Plan& plan, const std::vector<Scenario>& 
   const auto add = [&](auto... values) { (features.push_back(float(values)), ...); };
   const auto add_logs = [&](auto... values) { add(std::log2(float(values))...); };
 
-  // The problem.
+  // The card, and the problem.
+  add_logs(device.memory_bandwidth);
   add_logs(problem.m, problem.n, problem.k, tiling.batches, out_bytes);
   add(problem.grouped, bool(problem.flags & FP8_GEMM_GROUPS_ALONG_K),
       bool(problem.flags & FP8_GEMM_ADD_TO_OUTPUT), problem.n * out_bytes % kTmaAlignment != 0,
@@ -55,7 +56,8 @@ std::vector<float> list_features(const Plan& plan, const std::vector<Scenario>& 
       tiling.multicast_blocks() > 1, tiling.cluster_blocks() > 2, terms.waves == 1,
       tiling.m_tiles == 1, double(tiling.buffers) / shape.subtiles(),
       double(problem.m) / tiling.m_tiles / plan.cluster_m(),
-      double(problem.n) / tiling.n_tiles / plan.cluster_n(), terms.last_wave);
+      double(problem.n) / tiling.n_tiles / plan.cluster_n(), terms.last_wave,
+      (terms.waves - 1 + terms.last_wave) / terms.waves);
   // What the cost model makes of them.
   add_logs(terms.total, terms.epilogue_work);
   for (const double time : {terms.tail, terms.sms, terms.power, terms.l2, terms.memory})

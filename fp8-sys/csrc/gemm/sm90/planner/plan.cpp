@@ -78,8 +78,8 @@ Plan::Plan(const Strategy& strategy) : Strategy(strategy) {
 const Plans& all_plans() {
   static const Plans& plans = *[] {
     auto& kernels = *new KernelList;
-    for (auto add : {add_dense_fast, add_dense_precise, add_dense_e5m2, add_block_scaled, add_gated,
-                     add_weight_only, add_sparse}) {
+    for (auto add : {add_dense_fast, add_dense_ping_pong, add_dense_precise, add_dense_e5m2,
+                     add_block_scaled, add_gated, add_weight_only, add_sparse}) {
       add(kernels);
     }
     auto& storage = *new std::vector<Plan>;
