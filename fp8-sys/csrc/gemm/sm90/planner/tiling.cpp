@@ -71,6 +71,14 @@ bool is_redundant(const Plan& plan, const Tiling& tiling, const Problem& problem
          tiling.cluster_tiles() <= device.resident_clusters[tiling.cluster_blocks() - 1];
 }
 
+// Whether A fills at most half of an atom, and the kernel could take it as its columns instead.
+// Such a plan gains nothing, and takes up the SMs on which a decode step's next GEMM would start
+// early.
+bool should_swap_ab(const Plan& plan, const Problem& problem) {
+  return !plan.swap_ab && !plan.shape().never_swaps_ab() && problem.a_dtype == problem.b_dtype &&
+         problem.batches <= 1 && problem.m <= kAtomRows / 2;
+}
+
 bool takes_scales(const KernelShape& shape, fp8_gemm_scaling scaling) {
   if (scaling == FP8_GEMM_SCALING_GROUPS) return shape.scales == Scales::k1D1D;
   return shape.is_block_scaled() == (scaling == FP8_GEMM_SCALING_BLOCKS);
@@ -167,7 +175,7 @@ std::vector<Scenario> list_scenarios(const Plan& plan, const Problem& problem,
 
 std::optional<double> Plan::estimate(const Problem& problem, const fp8_device_info& device) const {
   const Tiling tiling = make_tiling(*this, problem, device);
-  if (is_redundant(*this, tiling, problem, device)) return {};
+  if (is_redundant(*this, tiling, problem, device) || should_swap_ab(*this, problem)) return {};
   if (splits > 1 && tiling.cluster_tiles() > kMaxSplitWaves * device.sm_count) return {};
   return estimate_microseconds(*this, list_scenarios(*this, problem, device), device);
 }
