@@ -226,6 +226,15 @@ fn k_is_split_to_fill_the_chip_unless_rows_must_be_invariant() {
 }
 
 #[test]
+fn up_to_32_rows_take_only_swap_ab_plans() {
+    let unswapped = |m| {
+        let names = names(&device(132), &problem([m, 6144, 4096]));
+        names.iter().any(|name| name.contains("precise_m"))
+    };
+    assert_eq!([1, 32, 33].map(unswapped), [false, false, true]);
+}
+
+#[test]
 fn the_choice_follows_the_device() {
     let best = |sm_count| SIZES.map(|sizes| names(&device(sm_count), &problem(sizes))[0]);
     assert_ne!(best(16), best(132));
