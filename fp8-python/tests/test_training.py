@@ -110,17 +110,24 @@ def train_in_a_graph(model, batches, peak_rate):
     return torch.stack(losses[-50:]).mean().item()
 
 
+def fused_losses():
+    """Trains a new model in bf16, and a copy of it under each recipe."""
+    model, batches = model_and_batches(torch.device("cuda"), 500)
+    models = {"bf16": model}
+    for recipe in RECIPES:
+        models[recipe] = convert_to_float8_training(
+            copy.deepcopy(model), recipe, lambda _, name: name != "lm_head", fuse=True
+        )
+    rate = SIZES["cuda"].learning_rate
+    return {name: train_in_a_graph(one, batches, rate) for name, one in models.items()}
+
+
 @pytest.mark.gpu
 def test_with_the_fusions_each_recipe_ends_500_steps_within_1_percent_of_bf16():
+    # One model's distance from bf16 varies by half a percent with the seed.
     with torch.cuda.stream(torch.cuda.Stream()):
-        model, batches = model_and_batches(torch.device("cuda"), 500)
-        models = {"bf16": model}
-        for recipe in RECIPES:
-            models[recipe] = convert_to_float8_training(
-                copy.deepcopy(model), recipe, lambda _, name: name != "lm_head", fuse=True
-            )
-        rate = SIZES["cuda"].learning_rate
-        losses = {name: train_in_a_graph(one, batches, rate) for name, one in models.items()}
+        runs = [fused_losses() for _ in range(3)]
+    losses = {name: sum(run[name] for run in runs) / len(runs) for name in runs[0]}
 
     print(losses)
     assert losses["bf16"] < 2
