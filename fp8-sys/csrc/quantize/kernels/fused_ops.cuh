@@ -79,13 +79,13 @@ FP8_DEVICE void prefetch_inputs(const Source& source, fp8_producer fused_op, Coo
 // Prefetches a norm's vectors, so that the loads after its reduction do not stall.
 template <class Prefetch>
 FP8_DEVICE void prefetch_weight_and_bias(const Source& source, fp8_producer fused_op, Coord coord,
-                                         Prefetch prefetch_if) {
-  const auto prefetch = [&](const fp8_matrix& vector) {
+                                         Prefetch prefetch) {
+  const auto prefetch_chunk_of = [&](const fp8_matrix& vector) {
     const char* start = static_cast<const char*>(vector.data);
-    prefetch_if(coord.count && start, start + coord.col * size_of(vector.dtype));
+    prefetch(coord.count && start, start + coord.col * size_of(vector.dtype));
   };
-  prefetch(source.weight);
-  if (fused_op == FP8_PRODUCER_LAYER_NORM) prefetch(source.bias);
+  prefetch_chunk_of(source.weight);
+  if (fused_op == FP8_PRODUCER_LAYER_NORM) prefetch_chunk_of(source.bias);
 }
 
 template <class Access>
